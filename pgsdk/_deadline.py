@@ -1,0 +1,39 @@
+"""Timeouts as users give them, and the deadlines made from them."""
+
+import numbers
+import time
+from datetime import timedelta
+
+from pgsdk._errors import UsageError
+
+Timeout = float | timedelta
+
+# Longer timeouts, infinity included, are cut to this, which every system call can take.
+MAX_SECONDS = 20 * 24 * 3600.0
+
+
+def to_seconds(timeout: object) -> float:
+    """Checks a timeout given as seconds or as a `timedelta`."""
+    if isinstance(timeout, timedelta):
+        seconds = timeout.total_seconds()
+    elif isinstance(timeout, numbers.Real) and not isinstance(timeout, bool):
+        seconds = float(timeout)
+    else:
+        raise UsageError(f"timeout must be seconds or a timedelta, not {timeout!r}.")
+    if not seconds > 0:
+        raise UsageError(f"timeout must be above zero, not {timeout!r}.")
+    return min(seconds, MAX_SECONDS)
+
+
+class Deadline:
+    """A moment `seconds` after this object was made."""
+
+    def __init__(self, timeout: Timeout) -> None:
+        self.seconds = to_seconds(timeout)
+        self._end = time.monotonic() + self.seconds
+
+    def remaining(self) -> float:
+        return max(0.0, self._end - time.monotonic())
+
+    def expired(self) -> bool:
+        return time.monotonic() >= self._end
