@@ -1,0 +1,129 @@
+"""A client socket on which every step keeps a call's deadline and answers Ctrl-C."""
+
+import errno
+import os
+import queue
+import select
+import socket
+import ssl
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from pgsdk._errors import UsageError
+from pgsdk.stores import _fork
+from pgsdk.stores._call import Call
+from pgsdk.stores._text import printable
+
+T = TypeVar("T")
+Address = tuple[socket.AddressFamily, tuple[Any, ...]]
+
+
+class ProtocolError(Exception):
+    """The server sent something that this client cannot accept."""
+
+
+def resolve(host: str, port: int, call: Call) -> list[Address]:
+    def lookup(flags: int) -> list[Address]:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=flags)
+        return list(dict.fromkeys((entry[0], entry[4]) for entry in found))
+
+    try:
+        return lookup(socket.AI_NUMERICHOST)
+    except socket.gaierror:
+        pass
+    except UnicodeError:
+        raise UsageError(f'"{printable(host)}" is not a valid host name.') from None
+
+    # The resolver takes no timeout and ignores signals, so it gets a thread that can be left.
+    answer: queue.SimpleQueue[list[Address] | OSError] = queue.SimpleQueue()
+
+    def ask() -> None:
+        try:
+            answer.put(lookup(0))
+        except OSError as error:
+            answer.put(error)
+
+    threading.Thread(target=ask, name="pgsdk-resolve", daemon=True).start()
+    while True:
+        try:
+            result = answer.get(timeout=call.step())
+        except queue.Empty:
+            continue
+        if isinstance(result, OSError):
+            raise result
+        return result
+
+
+class Channel:
+    """One connection, used by one thread at a time on behalf of `call`."""
+
+    def __init__(self, family: socket.AddressFamily) -> None:
+        self.call: Call | None = None
+        self.socket = socket.socket(family, socket.SOCK_STREAM)
+        self.socket.setblocking(False)
+        _fork.track(self)
+
+    def connect(self, address: tuple[Any, ...], patience: float) -> None:
+        """Connects, or gives up on this address after `patience` seconds."""
+        assert self.call is not None
+        give_up_at = self.call.remaining() - patience
+        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        code = self.socket.connect_ex(address)
+        if code == errno.EINPROGRESS:
+            while not self._ready(select.POLLOUT, self.call.step()):
+                if self.call.remaining() < give_up_at:
+                    raise OSError(errno.ETIMEDOUT, os.strerror(errno.ETIMEDOUT))
+            code = self.socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        # Dialling a free local port often enough ends up connecting the socket to itself.
+        if not code and self.socket.getsockname() == self.socket.getpeername():
+            code = errno.ECONNREFUSED
+        if code:
+            raise OSError(code, os.strerror(code))
+
+    def start_tls(self, context: ssl.SSLContext, host: str) -> None:
+        self.socket = secured = context.wrap_socket(
+            self.socket, server_hostname=host, do_handshake_on_connect=False
+        )
+        self._when_ready(select.POLLIN, secured.do_handshake)
+
+    def sendall(self, data: bytes | memoryview) -> None:
+        rest = memoryview(data)
+        while rest:
+            rest = rest[self._when_ready(select.POLLOUT, self.socket.send, rest) :]
+
+    def recv(self, size: int) -> bytes:
+        """Between 1 and `size` bytes."""
+        data = self._when_ready(select.POLLIN, self.socket.recv, size)
+        if not data:
+            raise ConnectionResetError("the server closed the connection")
+        return data
+
+    def is_stale(self) -> bool:
+        """Whether an idle connection was closed by the server."""
+        return self._ready(select.POLLIN, 0)
+
+    def close(self) -> None:
+        # No shutdown(): after a fork that would end the other process's connection too.
+        self.socket.close()
+
+    after_fork = close
+
+    def _ready(self, event: int, seconds: float) -> bool:
+        poller = select.poll()
+        poller.register(self.socket, event)
+        return bool(poller.poll(seconds * 1000))
+
+    def _when_ready(self, event: int, operation: Callable[..., T], *args: object) -> T:
+        assert self.call is not None
+        while True:
+            seconds = self.call.step()
+            try:
+                return operation(*args)
+            except BlockingIOError:
+                self._ready(event, seconds)
+            except ssl.SSLWantReadError:
+                self._ready(select.POLLIN, seconds)
+            except ssl.SSLWantWriteError:
+                self._ready(select.POLLOUT, seconds)

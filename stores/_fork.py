@@ -1,0 +1,25 @@
+"""Makes a forked child give up the descriptors that it inherited."""
+
+import os
+import weakref
+from typing import Protocol
+
+
+class Inherited(Protocol):
+    def after_fork(self) -> None:
+        """Runs in the child. It must have no effect that the parent can see."""
+
+
+_live: "weakref.WeakSet[Inherited]" = weakref.WeakSet()
+
+
+def track(resource: Inherited) -> None:
+    _live.add(resource)
+
+
+def _in_child() -> None:
+    for resource in list(_live):
+        resource.after_fork()
+
+
+os.register_at_fork(after_in_child=_in_child)
