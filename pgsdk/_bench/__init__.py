@@ -1,0 +1,1 @@
+"""`python -m pgsdk bench`: times the collectives beside Gloo and Open MPI."""

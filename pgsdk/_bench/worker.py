@@ -1,0 +1,94 @@
+"""One rank of the benchmark: `python -m pgsdk._bench.worker FOLDER PORT [RANK]`."""
+
+import fcntl
+import functools
+import json
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+import pgsdk
+from pgsdk._bench import libraries
+from pgsdk._bench.cases import Case, WrongResultError
+from pgsdk._bench.launch import MESSAGES_FILE, PLAN_FILE
+from pgsdk._bench.measure import measure
+from pgsdk._bench.plan import Plan, Row, library_names
+
+TIMEOUT = timedelta(seconds=120)
+
+
+def run(plan: Plan, folder: Path, port: int, rank: int) -> None:
+    options = {"transport": "tcp"} if plan.transport == "tcp" else None
+    with (
+        _exit_on_error(folder, rank),
+        pgsdk.TCPStore("127.0.0.1", port, timeout=TIMEOUT) as store,
+        pgsdk.ProcessGroup(
+            store.prefix("pgsdk"), rank, plan.ranks, timeout=TIMEOUT, options=options
+        ) as pg,
+        # Again, so that the cause is sent before closing the group makes the peers fail too.
+        _exit_on_error(folder, rank),
+    ):
+        gloo = dist.ProcessGroupGloo(store.prefix("gloo"), rank, plan.ranks, TIMEOUT)
+        known: dict[str, libraries.Library] = {
+            "pgsdk": functools.partial(libraries.pgsdk_calls, pg),
+            "gloo": functools.partial(libraries.gloo_calls, gloo),
+            "mpi": libraries.mpi_calls,
+            "mpi-nb": libraries.mpi_nonblocking_calls,
+        }
+        chosen = {name: known[name] for name in library_names(plan.peers)}
+        for op in plan.ops:
+            for size in [0] if op == "barrier" else plan.sizes:
+                case = Case(op, size, getattr(torch, plan.dtype), rank, plan.ranks)
+                timings = measure(case, chosen, gloo, plan.seconds)
+                if rank == 0:
+                    _send(
+                        folder, row=Row(op=op, ranks=plan.ranks, bytes=case.bytes, timings=timings)
+                    )
+                del case  # Or two rows' tensors would be alive at once.
+
+
+@contextmanager
+def _exit_on_error(folder: Path, rank: int) -> Iterator[None]:
+    try:
+        yield
+    except WrongResultError as error:
+        _send(folder, error=str(error))
+    except Exception:
+        _send(folder, error=f"rank {rank} failed:\n{traceback.format_exc().rstrip()}")
+    else:
+        return
+    os._exit(1)  # A normal exit would wait in MPI_Finalize for ranks that never get there.
+
+
+def _exit_with_command(plan_file: Path) -> None:
+    try:
+        with plan_file.open() as file:
+            fcntl.flock(file, fcntl.LOCK_SH)
+    finally:
+        os._exit(1)
+
+
+def _send(folder: Path, **message: object) -> None:
+    with (folder / MESSAGES_FILE).open("ab", buffering=0) as file:
+        file.write(json.dumps(message).encode() + b"\n")
+
+
+def main() -> None:
+    folder, port = Path(sys.argv[1]), int(sys.argv[2])
+    plan = Plan(**json.loads((folder / PLAN_FILE).read_text()))
+    os.sched_setaffinity(0, plan.cpus)  # mpirun may have widened what taskset chose.
+    threading.Thread(target=_exit_with_command, args=(folder / PLAN_FILE,), daemon=True).start()
+    rank = libraries.mpi().COMM_WORLD.rank if "mpi" in plan.peers else int(sys.argv[3])
+    run(plan, folder, port, rank)
+
+
+if __name__ == "__main__":
+    main()
