@@ -16,6 +16,7 @@ from pgsdk._bench.plan import Timing
 
 # Short enough that a noisy moment falls on all the libraries alike.
 MAX_BATCH_NS = 10_000_000
+MAX_GROWTH = 16
 MIN_ROUNDS = 5
 
 
@@ -32,27 +33,26 @@ def measure(
     calls = {name: library(case) for name, library in libraries.items()}
     batch_ns = min(MAX_BATCH_NS, seconds * 1e9 / (len(names) * (MIN_ROUNDS + 3)))
     samples = {name: array("q") for name in names}
-    issued, spent_ns = dict.fromkeys(names, 0), dict.fromkeys(names, 0)
+    counts = dict.fromkeys(names, 1)
 
     def run_batch(name: str) -> list[int]:
         """Gives each call's time on its slowest rank."""
-        # As many calls as should fill the batch, but never far more than have been seen.
-        fit = int(batch_ns * issued[name] / max(1, spent_ns[name]))
-        count = max(1, min(fit, 8 * issued[name]))
+        count = counts[name]
         calls[name]["barrier"]()
         # Untimed calls first wake the library and bring its code back into the cache.
         _time_calls(calls[name][case.op], count // 10)
         times = _slowest(control, _time_calls(calls[name][case.op], count))
-        issued[name] += count
-        spent_ns[name] += sum(times)
+        # From this batch alone, so that one stall cannot keep all the later ones short and cold.
+        counts[name] = max(1, int(count * min(batch_ns / sum(times), MAX_GROWTH)))
         return times
 
     case.fill_for_repeats()
     gc.disable()
     try:
         for name in names:  # Warm up.
-            while spent_ns[name] < batch_ns:
-                run_batch(name)
+            spent_ns = 0
+            while spent_ns < batch_ns:
+                spent_ns += sum(run_batch(name))
         rounds = 0
         while rounds < MIN_ROUNDS or not _slowest(control, [perf_counter_ns() > end])[0]:
             first = rounds % len(names)
