@@ -7,12 +7,11 @@ from collections.abc import Iterable
 from datetime import timedelta
 from typing import TYPE_CHECKING, NoReturn
 
-import torch.distributed as dist
 from typing_extensions import Self
 
 from pgsdk._deadline import MAX_SECONDS, Timeout, to_seconds
 from pgsdk._errors import StoreError, UsageError
-from pgsdk.stores import _keepalive
+from pgsdk.stores import _keepalive, _torch
 from pgsdk.stores._call import Call
 from pgsdk.stores._text import past_limit, printable
 
@@ -27,7 +26,7 @@ MAX_VALUE_BYTES = 256 << 20
 INT64 = range(-(2**63), 2**63)
 
 
-class Store(dist.Store):
+class Store(_torch.Store):
     """A key-value store that ranks meet through. Every method is safe from any thread.
 
     A subclass calls `super().__init__()` and writes `_read`, `_swap` and `_keys`. It may also write
@@ -36,12 +35,22 @@ class Store(dist.Store):
     """
 
     max_value_bytes = MAX_VALUE_BYTES
-    closed = False
+    if TYPE_CHECKING:
+
+        @property
+        def timeout(self) -> timedelta: ...
 
     def __init__(self, *, timeout: Timeout = 300) -> None:
         super().__init__()
+        self._closed = False
+        self._made_from: Store | None = None
         self.set_timeout(timeout)
         _keepalive.sweep()
+
+    @property
+    def closed(self) -> bool:
+        """Whether this store, or one that it is a view of, was closed."""
+        return self._closed or (self._made_from is not None and self._made_from.closed)
 
     def set(self, key: str, value: Value) -> None:
         self._set(checked_key(key), self._value(value), self._call("set", key))
@@ -129,8 +138,8 @@ class Store(dist.Store):
 
     def close(self) -> None:
         """Frees this object's resources and ends its blocked calls. Keys are not deleted."""
-        if not self.closed:
-            self.closed = True
+        if not self._closed:
+            self._closed = True
             self._close()
 
     def has_extended_api(self) -> bool:
@@ -257,7 +266,7 @@ class Store(dist.Store):
         raise UsageError(f"{self!r} has no queues, so no {method}. Number the items with add().")
 
 
-def seconds_of(store: dist.Store) -> float:
+def seconds_of(store: _torch.Store) -> float:
     """Any store's timeout. torch spells "none" as zero."""
     timeout: timedelta = store.timeout  # type: ignore[attr-defined]
     return timeout.total_seconds() if timeout > timedelta(0) else MAX_SECONDS

@@ -17,6 +17,13 @@ def track(resource: Inherited) -> None:
     _live.add(resource)
 
 
+def disarm(fd: int) -> None:
+    """Drops what `fd` refers to but keeps the number taken, in case its owner closes it later."""
+    null = os.open(os.devnull, os.O_RDWR)
+    os.dup2(null, fd, inheritable=False)
+    os.close(null)
+
+
 def _in_child() -> None:
     for resource in list(_live):
         resource.after_fork()

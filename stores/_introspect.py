@@ -3,31 +3,30 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
-import torch.distributed as dist
-
+from pgsdk.stores import _torch
 from pgsdk.stores._base import Store
 from pgsdk.stores._memory import MemoryStore
 from pgsdk.stores._prefix import View, layers
 from pgsdk.stores._tcp import TCPStore
 
 
-def server_host(store: dist.Store) -> str | None:
+def server_host(store: _torch.Store) -> str | None:
     """The host of the store's server, or None if there is no telling."""
     *_, root = layers(store)
-    if isinstance(root, MemoryStore | dist.HashStore):
+    if isinstance(root, MemoryStore | _torch.HashStore):
         return "127.0.0.1"
-    host = getattr(root, "host", None) if isinstance(root, Store | dist.TCPStore) else None
+    host = getattr(root, "host", None) if isinstance(root, Store | _torch.TCPStore) else None
     return host if isinstance(host, str) else None
 
 
-def prefix_name(store: dist.Store) -> str:
+def prefix_name(store: _torch.Store) -> str:
     """The chain of names, unescaped. torch's PrefixStore does not tell its name."""
     views = [layer for layer in layers(store) if isinstance(layer, View)]
     return "/".join(name for view in reversed(views) for name in view.names)
 
 
 @contextmanager
-def in_rendezvous(store: dist.Store) -> Iterator[None]:
+def in_rendezvous(store: _torch.Store) -> Iterator[None]:
     """Meanwhile, a closing `TCPStore` server waits briefly for this client. Never raises."""
     *_, root = layers(store)
     with root._visit() if isinstance(root, TCPStore) else nullcontext():

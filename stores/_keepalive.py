@@ -9,15 +9,15 @@ import ctypes
 import functools
 import sys
 
-import torch.distributed as dist
+from pgsdk.stores import _torch
 
-_parked: dict[int, dist.Store] = {}
+_parked: dict[int, _torch.Store] = {}
 # The cycle collector finalizes all that a dying store refers to before it sees that the store was
 # parked. What must not be finalized early is therefore referred to from here as well.
 _anchors: dict[int, tuple[object, ...]] = {}
 
 
-def _cpp_references(store: dist.Store) -> int:
+def _cpp_references(store: _torch.Store) -> int:
     # A pybind11 instance starts with its C++ pointer, and a c10 target's count follows its vtable.
     address = ctypes.c_void_p.from_address(id(store) + object.__basicsize__).value
     if not address:
@@ -27,23 +27,23 @@ def _cpp_references(store: dist.Store) -> int:
 
 @functools.cache
 def _count_is_readable() -> bool:
-    probe = dist.HashStore()
+    probe = _torch.HashStore()
     alone = _cpp_references(probe)
-    _holder = dist.PrefixStore("probe", probe)
+    _holder = _torch.PrefixStore("probe", probe)
     return (alone, _cpp_references(probe)) == (1, 2)
 
 
-def _held_by_cpp(store: dist.Store) -> bool:
+def _held_by_cpp(store: _torch.Store) -> bool:
     # Under an unknown layout, leaking is the safe answer.
     return not _count_is_readable() or _cpp_references(store) > 1
 
 
-def anchor(store: dist.Store, *parts: object) -> None:
+def anchor(store: _torch.Store, *parts: object) -> None:
     """Keeps `parts`, which must not refer back to `store`, for as long as `store` is usable."""
     _anchors[id(store)] = parts
 
 
-def park_or_release(store: dist.Store) -> None:
+def park_or_release(store: _torch.Store) -> None:
     """For `__del__`."""
     if _held_by_cpp(store):
         _parked[id(store)] = store

@@ -4,10 +4,8 @@ from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, TypeVar
 
-import torch.distributed as dist
-
 from pgsdk._errors import Error, StoreError, UsageError
-from pgsdk.stores import _keepalive
+from pgsdk.stores import _keepalive, _torch
 from pgsdk.stores._base import Store, checked_key, seconds_of
 from pgsdk.stores._call import Call
 from pgsdk.stores._text import printable
@@ -27,10 +25,10 @@ def _escape_key(key: str) -> str:
     return key.replace("%", "%25") if key.endswith("/" + CLAIM_KEY) else _escape(key)
 
 
-def layers(store: dist.Store) -> Iterator[dist.Store]:
+def layers(store: _torch.Store) -> Iterator[_torch.Store]:
     """`store`, then each store under it."""
     yield store
-    while isinstance(store, View | dist.PrefixStore):
+    while isinstance(store, View | _torch.PrefixStore):
         store = store.underlying_store
         yield store
 
@@ -38,18 +36,20 @@ def layers(store: dist.Store) -> Iterator[dist.Store]:
 class View(Store):
     """The keys of any torch store under a chain of names, with its own timeout and `close()`."""
 
-    def __init__(self, store: dist.Store, *names: str, owns_store: bool = False) -> None:
-        if not isinstance(store, dist.Store):
+    def __init__(self, store: _torch.Store, *names: str, owns_store: bool = False) -> None:
+        if not isinstance(store, _torch.Store):
             raise UsageError(f"Expected a torch.distributed.Store, not {type(store).__name__}.")
         super().__init__(timeout=seconds_of(store))
         if isinstance(store, Store):
             store._call("making a view")
+            self._made_from = store
         if not all(checked_key(name, "prefix") for name in names):
             raise UsageError("A store prefix must not be empty.")
         # Nested views are flattened, or the inner one would escape the outer one's separator.
         if isinstance(store, View):
-            store, names = store.underlying_store, store.names + names
-        self.underlying_store: dist.Store = store
+            names = store.names + names
+            store = store.underlying_store
+        self.underlying_store: _torch.Store = store
         self.names: tuple[str, ...] = names
         self._inner: Any = store  # torch's stubs lack half of the methods.
         self._path = "".join(_escape(name) + "/" for name in names)
@@ -59,7 +59,7 @@ class View(Store):
         self._polls = not isinstance(root, Store)
         if isinstance(root, Store):
             self.max_value_bytes = root.max_value_bytes
-        _keepalive.anchor(self, store)
+        _keepalive.anchor(self, store, self._made_from)
 
     def __repr__(self) -> str:
         return repr(self._inner) + "".join(f'.prefix("{printable(n)}")' for n in self.names)
@@ -133,5 +133,5 @@ class PrefixStore(View):
     It starts with `store`'s timeout. Closing it leaves `store` open.
     """
 
-    def __init__(self, name: str, store: dist.Store) -> None:
+    def __init__(self, name: str, store: _torch.Store) -> None:
         super().__init__(store, name)

@@ -201,10 +201,13 @@ class TCPStore(Store):
 
     def _load(self, wire: Wire, key: str) -> tuple[bytes, bytes | None]:
         """What the server holds at `key`, and the value that this stands for."""
-        # GET gives "" for a missing key, so it is bracketed by checks.
+        # For a missing key GET gives "", and torch's older server hangs up: hence the checks.
         check = request(Op.CHECK, 1, _name(key))
         broken = None
         while True:
+            wire.send(check)
+            if not wire.ready():
+                return b"", None
             wire.send(check, request(Op.GET, _name(key)), check)
             before, raw, after = wire.ready(), wire.value(), wire.ready()
             note = Note.parse(raw, self.max_value_bytes)
@@ -231,13 +234,12 @@ class TCPStore(Store):
 
     def _tidy(self, wire: Wire, key: str) -> None:
         """Confirms the requests so far, and deletes the pieces of values that they replaced."""
-        wire.send(request(Op.GET, _ledger(key)))
-        ledger = wire.value(MAX_PAYLOAD_BYTES)
-        if not ledger:
+        wire.send(request(Op.CHECK, 1, _ledger(key)))
+        if not wire.ready():
             return
         # A note enters the ledger after its write, so one that is not held now never will be.
-        wire.send(request(Op.GET, _name(key)))
-        held = wire.value()[:NOTE_BYTES]
+        wire.send(request(Op.GET, _ledger(key)), request(Op.GET, _name(key)))
+        ledger, held = wire.value(MAX_PAYLOAD_BYTES), wire.value()[:NOTE_BYTES]
         entries = [ledger[at : at + NOTE_BYTES] for at in range(0, len(ledger), NOTE_BYTES)]
         dead = [Note.parse(entry, self.max_value_bytes) for entry in entries if entry != held]
         names = [name for note in dead if note for name, _ in note.pieces(MAX_PAYLOAD_BYTES)]

@@ -12,11 +12,9 @@ import weakref
 from contextlib import suppress
 from datetime import timedelta
 
-import torch.distributed as dist
-
 from pgsdk._deadline import Deadline
 from pgsdk._errors import Error, StoreError, UsageError
-from pgsdk.stores import _fork
+from pgsdk.stores import _fork, _torch
 from pgsdk.stores._call import Call
 from pgsdk.stores._channel import resolve
 from pgsdk.stores._text import printable
@@ -72,12 +70,12 @@ class Server:
     """Serves on `listener`, which it owns, until it is closed or collected."""
 
     def __init__(self, listener: socket.socket) -> None:
-        self._torch: dist.TCPStore | None = None
+        self._torch: _torch.TCPStore | None = None
         self._listener = listener
         self._bound, self.port = listener.getsockname()[:2]
         self.address: str = _LOOPBACK_OF.get(self._bound, self._bound)
         try:
-            self._torch = dist.TCPStore(
+            self._torch = _torch.TCPStore(
                 self.address,
                 self.port,
                 is_master=True,
@@ -94,9 +92,9 @@ class Server:
 
     def linger(self) -> None:
         """Waits, briefly, until no client is in a rendezvous."""
-        deadline = Deadline(LINGER_SECONDS)
+        deadline, store = Deadline(LINGER_SECONDS), self._torch
         with suppress(RuntimeError):
-            while self._torch and self._torch.queue_len(VISITORS) and not deadline.expired():
+            while store and store.queue_len(VISITORS) and not deadline.expired():
                 time.sleep(0.005)
 
     def stop(self) -> None:
@@ -114,7 +112,7 @@ class Server:
             for fd in map(int, os.listdir("/dev/fd")):
                 with suppress(OSError):
                     if self._serves_on(fd):
-                        _disarm(fd)
+                        _fork.disarm(fd)
 
     def _serves_on(self, fd: int) -> bool:
         if not stat.S_ISSOCK(os.fstat(fd).st_mode):
@@ -137,13 +135,6 @@ class Server:
         if not sys.is_finalizing():
             self.linger()
             self.stop()
-
-
-def _disarm(fd: int) -> None:
-    """Drops the socket but keeps the number taken, in case its owner closes it later."""
-    null = os.open(os.devnull, os.O_RDWR)
-    os.dup2(null, fd, inheritable=False)
-    os.close(null)
 
 
 @atexit.register

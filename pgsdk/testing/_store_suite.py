@@ -1,0 +1,296 @@
+"""What every store must do, as tests that pytest collects from a subclass."""
+
+import gc
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+
+from pgsdk._errors import ClosedError, DeadlineError, StoreError, UsageError
+from pgsdk.stores import Store, _torch
+
+T = TypeVar("T")
+
+# Far above anything that a healthy call takes, even on a busy machine.
+_PATIENCE = 30.0
+
+
+@contextmanager
+def _raises(kind: type[BaseException], text: str = "") -> Iterator[None]:
+    try:
+        yield
+    except kind as error:
+        assert text in str(error), f"expected {text!r} in: {error}"
+    else:
+        raise AssertionError(f"expected {kind.__name__}")
+
+
+def _equal(got: object, expected: object) -> None:
+    # pytest does not explain a failed assert outside a test module.
+    assert got == expected, f"got {got!r:.200}, expected {expected!r:.200}"
+
+
+class StoreConformance:
+    """Subclass this as `Test...` in a pytest file, and write `make_store`."""
+
+    #: The size of the large value that is stored and read back.
+    large_value_bytes = 9 << 20
+
+    def make_store(self) -> Store:
+        """A new store with no keys. The suite closes it."""
+        raise NotImplementedError(f"{type(self).__name__} must define make_store.")
+
+    def connect(self, store: Store) -> Store:
+        """Another client of `store`'s keys. Override it to make a real second connection."""
+        return store.clone()
+
+    def setup_method(self) -> None:
+        self._cleanup = ExitStack()
+        self._threads = self._cleanup.enter_context(ThreadPoolExecutor(4))
+
+    def teardown_method(self) -> None:
+        self._cleanup.close()
+
+    def _open(self, peer: Store | None = None) -> Store:
+        store = self._cleanup.enter_context(self.make_store() if not peer else self.connect(peer))
+        store.set_timeout(_PATIENCE)
+        return store
+
+    def _blocked(self, call: Callable[..., T], *args: object) -> Future[T]:
+        future = self._threads.submit(call, *args)
+        assert not wait([future], timeout=0.03).done, f"did not block: {future.result()!r}"
+        return future
+
+    def _race(self, store: Store, work: Callable[[Store, int], T]) -> list[T]:
+        clients = [store, store, self._open(store), self._open(store)]
+        return list(self._threads.map(work, clients, range(len(clients))))
+
+    def test_values_come_back_unchanged(self) -> None:
+        store = self._open()
+        other = self._open(store)
+        for value in (b"plain", b"", bytes(range(256)), b"\r\n"):
+            store.set("key", value)
+            _equal(other.get("key"), value)
+        store.set("key", "h\xe9")
+        _equal(other.get("key"), b"h\xc3\xa9")
+
+    def test_any_text_is_a_key_of_its_own(self) -> None:
+        store = self._open()
+        keys = ["", "a", "A", "a/b", "/a", "a%2Fb", "a b", "a\n", "a\0b", "*", "\u952e", "k" * 999]
+        store.multi_set(keys, [str(index) for index in range(len(keys))])
+        _equal(store.multi_get(keys), [b"%d" % index for index in range(len(keys))])
+        _equal(store.list_keys(), sorted(keys))
+        _equal(store.num_keys(), len(keys))
+
+    def test_check_and_delete(self) -> None:
+        store = self._open()
+        store.multi_set(["a", "empty"], ["1", ""])
+        _equal(store.check(["a", "empty", "a"]), True)
+        _equal(store.check(["a", "missing"]), False)
+        _equal(store.multi_get(["empty", "a"]), [b"", b"1"])
+        _equal([store.delete_key(k) for k in ("a", "a", "empty")], [True, False, True])
+        _equal(store.check(["a"]), False)
+        _equal(store.list_keys(), [])
+
+    def test_empty_lists(self) -> None:
+        store = self._open()
+        store.wait([])
+        store.multi_set([], [])
+        _equal((store.check([]), store.multi_get([])), (True, []))
+
+    def test_add(self) -> None:
+        store = self._open()
+        _equal([store.add("n", amount) for amount in (0, 5, -7)], [0, 5, -2])
+        _equal(store.get("n"), b"-2")
+        store.set("n", str(2**62))
+        _equal(store.add("n", 1), 2**62 + 1)
+
+    def test_add_refuses_text(self) -> None:
+        store = self._open()
+        store.set("n", "text")
+        with _raises(StoreError):
+            store.add("n", 1)
+        _equal(store.get("n"), b"text")
+
+    def test_compare_set(self) -> None:
+        store = self._open()
+        _equal(store.compare_set("k", "old", "new"), b"old")
+        _equal(store.check(["k"]), False)
+        _equal(store.compare_set("k", "", "first"), b"first")
+        _equal(store.compare_set("k", "", "second"), b"first")
+        _equal(store.compare_set("k", "wrong", "second"), b"first")
+        _equal(store.compare_set("k", "first", ""), b"")
+        _equal(store.compare_set("k", "wrong", "third"), b"")
+        _equal(store.compare_set("k", "", b"\xff\0"), b"\xff\0")
+        _equal(store.get("k"), b"\xff\0")
+
+    def test_append(self) -> None:
+        store = self._open()
+        for part in ("a", "", b"\0b"):
+            store.append("k", part)
+        _equal(store.get("k"), b"a\0b")
+
+    def test_add_and_append_are_atomic(self) -> None:
+        def work(client: Store, index: int) -> list[int]:
+            for _ in range(10):
+                client.append("log", str(index))
+            return [client.add("n", 1) for _ in range(10)]
+
+        store = self._open()
+        _equal(sorted(n for seen in self._race(store, work) for n in seen), list(range(1, 41)))
+        _equal(sorted(store.get("log")), sorted(b"0123" * 10))
+
+    def test_compare_set_has_one_winner(self) -> None:
+        def work(client: Store, index: int) -> list[bytes]:
+            return [client.compare_set(f"k{turn}", "", str(index)) for turn in range(10)]
+
+        store = self._open()
+        seen = self._race(store, work)
+        _equal(seen, [store.multi_get([f"k{turn}" for turn in range(10)])] * len(seen))
+
+    def test_every_write_wakes_a_get_on_the_same_object(self) -> None:
+        store = self._open()
+        writes: dict[str, Callable[[str], object]] = {
+            "set": lambda key: store.set(key, "1"),
+            "add": lambda key: store.add(key, 1),
+            "append": lambda key: store.append(key, "1"),
+            "compare_set": lambda key: store.compare_set(key, "", "1"),
+            "multi_set": lambda key: store.multi_set([key], ["1"]),
+        }
+        for key, write in writes.items():
+            getting = self._blocked(store.get, key)
+            write(key)
+            _equal(getting.result(), b"1")
+
+    def test_wait_needs_every_key(self) -> None:
+        store = self._open()
+        other = self._open(store)
+        waiting: Future[Any] = self._blocked(store.wait, ["a", "b"])
+        getting: Future[Any] = self._blocked(store.multi_get, ["b", "a"])
+        other.set("a", "1")
+        other.compare_set("b", "not held", "2")
+        assert not wait([waiting, getting], timeout=0.05).done, "returned with a key missing"
+        other.set("b", "2")
+        _equal((waiting.result(), getting.result()), (None, [b"2", b"1"]))
+
+    def test_waits_keep_their_deadline(self) -> None:
+        store = self._open()
+        start = time.monotonic()
+        with _raises(DeadlineError, "missing"):
+            store.wait(["missing"], timedelta(seconds=0.05))
+        store.set_timeout(0.1)
+        _equal(store.timeout, timedelta(seconds=0.1))
+        with _raises(DeadlineError, "missing"):
+            store.get("missing")
+        assert 0.15 <= time.monotonic() - start < _PATIENCE / 3
+        store.set_timeout(_PATIENCE)
+        store.set("missing", "late")
+        _equal(store.get("missing"), b"late")
+
+    def test_ctrl_c_ends_a_wait(self) -> None:
+        store = self._open()
+        previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+        self._cleanup.callback(signal.signal, signal.SIGINT, previous)
+        timer = threading.Timer(0.1, signal.pthread_kill, [threading.get_ident(), signal.SIGINT])
+        self._cleanup.callback(timer.cancel)
+        start = time.monotonic()
+        with _raises(KeyboardInterrupt):
+            timer.start()
+            store.get("key")
+        assert time.monotonic() - start < _PATIENCE / 3
+        store.set("key", "value")
+        _equal(store.get("key"), b"value")
+
+    def test_large_value(self) -> None:
+        store = self._open()
+        value = os.urandom(min(self.large_value_bytes, store.max_value_bytes))
+        store.set("key", value)
+        assert self._open(store).get("key") == value
+        _equal(store.list_keys(), ["key"])
+        _equal(store.delete_key("key"), True)
+
+    def test_bad_arguments_change_nothing(self) -> None:
+        store: Any = self._open()
+        cases: list[tuple[Any, ...]] = [
+            ("limit", store.set, "k", bytes(store.max_value_bytes + 1)),
+            ("limit", store.set, "k" * 5000, "v"),
+            ("str", store.set, 1, "v"),
+            ("str or bytes", store.set, "k", 1),
+            ("integer", store.add, "k", 1.5),
+            ("64 bits", store.add, "k", 2**63),
+            ("list", store.wait, "k"),
+            ("timeout", store.wait, ["k"], -1),
+            ("values", store.multi_set, ["a", "b"], ["1"]),
+        ]
+        for text, method, *args in cases:
+            with _raises(UsageError, text):
+                method(*args)
+        _equal(store.list_keys(), [])
+
+    def test_close_ends_waits_and_later_calls(self) -> None:
+        store = self._open()
+        view = store.prefix("view")
+        getting = self._blocked(store.get, "key")
+        store.close()
+        store.close()
+        for call in (getting.result, store.num_keys, store.clone, lambda: view.set("k", "v")):
+            with _raises(ClosedError):
+                call()
+
+    def test_clone_shares_keys_only(self) -> None:
+        store = self._open()
+        with store.clone() as clone:
+            clone.set("key", "value")
+            clone.set_timeout(1)
+        _equal((store.get("key"), store.timeout), (b"value", timedelta(seconds=_PATIENCE)))
+
+    def test_prefixes_are_apart(self) -> None:
+        store = self._open()
+        places = [
+            (store.prefix("a"), "b/k"),
+            (store.prefix("a/b"), "k"),
+            (store.prefix("a%2Fb"), "k"),
+            (store.prefix("a").prefix("b"), "k"),
+        ]
+        for index, (view, key) in enumerate(places):
+            view.set(key, str(index))
+        for index, (view, key) in enumerate(places):
+            _equal((view.get(key), view.list_keys()), (b"%d" % index, [key]))
+
+    def test_calls_from_torch(self) -> None:
+        store = self._open()
+        outer: Any = _torch.PrefixStore("outer", store.prefix("inner"))
+        outer = outer.clone()
+        gc.collect()  # Only torch's C++ refers to the views now.
+        outer.set("a", b"\xff")
+        outer.append("a", "1")
+        outer.multi_set(["b"], [""])
+        outer.wait(["a", "b"])
+        _equal(outer.multi_get(["a", "b"]), [b"\xff1", b""])
+        _equal((outer.add("n", 2), outer.compare_set("n", "2", "x")), (2, b"x"))
+        _equal((outer.delete_key("n"), outer.check(["n"]), outer.num_keys()), (True, False, 2))
+        outer.set_timeout(timedelta(seconds=0.05))
+        with _raises(DeadlineError):
+            outer.get("missing")
+
+    def test_gloo_meets_through_it(self) -> None:
+        def rank_main(client: Store, rank: int) -> float:
+            gloo: Any = torch.distributed.ProcessGroupGloo
+            options = gloo._Options()
+            options._devices = [gloo.create_device(hostname="127.0.0.1")]
+            options._timeout = timedelta(seconds=_PATIENCE)
+            group = gloo(client.prefix("gloo"), rank, 4, options)
+            tensor = torch.ones(1)
+            group.allreduce([tensor]).wait()
+            groups.append(group)  # No rank may hang up while another is still reading.
+            return tensor.item()
+
+        groups: list[object] = []
+        _equal(self._race(self._open(), rank_main), [4.0] * 4)

@@ -1,0 +1,30 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from store_servers import Etcd, Redis
+
+from pgsdk.stores import TCPStore
+
+
+@pytest.fixture(scope="session")
+def redis_server(tmp_path_factory):
+    with Redis(tmp_path_factory.mktemp("redis")) as server:
+        yield server.start()
+
+
+@pytest.fixture(scope="session")
+def etcd_server(tmp_path_factory):
+    with Etcd(tmp_path_factory.mktemp("etcd")) as server:
+        yield server.start()
+
+
+@pytest.fixture
+def tcp():
+    with TCPStore("127.0.0.1", 0, is_server=True, timeout=30) as server:
+        yield server
+
+
+@pytest.fixture
+def threads():
+    with ThreadPoolExecutor(4) as pool:
+        yield pool

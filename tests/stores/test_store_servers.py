@@ -1,0 +1,205 @@
+"""The three network stores against servers that start late, freeze and die."""
+
+import base64
+import json
+import os
+import select
+import signal
+import socket
+import sys
+import threading
+import time
+from concurrent.futures import wait
+from contextlib import closing
+from http.client import HTTPConnection
+
+import pytest
+from store_servers import Etcd, Redis, Tcp, fake_server, reserved_port
+
+from pgsdk import DeadlineError, StoreError, UsageError
+from pgsdk.stores import EtcdStore, RedisStore, open_store
+from pgsdk.stores._introspect import in_rendezvous
+from pgsdk.stores._pieces import MAGIC, Note
+
+
+@pytest.fixture(params=["tcp", "redis", "etcd"])
+def url(request):
+    if request.param == "tcp":
+        return f"tcp://127.0.0.1:{request.getfixturevalue('tcp').port}"
+    return request.getfixturevalue(f"{request.param}_server").url
+
+
+@pytest.mark.parametrize("kind", [Tcp, Redis, Etcd])
+def test_a_server_that_starts_late_then_freezes_then_dies(kind, tmp_path, threads):
+    with kind(tmp_path) as server:
+        opening = threads.submit(server.open, 60)
+        assert not wait([opening], timeout=0.1).done
+        server.start()
+        store = opening.result()
+        store.set("k", "v")
+
+        server.freeze()
+        hasty = store.clone()
+        hasty.set_timeout(0.1)
+        start = time.monotonic()
+        for call in (
+            lambda: hasty.get("k"),
+            lambda: hasty.set("large", bytes(20 << 20)),
+            lambda: hasty.compare_set("other", "", "v"),
+            lambda: hasty.wait(["missing"]),
+            hasty.list_keys,
+            lambda: server.open(0.1),
+        ):
+            with pytest.raises(DeadlineError, match=r"0\.1 s"):
+                call()
+        with in_rendezvous(store), pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()
+            store.delete_key("other")
+        assert time.monotonic() - start < 20
+
+        server.thaw()
+        assert store.get("k") == b"v"
+        getting = threads.submit(store.get, "missing")
+        assert not wait([getting], timeout=0.1).done
+        server.kill()
+        for call in (getting.result, lambda: store.add("n", 1)):
+            with pytest.raises(StoreError, match="may be gone"):
+                call()
+
+
+@pytest.mark.parametrize("scheme", ["tcp", "redis", "etcd"])
+def test_a_server_that_never_starts(scheme):
+    with reserved_port() as port, pytest.raises(DeadlineError, match=f"{port}.*refused"):
+        open_store(f"{scheme}://127.0.0.1:{port}", timeout=0.3)
+
+
+def test_a_restarted_redis_is_used_again(tmp_path):
+    with Redis(tmp_path) as server:
+        store = server.start("--appendonly", "yes", "--appendfsync", "always").open()
+        assert store.add("n", 1) == 1
+        server.kill()
+        server.start("--appendonly", "yes").open()
+        assert store.add("n", 1) == 2
+
+
+class Relay:
+    """Passes one connection at a time to `url`'s server, and counts what the client sends."""
+
+    def __init__(self, url):
+        self.scheme, _, port = url.split(":")
+        self.target = ("127.0.0.1", int(port))
+        self.lose_reply_to = None
+        self.sent = []
+
+    def __call__(self, client):
+        # Later connections are served meanwhile, as a wait may need two.
+        threading.Thread(target=self.pump, args=[client.dup()], daemon=True).start()
+
+    def pump(self, client):
+        with client, socket.create_connection(self.target) as server:
+            doomed = False
+            while True:
+                for source in select.select([client, server], [], [])[0]:
+                    data = source.recv(1 << 16)
+                    if not data or (doomed and source is server):
+                        return
+                    if source is client:
+                        self.sent.append(data)
+                        doomed = self.lose_reply_to is not None and self.lose_reply_to in data
+                    (server if source is client else client).sendall(data)
+
+
+def test_a_request_whose_reply_is_lost_is_not_sent_again(url):
+    relay = Relay(url)
+    with fake_server(relay) as port, open_store(f"{relay.scheme}://127.0.0.1:{port}") as store:
+        relay.lose_reply_to = b"kv/txn" if relay.scheme == "etcd" else b"tally"
+        with pytest.raises(StoreError, match="may or may not have been applied"):
+            store.append("lost", "tally")
+    with open_store(url) as direct:
+        assert direct.get("lost") == b"tally"
+        direct.delete_key("lost")
+
+
+def test_a_wait_does_not_poll(url):
+    relay = Relay(url)
+    with fake_server(relay) as port, open_store(f"{relay.scheme}://127.0.0.1:{port}") as store:
+        with pytest.raises(DeadlineError):
+            store.wait(["missing"], 0.7)
+        assert len(relay.sent) <= 8
+
+
+def test_large_values_take_every_operation(url):
+    first, second = os.urandom((8 << 20) + 1), os.urandom((8 << 20) + 2)
+    with open_store(f"{url}/large") as store:
+        assert store.compare_set("k", "", first) == first
+        assert store.compare_set("k", "", "small") == first
+        store.append("k", "tail")
+        assert store.compare_set("k", first + b"tail", "head") == b"head"
+        store.append("k", second)
+        assert store.multi_get(["k"]) == [b"head" + second]
+        assert store.delete_key("k")
+
+
+def test_a_reader_never_sees_part_of_a_large_value(url, threads):
+    values = [bytes([n]) * ((8 << 20) + 1) for n in range(3)]
+    with open_store(f"{url}/torn") as store:
+        store.set("k", values[0])
+        writers = [threads.submit(store.set, "k", value) for value in values[1:]]
+        while wait(writers, timeout=0).not_done:
+            assert store.get("k") in values
+        assert [writer.result() for writer in writers] == [None, None]
+        assert store.get("k") in values[1:]
+        store.delete_key("k")
+
+
+def test_a_value_that_looks_like_a_note_is_just_a_value(url):
+    with open_store(f"{url}/note") as store:
+        for value in (MAGIC, Note.new(5).encode()):
+            store.set("k", value)
+            assert store.get("k") == store.compare_set("k", "other", "") == value
+        store.delete_key("k")
+
+
+@pytest.mark.slow
+def test_a_value_at_the_limit(url):
+    with open_store(f"{url}/limit") as store:
+        value = os.urandom(store.max_value_bytes)
+        store.set("k", value)
+        assert store.get("k") == value
+        store.delete_key("k")
+
+
+def test_redis_reports_a_stored_value_past_the_limit(redis_server):
+    with RedisStore(redis_server.url + "/3") as store:
+        store.set("k", "x" * 100)
+        store.max_value_bytes = 99
+        for call in (lambda: store.get("k"), lambda: store.append("k", "x")):
+            with pytest.raises(StoreError, match="limit is 99 bytes"):
+                call()
+        assert not RedisStore(redis_server.url).check(["k"])
+
+
+def test_etcd_keeps_no_pieces_of_replaced_values(etcd_server):
+    def pieces():
+        span = {"key": b"pgsdk/v1/piece/", "range_end": b"pgsdk/v1/piece0"}
+        body = {name: base64.b64encode(key).decode() for name, key in span.items()}
+        connection = HTTPConnection("127.0.0.1", etcd_server.port, timeout=30)
+        connection.request("POST", "/v3/kv/range", json.dumps({**body, "count_only": True}))
+        with closing(connection), connection.getresponse() as reply:
+            return int(json.load(reply).get("count", 0))
+
+    with EtcdStore(etcd_server.url) as store:
+        before = pieces()
+        store.set("pieces", bytes(2 << 20))
+        store.set("pieces", bytes(2 << 20))
+        store.append("pieces", "x")
+        assert pieces() == before + 3
+        store.delete_key("pieces")
+        assert pieces() == before
+
+
+def test_a_missing_redis_package_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "redis", None)
+    monkeypatch.delitem(sys.modules, "pgsdk.stores._redis_wire", raising=False)
+    with reserved_port() as port, pytest.raises(UsageError, match=r'pip install "\.\[redis\]"'):
+        RedisStore(f"redis://127.0.0.1:{port}", timeout=1)
