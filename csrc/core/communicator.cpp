@@ -1,0 +1,322 @@
+#include "core/communicator.h"
+
+#include <sched.h>
+#include <sys/eventfd.h>
+
+#include <algorithm>
+
+namespace pgsdk {
+namespace {
+
+using namespace std::chrono_literals;
+
+// With nothing moving, a waiter spins, then yields its core, then sleeps. These are set by
+// `python -m pgsdk bench --ops allreduce`, with as many ranks as cores and with twice that.
+constexpr Duration kSpinTime = 20us;
+constexpr Duration kYieldTime = 800us;
+// A call is often followed at once by its wait, so the progress thread leaves it alone this long.
+constexpr Duration kHandOverTime = 50us;
+constexpr Duration kTick = 1ms;
+constexpr Duration kTickingTime = 20ms;
+constexpr Duration kInterruptInterval = 50ms;
+// How long `close` waits for its last words to be taken, in a sound group and in a failed one.
+constexpr Duration kLingerTime = 5s;
+constexpr Duration kFailedLingerTime = 100ms;
+
+void relax() {
+#ifdef __x86_64__
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+class Counted {
+ public:
+  explicit Counted(std::atomic<int>& count) : count_(count) { ++count_; }
+  Counted(const Counted&) = delete;
+  Counted& operator=(const Counted&) = delete;
+  ~Counted() { --count_; }
+
+ private:
+  std::atomic<int>& count_;
+};
+
+}  // namespace
+
+// A caller's hold on the engine. Operations that end during it are let go of after the lock.
+class Communicator::Turn {
+ public:
+  explicit Turn(Communicator& owner) : owner_(owner), lock_(owner.mutex_, std::try_to_lock) {
+    if (lock_) return;
+    const Counted queueing(owner.queueing_);
+    lock_.lock();
+  }
+  Turn(const Turn&) = delete;
+  Turn& operator=(const Turn&) = delete;
+
+  ~Turn() {
+    if (!owner_.engine_) return;
+    owner_.hand_over_ended(&unwatched_);
+    // It went to sleep on a state that this turn may have changed.
+    if (owner_.parked_) owner_.wake_progress();
+  }
+
+ private:
+  Communicator& owner_;
+  Operations unwatched_;
+  std::unique_lock<std::mutex> lock_;
+};
+
+std::shared_ptr<Communicator> Communicator::create(std::string name, int rank, Links links,
+                                                   bool crowded) {
+  // A forked child has neither the threads nor the descriptors, and must touch nothing.
+  return {new Communicator(std::move(name), rank, std::move(links), crowded),
+          [](const Communicator* communicator) {
+            if (!communicator->in_forked_child()) delete communicator;
+          }};
+}
+
+Communicator::Communicator(std::string name, int rank, Links links, bool crowded)
+    : name_(std::move(name)),
+      place_{rank, static_cast<int>(links.size())},
+      crowded_(crowded),
+      engine_(std::make_unique<Engine>(name_, rank, std::move(links))),
+      wakeup_(checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "making an eventfd")),
+      last_call_(Clock::now()),
+      progress_(start_thread("pgsdk-progress", [this] { run_progress(); })) {}
+
+Communicator::~Communicator() {
+  abort("dropped the group");
+  shut_down();
+}
+
+void Communicator::check_process() const {
+  if (!in_forked_child()) return;
+  refuse("group \"" + name_ +
+         "\" belongs to the process that made it, and this is a forked child. "
+         "Make a new group here.");
+}
+
+void Communicator::submit(const std::shared_ptr<Operation>& operation) {
+  check_process();
+  const TimePoint now = Clock::now();
+  last_call_.store(now, std::memory_order_relaxed);  // only a hint
+  const Turn turn(*this);
+  if (closing_) throw Failure(Cause::kClosed, "group \"" + name_ + "\" has been closed.");
+  engine_->submit(operation, now);
+}
+
+bool Communicator::drive(TimePoint now) {
+  bool moved = engine_->advance(now);
+  if (now >= next_patrol_) {
+    // More mail may be waiting behind what one patrol reads.
+    const bool had_mail = engine_->patrol(now);
+    next_patrol_ = had_mail ? now : now + kTick;
+    moved |= had_mail;
+  }
+  return moved;
+}
+
+void Communicator::hand_over_ended(Operations* unwatched) {
+  Operations& ended = engine_->ended();
+  if (ended.empty()) return;
+  for (std::shared_ptr<Operation>& operation : ended) {
+    if (unwatched != nullptr && operation->watcher < 0) {
+      unwatched->push_back(std::move(operation));
+    } else {
+      notifier_.post(std::move(operation));
+    }
+  }
+  ended.clear();
+  if (sleepers_ > 0) operations_ended_.notify_all();
+}
+
+// False if `limit` came first. `done` is called with the lock held.
+template <typename Done>
+bool Communicator::drive_until(const Done& done, TimePoint limit, const Interrupt& interrupt) {
+  std::optional<Counted> driving(std::in_place, drivers_);
+  TimePoint now = Clock::now();
+  TimePoint last_moved = now;
+  TimePoint next_interrupt = now + kInterruptInterval;
+  for (;; now = Clock::now()) {
+    if (now >= next_interrupt) {
+      driving.reset();  // the interrupt may wait long for the GIL
+      if (interrupt) interrupt();
+      driving.emplace(drivers_);
+      next_interrupt = now + kInterruptInterval;
+    }
+    if (queueing_ > 0) sched_yield();
+    bool moved = false;
+    {
+      const Turn turn(*this);
+      moved = engine_ && !done() && drive(now);
+      if (!engine_ || done()) return true;
+    }
+    if (now >= limit) return false;
+    if (moved) {
+      last_moved = Clock::now();
+    } else if (!crowded_ && now - last_moved < kSpinTime) {
+      relax();
+    } else if (now - last_moved < kYieldTime) {
+      sched_yield();
+    } else {
+      driving.reset();
+      std::unique_lock lock(mutex_);
+      if (!parked_) summon_progress();
+      ++sleepers_;
+      operations_ended_.wait_until(lock, std::min(limit, next_interrupt),
+                                   [&] { return !engine_ || done(); });
+      --sleepers_;
+      driving.emplace(drivers_);
+    }
+  }
+}
+
+void Communicator::wait(Operation& operation, std::optional<Duration> timeout,
+                        const Interrupt& interrupt) {
+  check_process();
+  const auto done = [&] { return operation.done(); };
+  if (drive_until(done, timeout ? Clock::now() + *timeout : kNever, interrupt)) return;
+  {
+    const Turn turn(*this);
+    if (engine_) engine_->expire(operation, timeout.value_or(Duration()), Clock::now());
+  }
+  drive_until(done, kNever, interrupt);
+}
+
+bool Communicator::poll(const Operation& operation) {
+  if (operation.done()) return true;
+  check_process();
+  const Turn turn(*this);
+  if (engine_) drive(Clock::now());
+  return operation.done();
+}
+
+bool Communicator::watch(Operation& operation) {
+  if (operation.done()) return false;
+  check_process();
+  const Turn turn(*this);
+  if (operation.done()) return false;
+  operation.watcher = Notifier::next_watcher();
+  summon_progress();
+  return true;
+}
+
+SharedFailure Communicator::failure() {
+  check_process();
+  const Turn turn(*this);
+  if (!engine_) return last_failure_;
+  engine_->patrol(Clock::now());
+  return engine_->failure();
+}
+
+void Communicator::abort(const std::string& how) {
+  check_process();
+  const Turn turn(*this);
+  if (engine_) engine_->abort(how);
+}
+
+void Communicator::close(std::optional<Duration> patience, const Interrupt& interrupt) {
+  if (in_forked_child()) return;
+  {
+    const Turn turn(*this);
+    if (!std::exchange(closing_, true)) engine_->leave();
+  }
+  const auto idle = [&] { return engine_->idle(); };
+  const char* const how = "closed the group with work still pending";
+  try {
+    if (!drive_until(idle, patience ? Clock::now() + *patience : kNever, interrupt)) abort(how);
+    const TimePoint limit = Clock::now() + (failure() ? kFailedLingerTime : kLingerTime);
+    // Nothing ends meanwhile that would wake a sleeper, so look again at short intervals.
+    const auto finished = [&] { return engine_->patrol(Clock::now()), engine_->finish(); };
+    while (!drive_until(finished, Clock::now() + kTick, nullptr) && Clock::now() < limit) {
+      if (interrupt) interrupt();
+    }
+  } catch (...) {
+    abort(how);
+    shut_down();
+    throw;
+  }
+  shut_down();
+  notifier_.drain();
+}
+
+void Communicator::shut_down() {
+  const std::scoped_lock one_at_a_time(shutdown_mutex_);
+  if (!progress_.joinable()) return;
+  {
+    const Turn turn(*this);
+    stopping_ = true;
+    wake_progress();
+  }
+  progress_.join();
+  const std::scoped_lock lock(mutex_);
+  last_failure_ = engine_->failure();
+  engine_.reset();
+  wakeup_.reset();
+  operations_ended_.notify_all();
+}
+
+void Communicator::wake_progress() {
+  parked_ = false;
+  if (wakeup_) eventfd_write(wakeup_->get(), 1);
+}
+
+void Communicator::summon_progress() {
+  summoned_ = true;
+  wake_progress();
+}
+
+bool Communicator::should_stand_back(TimePoint now) const {
+  // Relaxed: only a hint.
+  const bool just_called = now - last_call_.load(std::memory_order_relaxed) < kHandOverTime;
+  return drivers_ > 0 || (just_called && !summoned_);
+}
+
+void Communicator::sleep_on(std::vector<pollfd>& events, TimePoint until) {
+  if (!wakeup_) return;
+  events.push_back({wakeup_->get(), POLLIN, 0});
+  const auto left = std::chrono::nanoseconds(std::max(until - Clock::now(), Duration())).count();
+  const timespec timeout{left / std::nano::den, left % std::nano::den};
+  ppoll(events.data(), events.size(), until == kNever ? nullptr : &timeout, nullptr);
+  eventfd_t count = 0;
+  if (events.back().revents != 0) eventfd_read(wakeup_->get(), &count);
+  events.clear();
+}
+
+void Communicator::run_progress() {
+  std::vector<pollfd> events;
+  TimePoint last_moved;
+  while (!stopping_) {
+    const TimePoint now = Clock::now();
+    if (should_stand_back(now)) {
+      sleep_on(events, now + kTick);
+      continue;
+    }
+    if (queueing_ > 0) sched_yield();
+    std::unique_lock lock(mutex_);
+    parked_ = false;
+    bool moved = drive(now);
+    if (engine_->idle()) summoned_ = false;
+    const bool spinning = !engine_->idle() && !crowded_ && now - last_moved < kSpinTime;
+    const bool ticking = engine_->idle() && now - last_call_.load() < kTickingTime;
+    if (!moved && !spinning) {
+      // The patrol comes first, as it may take the very wake-up call that arming asks for.
+      moved = engine_->patrol(now);
+      if (!ticking) moved |= engine_->arm(events, now);
+      parked_ = !moved && !ticking;
+    }
+    hand_over_ended(nullptr);
+    const TimePoint until = ticking ? now + kTick : engine_->next_timer();
+    lock.unlock();
+    if (moved) {
+      last_moved = Clock::now();
+    } else if (!spinning) {
+      sleep_on(events, until);
+    }
+    events.clear();
+  }
+}
+
+}  // namespace pgsdk

@@ -1,0 +1,94 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <thread>
+
+#include "core/descriptor.h"
+#include "core/engine.h"
+#include "core/notifier.h"
+
+namespace pgsdk {
+
+// Gives an engine threads and a clock. Thread-safe.
+//
+// Whoever calls or waits runs the engine, so the fast path has no thread hop. The progress thread
+// takes over when nobody does. While calls keep coming it looks in once a millisecond, since
+// waking it would cost more than a small collective; otherwise it sleeps until something arrives.
+class Communicator {
+ public:
+  // Called now and then during a wait, with no lock held. It may throw to end the wait.
+  using Interrupt = std::function<void()>;
+
+  // `crowded` says that this host has more ranks than cores.
+  static std::shared_ptr<Communicator> create(std::string name, int rank, Links links,
+                                              bool crowded);
+  Communicator(const Communicator&) = delete;
+  Communicator& operator=(const Communicator&) = delete;
+
+  Place place() const { return place_; }
+  // Throws if the group has failed or is closed. Never waits for a peer.
+  void submit(const std::shared_ptr<Operation>& operation);
+  // Returns once the operation has ended. Past `timeout`, it is ended as overdue.
+  void wait(Operation& operation, std::optional<Duration> timeout, const Interrupt& interrupt);
+  // Makes a little progress, and says whether the operation has ended.
+  bool poll(const Operation& operation);
+  // Has the operation's attachment notified of its end. False if it has ended already.
+  bool watch(Operation& operation);
+
+  SharedFailure failure();
+  // `how` completes "rank 3 ...".
+  void abort(const std::string& how);
+  // Lets pending operations end, aborting them after `patience`, and frees everything.
+  void close(std::optional<Duration> patience, const Interrupt& interrupt);
+  bool in_forked_child() const { return generation_ != fork_generation(); }
+
+ private:
+  class Turn;
+
+  Communicator(std::string name, int rank, Links links, bool crowded);
+  ~Communicator();
+
+  void check_process() const;
+  template <typename Done>
+  bool drive_until(const Done& done, TimePoint limit, const Interrupt& interrupt);
+  bool drive(TimePoint now);
+  void hand_over_ended(Operations* unwatched);
+  void run_progress();
+  bool should_stand_back(TimePoint now) const;
+  void sleep_on(std::vector<pollfd>& events, TimePoint until);
+  void wake_progress();
+  void summon_progress();
+  void shut_down();
+
+  const std::string name_;
+  const Place place_;
+  const bool crowded_;
+  const uint32_t generation_ = fork_generation();
+
+  std::mutex mutex_;
+  std::condition_variable operations_ended_;
+  std::unique_ptr<Engine> engine_;  // null once closed
+  std::optional<Descriptor> wakeup_;
+  SharedFailure last_failure_;
+  TimePoint next_patrol_;
+  int sleepers_ = 0;
+  bool parked_ = false;  // the progress thread sleeps until it is woken
+  bool closing_ = false;
+
+  std::atomic<int> queueing_ = 0;  // callers that want the lock for a moment, and go first
+  std::atomic<int> drivers_ = 0;   // callers that run the engine as they wait
+  std::atomic<TimePoint> last_call_;
+  std::atomic<bool> summoned_ = false;  // a caller wants the progress thread to take over now
+  std::atomic<bool> stopping_ = false;
+
+  Notifier notifier_;
+  std::mutex shutdown_mutex_;
+  std::thread progress_;
+};
+
+}  // namespace pgsdk

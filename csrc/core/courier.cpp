@@ -1,0 +1,262 @@
+#include "core/courier.h"
+
+#include <algorithm>
+
+#include "core/limits.h"
+#include "core/text.h"
+
+namespace pgsdk {
+namespace {
+
+// Set by `python -m pgsdk bench --ops sendrecv`.
+constexpr size_t kMaxEagerBytes = 32 * kKiB;
+constexpr size_t kMaxWindow = 512 * kKiB;
+// What keeping an eager send costs beyond its bytes.
+constexpr size_t kEagerOverhead = 256;
+
+Failure peer_left(int peer, const Transfer& transfer) {
+  return {Cause::kPeer,
+          name_rank(peer) + " closed the group, so " + transfer.describe() + " cannot finish.",
+          {peer}};
+}
+
+}  // namespace
+
+Courier::Courier(int rank, const Links& links, Mailbox& mailbox, Operations& ended)
+    : rank_(rank),
+      links_(links),
+      mailbox_(mailbox),
+      ended_(ended),
+      window_(std::min(kMaxWindow, share_per_peer(kEagerBudget, static_cast<int>(links.size())))),
+      scratch_(std::make_unique_for_overwrite<std::byte[]>(kMaxChunk)),
+      peers_(links.size()) {
+  for (Peer& peer : peers_) peer.credit = window_;
+}
+
+void Courier::submit(const Pointer& transfer) {
+  pending_.emplace(transfer.get(), transfer);
+  transfer->type == Operation::Type::kSend ? send(*transfer) : recv(*transfer);
+}
+
+void Courier::send(Transfer& send) {
+  Peer& peer = peers_[send.peer];
+  Link& link = *links_[send.peer];
+  const Array& array = send.array;
+  if (link.ended(Lane::kMail)) throw peer_left(send.peer, send);
+  if (peer.layout_sent.dtype != array.dtype.name || peer.layout_sent.shape != array.shape) {
+    peer.layout_sent = {std::string(array.dtype.name), array.shape};
+    mailbox_.post(send.peer, head_of(Mail::kLayout),
+                  LetterWriter().text(array.dtype.name).numbers(array.shape).take());
+  }
+  const size_t cost = array.bytes + kEagerOverhead;
+  if (array.bytes > std::min(kMaxEagerBytes, link.max_body()) || cost > peer.credit ||
+      peer.leaving) {
+    peer.offered.emplace(peer.next_id, &send);
+    mailbox_.post(send.peer, head_of(Mail::kOffer, peer.next_id++, send.tag));
+    return;
+  }
+  peer.credit -= cost;
+  const Head head = head_of(Mail::kEager, 0, send.tag);
+  const Bytes body = send.cursor.read(array.bytes, scratch_.get());
+  if (mailbox_.clear_for(send.peer, body.size())) {
+    link.send(Lane::kMail, head, body);
+  } else {
+    mailbox_.post(send.peer, head, {reinterpret_cast<const char*>(body.data()), body.size()});
+  }
+  end(send);
+}
+
+void Courier::recv(Transfer& recv) {
+  Tag& tag = tags_[recv.tag];
+  const auto found = std::ranges::find_if(tag.arrivals, [&](const Arrival& arrival) {
+    return recv.peer == Transfer::kAnyPeer || recv.peer == arrival.peer;
+  });
+  if (found == tag.arrivals.end()) {
+    tag.recvs.push_back(&recv);
+    check_can_arrive(recv);
+    return;
+  }
+  const Arrival arrival = std::move(*found);
+  tag.arrivals.erase(found);
+  if (tag.arrivals.empty() && tag.recvs.empty()) tags_.erase(recv.tag);
+  match(recv, arrival, arrival.body);
+}
+
+void Courier::receive(int peer, const Frame& frame) {
+  Peer& state = peers_[peer];
+  const uint64_t first = frame.head.first;
+  switch (static_cast<Mail>(frame.head.kind)) {
+    case Mail::kLayout: {
+      LetterReader reader(peer, frame.body);
+      std::string dtype = printable(reader.text().substr(0, kCacheLine));
+      state.layout_heard = std::make_shared<const Layout>(
+          Layout{std::move(dtype), reader.numbers<int64_t>(kMaxDimensions, INT64_MAX)});
+      return;
+    }
+    case Mail::kEager:
+      state.held += frame.body.size() + kEagerOverhead;
+      if (state.held > window_) throw oversized_frame(peer, state.held, window_);
+      return arrive(peer, frame, std::nullopt);
+    case Mail::kOffer:
+      if (++state.offers_held > kMaxPendingOperations) {
+        throw ProtocolError(peer, "more than " + std::to_string(kMaxPendingOperations) + " sends");
+      }
+      return arrive(peer, frame, first);
+    case Mail::kAccept:
+      state.sending.emplace_back(first, &take_offered(peer, first));
+      ++sending_;
+      return;
+    case Mail::kDecline:
+      throw peer_left(peer, take_offered(peer, first));
+    case Mail::kChunk:
+      return take_chunk(peer, frame);
+    default:
+      state.credit = std::min(window_, state.credit + first);
+  }
+}
+
+void Courier::arrive(int peer, const Frame& frame, std::optional<uint64_t> offer) {
+  Arrival arrival{peer, peers_[peer].layout_heard, offer, {}};
+  if (!arrival.layout) throw ProtocolError(peer, "a send with no layout");
+  Tag& tag = tags_[frame.head.tag];
+  const auto found = std::ranges::find_if(tag.recvs, [&](const Transfer* recv) {
+    return recv->peer == Transfer::kAnyPeer || recv->peer == peer;
+  });
+  if (found != tag.recvs.end()) {
+    Transfer& recv = **found;
+    tag.recvs.erase(found);
+    if (tag.arrivals.empty() && tag.recvs.empty()) tags_.erase(recv.tag);
+    return match(recv, arrival, frame.body);
+  }
+  if (offer && leaving_) return mailbox_.post(peer, head_of(Mail::kDecline, *offer));
+  if (!offer) arrival.body.assign(frame.body.begin(), frame.body.end());
+  tag.arrivals.push_back(std::move(arrival));
+}
+
+void Courier::match(Transfer& recv, const Arrival& arrival, Bytes body) {
+  recv.peer = arrival.peer;
+  Peer& peer = peers_[recv.peer];
+  const Layout& layout = *arrival.layout;
+  const bool same_dtype = layout.dtype == recv.array.dtype.name;
+  if (!same_dtype ||
+      (layout.shape != recv.array.shape && squeezed(layout.shape) != squeezed(recv.array.shape))) {
+    throw Failure(Cause::kMismatch,
+                  std::string("a send and its recv have different ") +
+                      (same_dtype ? "shapes" : "dtypes") + ".\n  " + name_rank(recv.peer) +
+                      ": send(" + layout.dtype + format_shape(layout.shape) +
+                      ", dst=" + std::to_string(rank_) + ", tag=" + std::to_string(recv.tag) +
+                      ")\n  " + name_rank(rank_) + ": " + recv.describe() +
+                      "\nBoth must pass the same dtype and shape. No tensor was changed.",
+                  {std::min(rank_, recv.peer), std::max(rank_, recv.peer)});
+  }
+  if (arrival.offer) {
+    if (links_[recv.peer]->ended(Lane::kMail)) throw peer_left(recv.peer, recv);
+    --peer.offers_held;
+    peer.receiving.emplace(*arrival.offer, &recv);
+    mailbox_.post(recv.peer, head_of(Mail::kAccept, *arrival.offer));
+    return;
+  }
+  if (body.size() != recv.array.bytes) throw ProtocolError(recv.peer, "a send of the wrong size");
+  recv.cursor.write(body);
+  peer.released += body.size() + kEagerOverhead;
+  if (peer.released >= window_ / 4) {
+    peer.held -= peer.released;
+    mailbox_.post(recv.peer, head_of(Mail::kCredit, std::exchange(peer.released, 0)));
+  }
+  end(recv);
+}
+
+Transfer& Courier::take_offered(int peer, uint64_t id) {
+  const auto node = peers_[peer].offered.extract(id);
+  if (!node) throw ProtocolError(peer, "an answer to no offer");
+  return *node.mapped();
+}
+
+void Courier::take_chunk(int peer, const Frame& frame) {
+  auto& receiving = peers_[peer].receiving;
+  const auto found = receiving.find(frame.head.first);
+  if (found == receiving.end()) throw ProtocolError(peer, "data that no recv has accepted");
+  Transfer& recv = *found->second;
+  if (frame.body.size() != std::min(recv.cursor.remaining(), links_[peer]->max_body())) {
+    throw ProtocolError(peer, "a chunk of the wrong size");
+  }
+  recv.cursor.write(frame.body);
+  if (recv.cursor.remaining() > 0) return;
+  receiving.erase(found);
+  end(recv);
+}
+
+bool Courier::advance() {
+  bool moved = false;
+  for (int peer = 0; sending_ > 0 && peer < static_cast<int>(peers_.size()); ++peer) {
+    auto& sending = peers_[peer].sending;
+    if (sending.empty()) continue;
+    const auto [id, send] = sending.front();
+    const size_t length = std::min(send->cursor.remaining(), links_[peer]->max_body());
+    if (!mailbox_.clear_for(peer, length)) continue;
+    links_[peer]->send(Lane::kMail, head_of(Mail::kChunk, id),
+                       send->cursor.read(length, scratch_.get()));
+    moved = true;
+    if (send->cursor.remaining() > 0) continue;
+    sending.pop_front();
+    --sending_;
+    end(*send);
+  }
+  return moved;
+}
+
+bool Courier::withdraw(Transfer& recv, const Failure& failure) {
+  const auto tag = tags_.find(recv.tag);
+  if (tag == tags_.end()) return false;
+  auto& [recvs, arrivals] = tag->second;
+  const auto found = std::ranges::find(recvs, &recv);
+  if (found == recvs.end()) return false;
+  recvs.erase(found);
+  if (recvs.empty() && arrivals.empty()) tags_.erase(tag);
+  end(recv, std::make_shared<const Failure>(failure));
+  return true;
+}
+
+void Courier::fail_all(const SharedFailure& failure) {
+  tags_.clear();
+  std::ranges::fill(peers_, Peer{});
+  sending_ = 0;
+  while (!pending_.empty()) end(*pending_.begin()->first, failure);
+}
+
+void Courier::leave() {
+  leaving_ = true;
+  for (const auto& [number, tag] : tags_) {
+    for (const Arrival& arrival : tag.arrivals) {
+      if (arrival.offer) mailbox_.post(arrival.peer, head_of(Mail::kDecline, *arrival.offer));
+    }
+  }
+}
+
+void Courier::peer_is_leaving(int peer) {
+  if (!std::exchange(peers_[peer].leaving, true)) ++peers_leaving_;
+  for (const auto& [number, tag] : tags_) {
+    for (const Transfer* recv : tag.recvs) check_can_arrive(*recv);
+  }
+}
+
+void Courier::peer_has_left(int peer) {
+  for (const auto& [transfer, owner] : pending_) {
+    if (transfer->peer == peer) throw peer_left(peer, *transfer);
+  }
+}
+
+void Courier::check_can_arrive(const Transfer& recv) const {
+  if (recv.peer != Transfer::kAnyPeer) {
+    if (peers_[recv.peer].leaving) throw peer_left(recv.peer, recv);
+  } else if (peers_leaving_ + 1 == peers_.size()) {
+    throw peer_left(rank_ == 0 ? 1 : 0, recv);
+  }
+}
+
+void Courier::end(Transfer& transfer, SharedFailure failure) {
+  transfer.end(std::move(failure));
+  ended_.push_back(std::move(pending_.extract(&transfer).mapped()));
+}
+
+}  // namespace pgsdk

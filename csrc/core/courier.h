@@ -1,0 +1,95 @@
+#pragma once
+
+#include <list>
+#include <memory>
+#include <unordered_map>
+#include <vector>
+
+#include "core/mailbox.h"
+#include "core/transfer.h"
+
+namespace pgsdk {
+
+// Matches sends with recvs, and carries their bytes as mail. A small send goes at once, as long as
+// the receiver has room for it; any other is offered, and goes when a recv has accepted it. So
+// memory stays bounded, and no order of tags can block the lane. Not thread-safe.
+//
+// A mismatch, or a peer that has left, is thrown as a Failure that is fatal to the group.
+class Courier {
+ public:
+  using Pointer = std::shared_ptr<Transfer>;
+
+  // Ended transfers are appended to `ended`.
+  Courier(int rank, const Links& links, Mailbox& mailbox, Operations& ended);
+
+  void submit(const Pointer& transfer);
+  // Takes a letter of one of the kinds from kLayout to kCredit.
+  void receive(int peer, const Frame& frame);
+  // Sends a chunk to each peer that is owed one. True if any went.
+  bool advance();
+
+  // Ends a recv that nothing has matched. False if something has.
+  bool withdraw(Transfer& recv, const Failure& failure);
+  void fail_all(const SharedFailure& failure);
+  // No more recvs will come from this rank, or no more sends from that peer.
+  void leave();
+  void peer_is_leaving(int peer);
+  // Nothing at all will come from that peer.
+  void peer_has_left(int peer);
+
+  const std::unordered_map<Transfer*, Pointer>& pending() const { return pending_; }
+
+ private:
+  struct Layout {
+    std::string dtype;
+    std::vector<int64_t> shape;
+  };
+  // A send that is waiting for its recv.
+  struct Arrival {
+    int peer;
+    std::shared_ptr<const Layout> layout;
+    std::optional<uint64_t> offer;
+    std::vector<std::byte> body;
+  };
+  struct Tag {
+    std::list<Transfer*> recvs;
+    std::list<Arrival> arrivals;
+  };
+  struct Peer {
+    Layout layout_sent;
+    std::shared_ptr<const Layout> layout_heard;
+    size_t credit = 0;    // room for our eager sends
+    size_t held = 0;      // room that the peer's have taken up
+    size_t released = 0;  // of which free again, but not yet given back
+    size_t offers_held = 0;
+    uint64_t next_id = 0;
+    std::unordered_map<uint64_t, Transfer*> offered;
+    std::list<std::pair<uint64_t, Transfer*>> sending;
+    std::unordered_map<uint64_t, Transfer*> receiving;
+    bool leaving = false;
+  };
+
+  void send(Transfer& send);
+  void recv(Transfer& recv);
+  void arrive(int peer, const Frame& frame, std::optional<uint64_t> offer);
+  void match(Transfer& recv, const Arrival& arrival, Bytes body);
+  void take_chunk(int peer, const Frame& frame);
+  Transfer& take_offered(int peer, uint64_t id);
+  void check_can_arrive(const Transfer& recv) const;
+  void end(Transfer& transfer, SharedFailure failure = nullptr);
+
+  int rank_;
+  const Links& links_;
+  Mailbox& mailbox_;
+  Operations& ended_;
+  size_t window_;
+  std::unique_ptr<std::byte[]> scratch_;
+  std::vector<Peer> peers_;
+  std::unordered_map<int32_t, Tag> tags_;
+  std::unordered_map<Transfer*, Pointer> pending_;
+  size_t sending_ = 0;
+  size_t peers_leaving_ = 0;
+  bool leaving_ = false;
+};
+
+}  // namespace pgsdk

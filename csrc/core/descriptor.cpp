@@ -1,0 +1,73 @@
+#include "core/descriptor.h"
+
+#include <fcntl.h>
+#include <pthread.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <mutex>
+#include <system_error>
+#include <unordered_set>
+#include <utility>
+
+namespace pgsdk {
+namespace {
+
+// Fork is a matter of the whole process, so this is the one thing that groups have in common.
+struct OpenDescriptors {
+  std::recursive_mutex mutex;
+  std::unordered_set<int> fds;
+  uint32_t generation = 0;  // written only in a new child, which has one thread
+};
+
+OpenDescriptors& open_descriptors();
+
+void drop_in_child() {
+  OpenDescriptors& open = open_descriptors();
+  for (const int fd : open.fds) close(fd);
+  open.fds.clear();
+  ++open.generation;
+  // The child's thread has a new id, and may not unlock what the parent's locked.
+  new (&open.mutex) std::recursive_mutex;
+}
+
+OpenDescriptors& open_descriptors() {
+  // Never destroyed: threads may outlive the static destructors.
+  static OpenDescriptors& open = []() -> OpenDescriptors& {
+    pthread_atfork([] { open_descriptors().mutex.lock(); },
+                   [] { open_descriptors().mutex.unlock(); }, drop_in_child);
+    return *new OpenDescriptors;
+  }();
+  return open;
+}
+
+}  // namespace
+
+uint32_t fork_generation() { return open_descriptors().generation; }
+
+int checked(int result, const char* what) {
+  if (result < 0) throw std::system_error(errno, std::generic_category(), what);
+  return result;
+}
+
+Descriptor::Descriptor(int fd) : fd_(fd), generation_(fork_generation()) {
+  const std::scoped_lock lock(open_descriptors().mutex);
+  open_descriptors().fds.insert(fd);
+}
+
+Descriptor Descriptor::duplicate(int fd) {
+  const std::scoped_lock lock(open_descriptors().mutex);
+  return Descriptor(checked(fcntl(fd, F_DUPFD_CLOEXEC, 0), "duplicating a socket"));
+}
+
+Descriptor::Descriptor(Descriptor&& other) noexcept
+    : fd_(std::exchange(other.fd_, -1)), generation_(other.generation_) {}
+
+Descriptor::~Descriptor() {
+  if (fd_ < 0 || generation_ != fork_generation()) return;
+  const std::scoped_lock lock(open_descriptors().mutex);
+  open_descriptors().fds.erase(fd_);
+  close(fd_);
+}
+
+}  // namespace pgsdk

@@ -1,0 +1,351 @@
+#include "core/engine.h"
+
+#include <algorithm>
+
+#include "core/text.h"
+
+namespace pgsdk {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr Duration kLoomTime = 250ms;
+// Bounds the time that one pass holds the engine.
+constexpr int kLettersPerPass = 8;
+
+Failure decode_failure(int peer, Bytes body, int size) {
+  LetterReader reader(peer, body);
+  const auto cause = static_cast<Cause>(reader.number(static_cast<uint64_t>(Cause::kAborted)));
+  const std::string message = printable(reader.text());
+  return {cause, message, reader.numbers<int>(size, size - 1)};
+}
+
+std::string encode_failure(const Failure& failure) {
+  LetterWriter writer;
+  writer.number(static_cast<uint64_t>(failure.cause())).text(failure.what());
+  return writer.numbers(failure.ranks()).take();
+}
+
+}  // namespace
+
+Engine::Engine(std::string name, int rank, Links links)
+    : name_(std::move(name)),
+      place_{rank, static_cast<int>(links.size())},
+      links_(std::move(links)),
+      mailbox_(links_),
+      exchange_(rank, links_),
+      courier_(rank, links_, mailbox_, ended_),
+      peers_(links_.size()) {
+  peers_[rank].gone = true;
+}
+
+// Whatever goes wrong inside the engine takes this one way out.
+template <typename Action>
+bool Engine::guarded(const Action& action) {
+  bool moved = true;
+  try {
+    moved = action();
+  } catch (const Failure& failure) {
+    fail(failure);
+  } catch (const ProtocolError& error) {
+    peers_[error.peer()].gone = true;
+    fail({Cause::kPeer,
+          name_rank(error.peer()) + " broke the protocol: it sent " + error.what() + ".",
+          {error.peer()}});
+  } catch (const std::bad_alloc&) {
+    fail({Cause::kPeer, name_rank(place_.rank) + " ran out of memory.", {place_.rank}});
+  }
+  moved |= mailbox_.flush();
+  for (const auto& link : links_) moved |= link && link->flush();
+  return moved;
+}
+
+void Engine::submit(const std::shared_ptr<Operation>& operation, TimePoint now) {
+  const bool collective = operation->type == Operation::Type::kCollective;
+  // A small send ends at once, and would otherwise not learn of a failure that is in the mail.
+  if (operation->type == Operation::Type::kSend) guarded([&] { return read_mail(now); });
+  if (failure_) throw Failure(*failure_);
+  if (collectives_.size() + courier_.pending().size() >= kMaxPendingOperations) {
+    refuse("too many operations are pending; the limit is " +
+           std::to_string(kMaxPendingOperations) + ". Wait for some of them first.");
+  }
+  operation->deadline = now + operation->timeout;
+  earliest_deadline_ = std::min(earliest_deadline_, operation->deadline);
+  guarded([&] {
+    if (!collective) {
+      courier_.submit(std::static_pointer_cast<Transfer>(operation));
+      return true;
+    }
+    collectives_.push_back(std::static_pointer_cast<Collective>(operation));
+    collectives_.back()->sequence = issued_++;
+    if (collectives_.size() == 1) start_plan();
+    return run_collectives(now);
+  });
+}
+
+void Engine::start_plan() {
+  Collective& collective = *collectives_.front();
+  check_leavers();
+  Greeting greeting = collective.greeting();
+  greeting.digest += collective.sequence;
+  exchange_.start(collective.plans()[plan_index_], greeting);
+}
+
+bool Engine::advance(TimePoint now) {
+  return guarded([&] {
+    bool moved = run_collectives(now);
+    if (!courier_.pending().empty() || inquiry_) {
+      moved |= read_mail(now);
+      moved |= courier_.advance();
+    }
+    return moved;
+  });
+}
+
+bool Engine::run_collectives(TimePoint now) {
+  if (collectives_.empty() || inquiry_) return false;
+  const Exchange::Step step = exchange_.step();
+  if (step == Exchange::Step::kMismatch) inquire(now);
+  if (step != Exchange::Step::kDone) return step != Exchange::Step::kBlocked;
+  if (++plan_index_ == collectives_.front()->plans().size()) {
+    collectives_.front()->end(nullptr);
+    ended_.push_back(std::move(collectives_.front()));
+    collectives_.pop_front();
+    plan_index_ = 0;
+    ++completed_;
+    if (looming_) check_timers(now);
+  }
+  if (!collectives_.empty()) start_plan();
+  return true;
+}
+
+bool Engine::patrol(TimePoint now) {
+  return guarded([&] {
+    for (const auto& link : links_) {
+      if (link) link->refresh();
+    }
+    const bool moved = read_mail(now);
+    check_timers(now);
+    return moved;
+  });
+}
+
+bool Engine::read_mail(TimePoint now) {
+  bool moved = false;
+  for (int peer = 0; peer < place_.size; ++peer) {
+    for (int count = 0; count < kLettersPerPass && !peers_[peer].gone; ++count) {
+      const std::optional<Frame> frame = mailbox_.peek(peer);
+      if (!frame) {
+        check_link(peer, now);
+        break;
+      }
+      try {
+        take_letter(peer, *frame, now);
+      } catch (const Failure& failure) {
+        fail(failure);
+      }
+      mailbox_.pop(peer);
+      moved = true;
+    }
+  }
+  if (moved && (inquiry_ || looming_)) check_timers(now);
+  return moved;
+}
+
+void Engine::take_letter(int peer, const Frame& frame, TimePoint now) {
+  const uint64_t first = frame.head.first;
+  if (frame.head.kind == 0 || frame.head.kind > static_cast<uint32_t>(Mail::kGoodbye)) {
+    throw ProtocolError(peer, "a message of the unknown kind " + std::to_string(frame.head.kind));
+  }
+  switch (static_cast<Mail>(frame.head.kind)) {
+    case Mail::kQuery:
+      // A failed rank has mailed its failure, which is the better answer.
+      if (!failure_) answer_query(peer, first);
+      return;
+    case Mail::kReport:
+      if (inquiry_) inquiry_->add(peer, Report::decode(peer, frame.body));
+      return;
+    case Mail::kFailure:
+      peers_[peer].said_goodbye = true;
+      return loom(decode_failure(peer, frame.body, place_.size), first, now);
+    case Mail::kLeaving:
+      peers_[peer].last_issued = first;
+      fewest_issued_by_leavers_ = std::min(fewest_issued_by_leavers_, first);
+      check_leavers();
+      return courier_.peer_is_leaving(peer);
+    case Mail::kGoodbye:
+      peers_[peer].said_goodbye = true;
+      if (looming_ && looming_->sequence == UINT64_MAX && looming_->failure.ranks()[0] == peer) {
+        looming_.reset();
+      }
+      return;
+    default:
+      if (!failure_) courier_.receive(peer, frame);
+  }
+}
+
+void Engine::answer_query(int peer, uint64_t sequence) {
+  Report report;
+  report.issued = issued_;
+  report.transferring = !courier_.pending().empty();
+  if (sequence >= completed_ && sequence < issued_) {
+    report.describe(*collectives_[sequence - completed_], peer);
+  }
+  mailbox_.post(peer, head_of(Mail::kReport), report.encode());
+}
+
+// Called when all of the peer's mail so far has been read.
+void Engine::check_link(int peer, TimePoint now) {
+  const Link& link = *links_[peer];
+  const bool mail_ended = link.ended(Lane::kMail);
+  if (!mail_ended && !link.ended(Lane::kCollective)) return;
+  peers_[peer].gone = mail_ended;
+  if (failure_) return;
+  if (peers_[peer].said_goodbye) {
+    if (mail_ended && inquiry_) inquiry_->excuse(peer);
+    if (mail_ended) courier_.peer_has_left(peer);
+    return;
+  }
+  const Failure death(
+      Cause::kPeer,
+      name_rank(peer) + " died, or its connection broke. Its own log should say which.", {peer});
+  // With only the collective lane ended, the reason may still be in the mail.
+  if (!mail_ended) return loom(death, UINT64_MAX, now);
+  // What the peer sent before it died may complete a collective.
+  while (run_collectives(now)) {
+  }
+  throw Failure(death);
+}
+
+void Engine::check_leavers() const {
+  if (collectives_.empty() || completed_ < fewest_issued_by_leavers_) return;
+  std::vector<int> ranks;
+  for (int peer = 0; peer < place_.size; ++peer) {
+    if (peers_[peer].last_issued.value_or(UINT64_MAX) <= completed_) ranks.push_back(peer);
+  }
+  throw Failure(Cause::kPeer,
+                "operation " + std::to_string(completed_) + ": " + name_ranks(ranks) +
+                    " closed the group without calling " + collectives_.front()->describe() + ".",
+                ranks);
+}
+
+void Engine::check_timers(TimePoint now) {
+  if (looming_) {
+    const bool told = looming_->sequence != UINT64_MAX;
+    const bool may_finish = !collectives_.empty() && !inquiry_ && completed_ < looming_->sequence;
+    if (now >= looming_->due || (told && !may_finish)) return fail(Failure(looming_->failure));
+  }
+  if (inquiry_) {
+    if (const std::optional<Failure> failure = inquiry_->conclude(now)) fail(*failure);
+    return;
+  }
+  if (now < earliest_deadline_) return;
+  earliest_deadline_ = kNever;
+  std::vector<Operation*> overdue;
+  const auto check = [&](Operation& operation) {
+    if (operation.deadline <= now) return overdue.push_back(&operation);
+    earliest_deadline_ = std::min(earliest_deadline_, operation.deadline);
+  };
+  for (const auto& collective : collectives_) check(*collective);
+  for (const auto& [transfer, owner] : courier_.pending()) check(*transfer);
+  std::ranges::sort(overdue, {}, &Operation::deadline);
+  for (Operation* operation : overdue) expire(*operation, operation->timeout, now);
+}
+
+void Engine::expire(Operation& operation, Duration waited, TimePoint now) {
+  if (operation.done() || inquiry_) return;
+  std::vector<int> awaited;
+  if (operation.type == Operation::Type::kCollective) {
+    awaited = exchange_.awaited();
+  } else {
+    auto& transfer = static_cast<Transfer&>(operation);
+    if (transfer.peer != Transfer::kAnyPeer) awaited = {transfer.peer};
+    const Failure unmatched(Cause::kDeadline,
+                            "nothing was sent for " + transfer.describe() + " within " +
+                                format_seconds(waited) +
+                                ". It has been withdrawn, and the group is still usable.",
+                            awaited);
+    if (courier_.withdraw(transfer, named(unmatched))) return;
+  }
+  inquire(now).about_deadline(operation, waited, std::move(awaited));
+}
+
+Inquiry& Engine::inquire(TimePoint now) {
+  Inquiry& inquiry =
+      inquiry_.emplace(place_, collectives_.empty() ? nullptr : collectives_.front().get(), now);
+  for (int peer = 0; peer < place_.size; ++peer) {
+    if (peers_[peer].gone) inquiry.excuse(peer);
+  }
+  mailbox_.post_to_all(head_of(Mail::kQuery, completed_));
+  return inquiry;
+}
+
+void Engine::loom(const Failure& failure, uint64_t sequence, TimePoint now) {
+  if (failure_ || (looming_ && looming_->sequence <= sequence)) return;
+  looming_ = {failure, sequence, now + kLoomTime};
+}
+
+void Engine::abort(const std::string& how) {
+  guarded([&]() -> bool {
+    throw Failure(Cause::kAborted, name_rank(place_.rank) + " " + how + ".", {place_.rank});
+  });
+}
+
+Failure Engine::named(const Failure& failure) const {
+  const std::string message = failure.what();
+  const char* separator = message.starts_with("operation ") ? "\", " : "\": ";
+  return {failure.cause(), "group \"" + name_ + separator + message, failure.ranks()};
+}
+
+void Engine::fail(const Failure& failure) {
+  if (failure_) return;
+  // A peer's failure came first, and is likely the cause of whatever followed.
+  const Failure first = looming_ && looming_->sequence != UINT64_MAX ? looming_->failure : failure;
+  failure_ = std::make_shared<const Failure>(named(first));
+  inquiry_.reset();
+  looming_.reset();
+  for (auto& collective : collectives_) {
+    collective->end(failure_);
+    ended_.push_back(std::move(collective));
+  }
+  collectives_.clear();
+  courier_.fail_all(failure_);
+  // Passed on even if a peer told it first: that peer may not reach everyone.
+  mailbox_.post_to_all(head_of(Mail::kFailure, completed_), encode_failure(first));
+}
+
+void Engine::leave() {
+  guarded([&] {
+    if (failure_) return false;
+    courier_.leave();
+    mailbox_.post_to_all(head_of(Mail::kLeaving, issued_));
+    return true;
+  });
+}
+
+bool Engine::finish() {
+  if (!std::exchange(said_goodbye_, true)) mailbox_.post_to_all(head_of(Mail::kGoodbye));
+  guarded([] { return false; });
+  if (!mailbox_.empty()) return false;
+  bool finished = true;
+  for (const auto& link : links_) finished &= !link || link->finish();
+  return finished;
+}
+
+TimePoint Engine::next_timer() const {
+  const TimePoint own = inquiry_ ? inquiry_->due() : idle() ? kNever : earliest_deadline_;
+  return looming_ ? std::min(own, looming_->due) : own;
+}
+
+bool Engine::arm(std::vector<pollfd>& events, TimePoint now) {
+  for (int peer = 0; peer < place_.size; ++peer) {
+    // A peer that said goodbye may still have a collective's frames under way.
+    if (links_[peer] && !(peers_[peer].gone && failure_)) {
+      links_[peer]->arm(!collectives_.empty() && !inquiry_, events);
+    }
+  }
+  const bool had_mail = guarded([&] { return read_mail(now); });
+  return advance(now) || had_mail;
+}
+
+}  // namespace pgsdk

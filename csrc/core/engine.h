@@ -1,0 +1,104 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/collective.h"
+#include "core/courier.h"
+#include "core/exchange.h"
+#include "core/inquiry.h"
+#include "core/mailbox.h"
+
+namespace pgsdk {
+
+// One rank of a group, as a state machine with no threads and no clock of its own, so that the
+// simulator runs the very code that real groups do. Nothing here blocks. Not thread-safe.
+//
+// Collectives run one after another, and transfers beside them. There is one error path: the
+// first failure sticks, is mailed to every peer, and ends all pending operations.
+class Engine {
+ public:
+  // `name` is printable, and starts each error message.
+  Engine(std::string name, int rank, Links links);
+
+  // Throws the group's failure if it has one.
+  void submit(const std::shared_ptr<Operation>& operation, TimePoint now);
+  // Moves pending operations on by about a chunk. True if anything moved.
+  bool advance(TimePoint now);
+  // Reads mail, and looks for deaths and deadlines. Costs system calls, so it is run less often.
+  bool patrol(TimePoint now);
+  // Treats an operation as overdue. It ends now, or when the inquiry does.
+  void expire(Operation& operation, Duration waited, TimePoint now);
+  // `how` completes "rank 3 ...".
+  void abort(const std::string& how);
+
+  // Promises that nothing more will be submitted.
+  void leave();
+  // Once idle: says goodbye. True when the links can be destroyed with nothing lost.
+  bool finish();
+
+  // Operations that have ended, for the caller to take away.
+  Operations& ended() { return ended_; }
+  const SharedFailure& failure() const { return failure_; }
+  Place place() const { return place_; }
+  bool idle() const { return collectives_.empty() && courier_.pending().empty(); }
+  // When `patrol` must run even if nothing arrives.
+  TimePoint next_timer() const;
+  // Lists what to sleep on. True if something moved meanwhile, and there is no time for sleep.
+  bool arm(std::vector<pollfd>& events, TimePoint now);
+
+ private:
+  struct Peer {
+    std::optional<uint64_t> last_issued;  // set once it is leaving
+    bool said_goodbye = false;
+    bool gone = false;  // no more of its mail is read
+  };
+  // A failure that is held back for a moment, as collectives before `sequence` may yet finish.
+  // The sequence is UINT64_MAX if no peer has told of it, and it is only suspected.
+  struct Looming {
+    Failure failure;
+    uint64_t sequence;
+    TimePoint due;
+  };
+
+  template <typename Action>
+  bool guarded(const Action& action);
+  void start_plan();
+  bool run_collectives(TimePoint now);
+  bool read_mail(TimePoint now);
+  void take_letter(int peer, const Frame& frame, TimePoint now);
+  void answer_query(int peer, uint64_t sequence);
+  void check_link(int peer, TimePoint now);
+  void check_leavers() const;
+  void check_timers(TimePoint now);
+  Inquiry& inquire(TimePoint now);
+  void loom(const Failure& failure, uint64_t sequence, TimePoint now);
+  Failure named(const Failure& failure) const;
+  void fail(const Failure& failure);
+
+  std::string name_;
+  Place place_;
+  Links links_;
+  Operations ended_;
+  Mailbox mailbox_;
+  Exchange exchange_;
+  Courier courier_;
+  std::vector<Peer> peers_;
+
+  std::deque<std::shared_ptr<Collective>> collectives_;
+  size_t plan_index_ = 0;
+  uint64_t issued_ = 0;
+  uint64_t completed_ = 0;
+  uint64_t fewest_issued_by_leavers_ = UINT64_MAX;
+  TimePoint earliest_deadline_ = kNever;  // may be too early, never too late
+
+  std::optional<Inquiry> inquiry_;
+  std::optional<Looming> looming_;
+  SharedFailure failure_;
+  bool said_goodbye_ = false;
+};
+
+}  // namespace pgsdk

@@ -1,0 +1,169 @@
+#include "core/exchange.h"
+
+#include <algorithm>
+
+namespace pgsdk {
+namespace {
+
+// A frame's kind. Its tag is 1 if `first` and `second` hold a greeting.
+constexpr uint32_t kTerms = 1;
+constexpr uint32_t kData = 2;
+
+// Only the last chunk may end inside a cache line, so none ends inside an element.
+void check_chunk(int peer, size_t size, size_t remaining) {
+  if (size == remaining || (size > 0 && size < remaining && size % kCacheLine == 0)) return;
+  throw ProtocolError(peer, "a chunk of " + std::to_string(size) + " bytes with " +
+                                std::to_string(remaining) + " to go");
+}
+
+}  // namespace
+
+Exchange::Exchange(int rank, const Links& links)
+    : rank_(rank),
+      links_(links),
+      scratch_(std::make_unique_for_overwrite<std::byte[]>(2 * kMaxChunk)),
+      terms_(links.size()),
+      term_frame_sizes_(links.size()) {}
+
+void Exchange::start(Plan& plan, Greeting greeting) {
+  plan_ = &plan;
+  greeting_ = greeting;
+  balance_ = greeting.balance;
+  unheard_ = links_.size() - 1;
+  mismatch_ = false;
+}
+
+// Starts after this rank, so that the ranks do not all turn to the same peer at once.
+template <typename Visit>
+void Exchange::each_peer(const Visit& visit) {
+  const int size = static_cast<int>(links_.size());
+  for (int distance = 1; distance < size; ++distance) {
+    const int peer = rank_ + distance < size ? rank_ + distance : rank_ + distance - size;
+    visit(peer, plan_->routes[peer], *links_[peer]);
+  }
+}
+
+Exchange::Step Exchange::step() {
+  moved_ = false;
+  each_peer([&](int, Route& route, Link& link) { send(route, link); });
+  if (unheard_ > 0) each_peer([&](int peer, Route& route, Link& link) { hear(peer, route, link); });
+  if (mismatch_ || (unheard_ == 0 && balance_ != 0)) return Step::kMismatch;
+  if (unheard_ == 0) {
+    each_peer([&](int peer, Route& route, Link& link) { land(peer, route, link); });
+    if (plan_->result.remaining() > 0) plan_->reducer ? reduce() : copy_own();
+    if (finished()) return Step::kDone;
+  }
+  return moved_ ? Step::kMoved : Step::kBlocked;
+}
+
+void Exchange::send(Route& route, Link& link) {
+  const size_t unreduced = plan_->reducer ? plan_->result.remaining() : 0;
+  if (route.data.remaining() > unreduced &&
+      !send_chunk(kData, route.data, route.data.remaining() - unreduced, route, link)) {
+    return;
+  }
+  if (route.terms.remaining() > 0 || !route.greeted) {
+    send_chunk(kTerms, route.terms, route.terms.remaining(), route, link);
+  }
+}
+
+bool Exchange::send_chunk(uint32_t kind, Cursor& source, size_t available, Route& route,
+                          Link& link) {
+  const size_t length = std::min(available, link.max_body());
+  if (!link.can_send(Lane::kCollective, length)) return false;
+  const Head head{kind, route.greeted ? 0 : 1, greeting_.digest, greeting_.balance};
+  link.send(Lane::kCollective, head, source.read(length, scratch_.get()));
+  route.greeted = moved_ = true;
+  return true;
+}
+
+void Exchange::hear(int peer, Route& route, Link& link) {
+  if (route.heard) return;
+  const std::optional<Frame> frame = link.peek(Lane::kCollective);
+  if (!frame) return;
+  if (frame->head.tag != 1) throw ProtocolError(peer, "data before an operation's header");
+  mismatch_ |= frame->head.first != greeting_.digest;
+  balance_ += frame->head.second;
+  if (frame->body.empty()) link.pop(Lane::kCollective);
+  route.heard = moved_ = true;
+  --unheard_;
+}
+
+void Exchange::land(int peer, Route& route, Link& link) {
+  if (route.landing.remaining() == 0) return;
+  const std::optional<Frame> frame = link.peek(Lane::kCollective);
+  if (!frame || frame->head.kind != kData) return;
+  check_chunk(peer, frame->body.size(), route.landing.remaining());
+  route.landing.write(frame->body);
+  link.pop(Lane::kCollective);
+  moved_ = true;
+}
+
+void Exchange::copy_own() {
+  const size_t length = std::min(plan_->result.remaining(), kMaxChunk);
+  plan_->result.write(plan_->own.read(length, scratch_.get()));
+  moved_ = true;
+}
+
+void Exchange::reduce() {
+  Cursor& result = plan_->result;
+  size_t length = std::min(result.remaining(), kMaxChunk);
+  each_peer([&](int peer, Route& route, Link& link) {
+    if (plan_->result_overwrites_terms) {
+      length = std::min(length, result.remaining() - route.terms.remaining());
+    }
+    const std::optional<Frame> frame = length > 0 ? link.peek(Lane::kCollective) : std::nullopt;
+    if (!frame || frame->head.kind != kTerms) {
+      length = 0;
+      return;
+    }
+    check_chunk(peer, frame->body.size(), result.remaining() + route.term_bytes_used);
+    terms_[peer] = frame->body.data() + route.term_bytes_used;
+    term_frame_sizes_[peer] = frame->body.size();
+    length = std::min(length, frame->body.size() - route.term_bytes_used);
+  });
+  if (length == 0) return;
+
+  terms_[rank_] = plan_->own.read(length, scratch_.get()).data();
+  if (std::byte* out = result.direct(length)) {
+    (*plan_->reducer)(out, terms_, length);
+    result.skip(length);
+  } else {
+    std::byte* packed = scratch_.get() + kMaxChunk;
+    (*plan_->reducer)(packed, terms_, length);
+    result.write({packed, length});
+  }
+  each_peer([&](int peer, Route& route, Link& link) {
+    route.term_bytes_used += length;
+    if (route.term_bytes_used < term_frame_sizes_[peer]) return;
+    route.term_bytes_used = 0;
+    link.pop(Lane::kCollective);
+  });
+  moved_ = true;
+}
+
+bool Exchange::finished() const {
+  if (plan_->result.remaining() > 0) return false;
+  for (size_t peer = 0; peer < links_.size(); ++peer) {
+    if (!links_[peer]) continue;
+    const Route& route = plan_->routes[peer];
+    const size_t left =
+        route.terms.remaining() + route.data.remaining() + route.landing.remaining();
+    if (left > 0 || !route.greeted || !links_[peer]->flushed(Lane::kCollective)) return false;
+  }
+  return true;
+}
+
+std::vector<int> Exchange::awaited() const {
+  std::vector<int> peers;
+  const bool needs_terms = plan_->reducer && plan_->result.remaining() > 0;
+  for (int peer = 0; peer < static_cast<int>(links_.size()); ++peer) {
+    const Route& route = plan_->routes[peer];
+    if (links_[peer] && (!route.heard || needs_terms || route.landing.remaining() > 0)) {
+      peers.push_back(peer);
+    }
+  }
+  return peers;
+}
+
+}  // namespace pgsdk

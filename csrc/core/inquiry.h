@@ -1,0 +1,66 @@
+// After a mismatch or a deadline, a rank asks all others how they stand, so that the error can
+// show each side, or name the rank that is really missing.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/collective.h"
+#include "core/letter.h"
+
+namespace pgsdk {
+
+// A rank's answer about one collective.
+struct Report {
+  uint64_t issued = 0;        // collectives so far
+  bool transferring = false;  // it has a send or recv pending
+  bool called = false;        // it has that collective pending, and the rest describes it
+  uint64_t digest = 0;
+  Collective::Pair pair;  // with the rank that asked
+  Collective::Aspects aspects;
+  std::string call;
+
+  void describe(const Collective& collective, int asker);
+  std::string encode() const;
+  static Report decode(int peer, Bytes body);
+};
+
+class Inquiry {
+ public:
+  // `collective` is the oldest pending, or null. It must outlive the inquiry.
+  Inquiry(Place place, const Collective* collective, TimePoint now);
+
+  // Makes it an inquiry into why `operation` ran out of time while waiting for `awaited`.
+  void about_deadline(const Operation& operation, Duration waited, std::vector<int> awaited);
+  void add(int peer, Report report);
+  // For a peer that has closed the group, and so cannot answer.
+  void excuse(int peer);
+
+  TimePoint due() const { return due_; }
+  // The error, once every peer has answered or the time for that is over.
+  std::optional<Failure> conclude(TimePoint now) const;
+
+ private:
+  struct Overdue {
+    std::string what;
+    bool collective;
+    std::vector<int> awaited;
+  };
+
+  template <typename Test>
+  std::vector<int> ranks_where(const Test& test) const;
+  std::vector<int> dissenters() const;
+  std::string difference() const;
+  std::string sides() const;
+  Failure explain_deadline(const Overdue& overdue) const;
+
+  Place place_;
+  const Collective* collective_;
+  TimePoint due_;
+  std::vector<std::optional<Report>> reports_;
+  size_t unanswered_;
+  std::optional<Overdue> overdue_;
+};
+
+}  // namespace pgsdk

@@ -1,0 +1,140 @@
+// The inner loops of reductions, compiled once for each instruction set.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#include "core/narrow_float.h"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
+// Promises the vectorizer that an output either is an input or lies apart from it.
+#ifdef __clang__
+#define PGSDK_INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define PGSDK_INDEPENDENT _Pragma("GCC ivdep")
+#endif
+
+namespace pgsdk::kernels {
+
+template <typename T>
+[[gnu::always_inline]] inline T load(const std::byte* values, size_t index) {
+  T value;
+  std::memcpy(&value, values + (index * sizeof(T)), sizeof(T));
+  return value;
+}
+
+template <typename T>
+[[gnu::always_inline]] inline void store(std::byte* values, size_t index, T value) {
+  std::memcpy(values + (index * sizeof(T)), &value, sizeof(T));
+}
+
+template <typename T>
+struct Complex {
+  T real;
+  T imaginary;
+};
+
+// Integers are added and multiplied unsigned, so that overflow wraps as it does in torch.
+inline constexpr auto kAdd = [](auto a, auto b) { return a + b; };
+inline constexpr auto kMultiply = []<typename T>(T a, T b) {
+  if constexpr (std::is_integral_v<T>) {
+    return 1U * a * b;
+  } else if constexpr (std::is_floating_point_v<T>) {
+    return a * b;
+  } else {
+    return T{(a.real * b.real) - (a.imaginary * b.imaginary),
+             (a.real * b.imaginary) + (a.imaginary * b.real)};
+  }
+};
+// `a != a` keeps a NaN in either place.
+inline constexpr auto kLeast = [](auto a, auto b) { return (a <= b) | (a != a) ? a : b; };
+inline constexpr auto kGreatest = [](auto a, auto b) { return (a >= b) | (a != a) ? a : b; };
+inline constexpr auto kAnd = [](auto a, auto b) { return a & b; };
+inline constexpr auto kOr = [](auto a, auto b) { return a | b; };
+inline constexpr auto kXor = [](auto a, auto b) { return a ^ b; };
+
+template <typename T, const auto& kFunction>
+struct Combine {
+  [[gnu::always_inline]] static void run(std::byte* out, const std::byte* a, const std::byte* b,
+                                         size_t bytes) {
+    PGSDK_INDEPENDENT
+    for (size_t i = 0; i < bytes / sizeof(T); ++i) {
+      store(out, i, static_cast<T>(kFunction(load<T>(a, i), load<T>(b, i))));
+    }
+  }
+};
+
+template <typename T>
+struct Divide {
+  [[gnu::always_inline]] static void run(std::byte* values, size_t bytes, size_t divisor) {
+    const size_t count = bytes / sizeof(T);
+    const auto by = static_cast<T>(divisor);
+    if ((divisor & (divisor - 1)) == 0) {  // the reciprocal is exact, and multiplying is faster
+      for (size_t i = 0; i < count; ++i) store(values, i, load<T>(values, i) * (1 / by));
+    } else {
+      for (size_t i = 0; i < count; ++i) store(values, i, load<T>(values, i) / by);
+    }
+  }
+};
+
+template <typename Format>
+struct Widen {
+  [[gnu::always_inline]] static void run(std::byte* out, const std::byte* in, size_t count) {
+    PGSDK_INDEPENDENT
+    for (size_t i = 0; i < count; ++i) {
+      store(out, i, Format::widen(load<typename Format::Bits>(in, i)));
+    }
+  }
+};
+
+template <typename Format>
+struct Narrow {
+  [[gnu::always_inline]] static void run(std::byte* out, const std::byte* in, size_t count) {
+    PGSDK_INDEPENDENT
+    for (size_t i = 0; i < count; ++i) store(out, i, Format::narrow(load<float>(in, i)));
+  }
+};
+
+// SSE2 on x86-64, NEON on AArch64.
+template <typename Loop, typename... Args>
+void baseline(Args... args) {
+  Loop::run(args...);
+}
+
+#ifdef __x86_64__
+template <typename Loop, typename... Args>
+[[gnu::target("avx2")]] void avx2(Args... args) {
+  Loop::run(args...);
+}
+
+template <typename Loop, typename... Args>
+[[gnu::target("avx512f,avx512bw,avx512vl,avx512dq")]] void avx512(Args... args) {
+  Loop::run(args...);
+}
+
+[[gnu::target("avx2,f16c")]] inline void widen_f16c(std::byte* out, const std::byte* in,
+                                                    size_t count) {
+  for (; count >= 8; count -= 8, in += 16, out += 32) {
+    const __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(in));
+    _mm256_storeu_ps(reinterpret_cast<float*>(out), _mm256_cvtph_ps(halves));
+  }
+  Widen<Float16>::run(out, in, count);
+}
+
+[[gnu::target("avx2,f16c")]] inline void narrow_f16c(std::byte* out, const std::byte* in,
+                                                     size_t count) {
+  for (; count >= 8; count -= 8, in += 32, out += 16) {
+    const __m256 floats = _mm256_loadu_ps(reinterpret_cast<const float*>(in));
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(out),
+                     _mm256_cvtps_ph(floats, _MM_FROUND_TO_NEAREST_INT));
+  }
+  Narrow<Float16>::run(out, in, count);
+}
+#endif
+
+}  // namespace pgsdk::kernels

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+
+namespace pgsdk {
+
+inline constexpr size_t kKiB = 1024;
+inline constexpr size_t kMiB = 1024 * kKiB;
+inline constexpr size_t kCacheLine = 64;
+
+inline constexpr int kMaxRanks = 1024;
+inline constexpr size_t kMaxPendingOperations = size_t{1} << 20;
+inline constexpr size_t kMaxDimensions = 64;
+inline constexpr size_t kMaxLetterBytes = 256 * kKiB;
+
+// A rank's staging memory for one group is the sum of these, and under 16 MiB.
+inline constexpr size_t kLinkBudget = 12 * kMiB;  // rings and socket buffers
+inline constexpr size_t kEagerBudget = 2 * kMiB;  // small sends that arrive before their recv
+inline constexpr size_t kMaxChunk = 256 * kKiB;   // two of these pack strided tensors
+
+constexpr size_t share_per_peer(size_t budget, int size) {
+  return budget / static_cast<size_t>(std::max(1, size - 1));
+}
+
+constexpr size_t round_up(size_t value, size_t unit) { return (value + unit - 1) / unit * unit; }
+constexpr size_t round_down(size_t value, size_t unit) { return value / unit * unit; }
+
+}  // namespace pgsdk

@@ -1,0 +1,76 @@
+// What the algorithms see of a transport.
+#pragma once
+
+#include <poll.h>
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "core/array.h"
+#include "core/failure.h"
+
+namespace pgsdk {
+
+// Raised whenever anything that travels between ranks changes its form or meaning.
+inline constexpr int kProtocolVersion = 1;
+
+// Each lane is a bounded, ordered queue of frames. A collective's frames wait in theirs until that
+// collective runs. Mail is always taken at once, so nothing can be stuck behind it.
+enum class Lane : uint8_t { kCollective, kMail };
+inline constexpr size_t kLaneCount = 2;
+
+// The fixed part of a frame. Each kind gives the other fields their meaning.
+struct Head {
+  uint32_t kind = 0;
+  int32_t tag = 0;
+  uint64_t first = 0;
+  uint64_t second = 0;
+};
+
+struct Frame {
+  Head head;
+  Bytes body;
+};
+
+inline ProtocolError oversized_frame(int peer, size_t size, size_t limit) {
+  return {peer, "a frame of " + std::to_string(size) + " bytes, where the limit is " +
+                    std::to_string(limit)};
+}
+
+// The connection to one peer. Nothing here blocks, and nothing is thread-safe.
+class Link {
+ public:
+  Link() = default;
+  Link(const Link&) = delete;
+  Link& operator=(const Link&) = delete;
+  virtual ~Link() = default;
+
+  // A multiple of 64, the same at both ends, and at most kMaxChunk.
+  virtual size_t max_body() const = 0;
+  virtual bool can_send(Lane lane, size_t body_size) = 0;
+  // Copies the frame. Only after can_send.
+  virtual void send(Lane lane, const Head& head, Bytes body) = 0;
+  // The oldest frame, valid until pop. Throws ProtocolError.
+  virtual std::optional<Frame> peek(Lane lane) = 0;
+  virtual void pop(Lane lane) = 0;
+  // Ends a batch of sends and pops. True if it moved bytes that were held back.
+  virtual bool flush() = 0;
+  // Whether all that was sent would arrive even if this process ended now.
+  virtual bool flushed(Lane /*lane*/) const { return true; }
+
+  // Looks for the end of the connection, which may cost a system call.
+  virtual void refresh() {}
+  // Whether the peer's end is gone. Frames may still be left to peek.
+  virtual bool ended(Lane lane) const = 0;
+  // Says that nothing more will be sent. True once it is safe to destroy the link.
+  virtual bool finish() { return true; }
+  // Adds what to sleep on, to be woken by mail and, if asked, by the collective lane.
+  virtual void arm(bool /*collective*/, std::vector<pollfd>& /*events*/) {}
+};
+
+// By rank, with null for the rank's own place.
+using Links = std::vector<std::unique_ptr<Link>>;
+
+}  // namespace pgsdk

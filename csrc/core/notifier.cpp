@@ -1,0 +1,90 @@
+#include "core/notifier.h"
+
+#include <pthread.h>
+
+#include <condition_variable>
+#include <csignal>
+#include <deque>
+#include <utility>
+
+namespace pgsdk {
+namespace {
+
+thread_local int current_notifier = -1;
+
+}  // namespace
+
+struct Notifier::Queue {
+  std::mutex mutex;
+  std::condition_variable changed;
+  std::deque<std::shared_ptr<Operation>> operations;
+  bool stopping = false;
+};
+
+Notifier::Notifier() = default;
+
+// The caller may hold the GIL that the threads need, so they are left to end by themselves.
+Notifier::~Notifier() {
+  for (std::thread& thread : stop()) {
+    if (thread.joinable()) thread.detach();
+  }
+}
+
+int Notifier::next_watcher() { return (current_notifier + 1) % kThreads; }
+
+void Notifier::post(std::shared_ptr<Operation> operation) {
+  const int index = std::max(0, operation->watcher);
+  const std::scoped_lock lock(mutex_);
+  std::shared_ptr<Queue>& queue = queues_[index];
+  if (!queue) {
+    queue = std::make_shared<Queue>();
+    threads_[index] = start_thread("pgsdk-notify", [queue, index] { serve(queue, index); });
+  }
+  const std::scoped_lock queue_lock(queue->mutex);
+  queue->operations.push_back(std::move(operation));
+  queue->changed.notify_one();
+}
+
+void Notifier::serve(const std::shared_ptr<Queue>& queue, int index) {
+  current_notifier = index;
+  while (true) {
+    std::unique_lock lock(queue->mutex);
+    queue->changed.wait(lock, [&] { return queue->stopping || !queue->operations.empty(); });
+    if (queue->operations.empty()) return;
+    const std::shared_ptr<Operation> operation = std::move(queue->operations.front());
+    queue->operations.pop_front();
+    lock.unlock();
+    if (operation->watcher >= 0) operation->attachment->notify(operation->failure());
+  }
+}
+
+std::array<std::thread, Notifier::kThreads> Notifier::stop() {
+  const std::scoped_lock lock(mutex_);
+  for (const std::shared_ptr<Queue>& queue : std::exchange(queues_, {})) {
+    if (!queue) continue;
+    const std::scoped_lock queue_lock(queue->mutex);
+    queue->stopping = true;
+    queue->changed.notify_one();
+  }
+  return std::move(threads_);
+}
+
+void Notifier::drain() {
+  for (std::thread& thread : stop()) {
+    // From inside a callback, another callback may be waiting for this very one.
+    if (thread.joinable()) current_notifier >= 0 ? thread.detach() : thread.join();
+  }
+}
+
+std::thread start_thread(const char* name, std::function<void()> body) {
+  return std::thread([name, body = std::move(body)] {
+    sigset_t signals;
+    sigfillset(&signals);
+    for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT}) sigdelset(&signals, fault);
+    pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+    pthread_setname_np(pthread_self(), name);
+    body();
+  });
+}
+
+}  // namespace pgsdk

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <array>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <thread>
+
+#include "core/operation.h"
+
+namespace pgsdk {
+
+// Threads that tell attachments of their operations' ends, in order, and let go of them. Both may
+// need the GIL or run users' callbacks, which must never hold up progress. Thread-safe.
+//
+// A callback may wait for an operation that it issues. So whatever is watched from one of these
+// threads is reported by the next one.
+class Notifier {
+ public:
+  Notifier();
+  Notifier(const Notifier&) = delete;
+  Notifier& operator=(const Notifier&) = delete;
+  ~Notifier();
+
+  // The thread that should report an operation that the calling thread watches.
+  static int next_watcher();
+  void post(std::shared_ptr<Operation> operation);
+  // Waits until all that was posted is done with, and ends the threads.
+  void drain();
+
+ private:
+  static constexpr int kThreads = 4;
+  struct Queue;
+
+  static void serve(const std::shared_ptr<Queue>& queue, int index);
+  std::array<std::thread, kThreads> stop();
+
+  std::mutex mutex_;
+  std::array<std::shared_ptr<Queue>, kThreads> queues_;
+  std::array<std::thread, kThreads> threads_;  // started on first use
+};
+
+// Starts a named thread that takes no signals, so that they reach the program's own threads.
+std::thread start_thread(const char* name, std::function<void()> body);
+
+}  // namespace pgsdk

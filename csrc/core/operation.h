@@ -1,0 +1,80 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "core/clock.h"
+#include "core/failure.h"
+
+namespace pgsdk {
+
+struct Place {
+  int rank;
+  int size;
+
+  // Refuses a rank outside the group. `role` is the argument's name.
+  void check(const char* role, int64_t other) const {
+    if (other >= 0 && other < size) return;
+    refuse(std::string(role) + " is " + std::to_string(other) + ", but the ranks are 0 to " +
+           std::to_string(size - 1) + ".");
+  }
+};
+
+inline void check_one_for_each_rank(const char* what, size_t count, int size) {
+  if (count == static_cast<size_t>(size)) return;
+  refuse(std::string(what) + " must have one entry for each of the " + std::to_string(size) +
+         " ranks, but has " + std::to_string(count) + ".");
+}
+
+using SharedFailure = std::shared_ptr<const Failure>;
+
+// The owner of an operation's memory. It is called and destroyed with no lock held, and never on
+// the progress thread, so it may block.
+class Attachment {
+ public:
+  Attachment() = default;
+  Attachment(const Attachment&) = delete;
+  Attachment& operator=(const Attachment&) = delete;
+  virtual ~Attachment() = default;
+  // Called once the operation has ended, if it is watched.
+  virtual void notify(const SharedFailure& failure) = 0;
+};
+
+// A collective, a send or a recv. Once done, its memory is never touched again.
+class Operation {
+ public:
+  enum class Type : uint8_t { kCollective, kSend, kRecv };
+
+  explicit Operation(Type type) : type(type) {}
+  Operation(const Operation&) = delete;
+  Operation& operator=(const Operation&) = delete;
+  virtual ~Operation() = default;
+
+  // The call as its user would write it.
+  virtual std::string describe() const = 0;
+
+  // Acquire: pairs with `end`, and makes the outputs and the failure visible.
+  bool done() const { return done_.load(std::memory_order_acquire); }
+  // Null after success. Only once done.
+  const SharedFailure& failure() const { return failure_; }
+  void end(SharedFailure failure) {
+    failure_ = std::move(failure);
+    done_.store(true, std::memory_order_release);  // pairs with `done`
+  }
+
+  const Type type;
+  Duration timeout{};
+  TimePoint deadline = kNever;
+  std::unique_ptr<Attachment> attachment;
+  int watcher = -1;  // which notifier thread reports the end, if any
+
+ private:
+  std::atomic<bool> done_ = false;
+  SharedFailure failure_;
+};
+
+using Operations = std::vector<std::shared_ptr<Operation>>;
+
+}  // namespace pgsdk

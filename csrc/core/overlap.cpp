@@ -1,0 +1,100 @@
+#include "core/overlap.h"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+#include <vector>
+
+namespace pgsdk {
+namespace {
+
+struct Extent {
+  uintptr_t begin;
+  uintptr_t end;
+  const Array* array;
+  bool written;
+};
+
+Extent extent_of(const Array& array, bool written) {
+  size_t count = array.contiguous() ? array.count() : 1;
+  for (size_t d = 0; d < array.strides.size(); ++d) {
+    count += (array.shape[d] - 1) * array.strides[d];
+  }
+  const auto begin = reinterpret_cast<uintptr_t>(array.data);
+  return {begin, begin + (count * array.dtype.size), &array, written};
+}
+
+// True if each stride steps over everything that the smaller ones reach.
+bool strides_nest(const Array& array) {
+  std::vector<std::pair<int64_t, int64_t>> dimensions;
+  for (size_t d = 0; d < array.strides.size(); ++d) {
+    if (array.shape[d] > 1) dimensions.emplace_back(array.strides[d], array.shape[d]);
+  }
+  std::ranges::sort(dimensions);
+  int64_t reach = 0;
+  for (const auto& [stride, extent] : dimensions) {
+    if (stride <= reach) return false;
+    reach += stride * (extent - 1);
+  }
+  return true;
+}
+
+template <typename Test>
+bool any_element(const Array& array, size_t dimension, uintptr_t address, const Test& test) {
+  if (array.contiguous()) return test(address, array.bytes);
+  if (dimension == array.shape.size()) return test(address, array.dtype.size);
+  for (int64_t i = 0; i < array.shape[dimension]; ++i) {
+    const size_t step = i * array.strides[dimension] * array.dtype.size;
+    if (any_element(array, dimension + 1, address + step, test)) return true;
+  }
+  return false;
+}
+
+// Decides for extents that intersect, with one bit for each element that they span.
+bool elements_collide(std::span<Extent> cluster, uintptr_t end) {
+  if (cluster.size() == 1 && strides_nest(*cluster[0].array)) return false;
+  if (std::ranges::none_of(cluster, &Extent::written)) return false;
+  const uintptr_t begin = cluster[0].begin;
+  size_t unit = 0;
+  for (const Extent& extent : cluster) {
+    unit = std::gcd(unit, std::gcd<size_t, size_t>(extent.array->dtype.size, extent.begin - begin));
+  }
+  std::ranges::partition(cluster, &Extent::written);
+  std::vector<bool> taken((end - begin) / unit);
+  return std::ranges::any_of(cluster, [&](const Extent& extent) {
+    return any_element(*extent.array, 0, extent.begin, [&](uintptr_t address, size_t length) {
+      for (size_t bit = (address - begin) / unit; length > 0; length -= unit, ++bit) {
+        if (taken[bit]) return true;
+        taken[bit] = extent.written;
+      }
+      return false;
+    });
+  });
+}
+
+}  // namespace
+
+bool overlaps(std::span<const Array> written, std::span<const Array> read, const Array* ignored) {
+  if (written.size() == 1 && read.empty() && written[0].contiguous()) return false;
+  std::vector<Extent> extents;
+  extents.reserve(written.size() + read.size());
+  for (const Array& array : written) {
+    if (array.bytes > 0) extents.push_back(extent_of(array, true));
+  }
+  for (const Array& array : read) {
+    if (array.bytes > 0 && &array != ignored) extents.push_back(extent_of(array, false));
+  }
+  std::ranges::sort(extents, {}, &Extent::begin);
+  for (size_t first = 0; first < extents.size();) {
+    uintptr_t end = extents[first].end;
+    size_t next = first + 1;
+    for (; next < extents.size() && extents[next].begin < end; ++next) {
+      end = std::max(end, extents[next].end);
+    }
+    if (elements_collide({&extents[first], next - first}, end)) return true;
+    first = next;
+  }
+  return false;
+}
+
+}  // namespace pgsdk

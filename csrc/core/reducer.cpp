@@ -1,0 +1,202 @@
+#include "core/reducer.h"
+
+#include <algorithm>
+#include <array>
+#include <string>
+
+#include "core/failure.h"
+#include "core/kernels.h"
+#include "core/limits.h"
+
+namespace pgsdk {
+namespace {
+
+using namespace kernels;
+using CombineFn = Reducer::CombineFn;
+
+// Partial results are kept in blocks that stay in the first-level cache.
+constexpr size_t kBlockBytes = 4 * kKiB;
+struct alignas(kCacheLine) Block {
+  std::array<std::byte, kBlockBytes> bytes;
+};
+
+template <typename Function, typename Loop>
+Function compiled([[maybe_unused]] InstructionSet set) {
+#ifdef __x86_64__
+  if (set == InstructionSet::kAvx512) return &avx512<Loop>;
+  if (set == InstructionSet::kAvx2) return &avx2<Loop>;
+#endif
+  return &baseline<Loop>;
+}
+
+template <typename T, const auto& kFunction>
+CombineFn combining(InstructionSet set) {
+  return compiled<CombineFn, Combine<T, kFunction>>(set);
+}
+
+CombineFn for_bits(ReduceOp op, InstructionSet set) {
+  if (op == ReduceOp::kBand) return combining<uint8_t, kAnd>(set);
+  if (op == ReduceOp::kBor) return combining<uint8_t, kOr>(set);
+  if (op == ReduceOp::kBxor) return combining<uint8_t, kXor>(set);
+  return nullptr;
+}
+
+CombineFn for_bool(ReduceOp op, InstructionSet set) {
+  if (op == ReduceOp::kSum || op == ReduceOp::kMax) return for_bits(ReduceOp::kBor, set);
+  if (op == ReduceOp::kProduct || op == ReduceOp::kMin) return for_bits(ReduceOp::kBand, set);
+  return for_bits(op, set);
+}
+
+template <typename T, typename Arithmetic = T>
+CombineFn for_ordered(ReduceOp op, InstructionSet set) {
+  if (op == ReduceOp::kSum) return combining<Arithmetic, kAdd>(set);
+  if (op == ReduceOp::kProduct) return combining<Arithmetic, kMultiply>(set);
+  if (op == ReduceOp::kMin) return combining<T, kLeast>(set);
+  if (op == ReduceOp::kMax) return combining<T, kGreatest>(set);
+  return nullptr;
+}
+
+template <typename T>
+CombineFn for_integer(ReduceOp op, InstructionSet set) {
+  const CombineFn ordered = for_ordered<T, std::make_unsigned_t<T>>(op, set);
+  return ordered != nullptr ? ordered : for_bits(op, set);
+}
+
+template <typename T>
+CombineFn for_float(ReduceOp op, InstructionSet set) {
+  return for_ordered<T>(op == ReduceOp::kAvg ? ReduceOp::kSum : op, set);
+}
+
+template <typename T>
+CombineFn for_complex(ReduceOp op, InstructionSet set) {
+  if (op == ReduceOp::kProduct) return combining<Complex<T>, kMultiply>(set);
+  return op == ReduceOp::kSum || op == ReduceOp::kAvg ? combining<T, kAdd>(set) : nullptr;
+}
+
+CombineFn choose(Element element, ReduceOp op, InstructionSet set) {
+  switch (element) {
+    case Element::kOpaque:
+      return nullptr;
+    case Element::kBool:
+      return for_bool(op, set);
+    case Element::kInt8:
+      return for_integer<int8_t>(op, set);
+    case Element::kInt16:
+      return for_integer<int16_t>(op, set);
+    case Element::kInt32:
+      return for_integer<int32_t>(op, set);
+    case Element::kInt64:
+      return for_integer<int64_t>(op, set);
+    case Element::kUint8:
+      return for_integer<uint8_t>(op, set);
+    case Element::kUint16:
+      return for_integer<uint16_t>(op, set);
+    case Element::kUint32:
+      return for_integer<uint32_t>(op, set);
+    case Element::kUint64:
+      return for_integer<uint64_t>(op, set);
+    case Element::kFloat64:
+      return for_float<double>(op, set);
+    case Element::kComplex32:
+    case Element::kComplex64:
+      return for_complex<float>(op, set);
+    case Element::kComplex128:
+      return for_complex<double>(op, set);
+    default:
+      return for_float<float>(op, set);
+  }
+}
+
+}  // namespace
+
+std::string_view name_of(ReduceOp op) {
+  static constexpr std::array<std::string_view, kReduceOpCount> kNames = {
+      "sum", "avg", "product", "min", "max", "band", "bor", "bxor"};
+  return kNames.at(static_cast<size_t>(op));
+}
+
+InstructionSet best_instruction_set() {
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+      __builtin_cpu_supports("avx512dq")) {
+    return InstructionSet::kAvx512;
+  }
+  if (__builtin_cpu_supports("avx2")) return InstructionSet::kAvx2;  // each such CPU has F16C
+#endif
+  return InstructionSet::kBaseline;
+}
+
+template <typename Format>
+void Reducer::convert_with(InstructionSet set) {
+  narrow_size_ = sizeof(typename Format::Bits);
+  widen_ = compiled<ConvertFn, Widen<Format>>(set);
+  narrow_ = compiled<ConvertFn, Narrow<Format>>(set);
+#ifdef __x86_64__
+  if (std::is_same_v<Format, Float16> && set != InstructionSet::kBaseline) {
+    widen_ = widen_f16c;
+    narrow_ = narrow_f16c;
+  }
+#endif
+}
+
+Reducer::Reducer(const DType& dtype, ReduceOp op, InstructionSet set)
+    : combine_(choose(dtype.element, op, set)) {
+  if (combine_ == nullptr) {
+    refuse("op \"" + std::string(name_of(op)) + "\" is not defined for " + std::string(dtype.name) +
+           ". Use another op, or convert the tensor first.");
+  }
+  const Element element = dtype.element;
+  if (op == ReduceOp::kAvg) {
+    const bool wide = element == Element::kFloat64 || element == Element::kComplex128;
+    divide_ =
+        wide ? compiled<DivideFn, Divide<double>>(set) : compiled<DivideFn, Divide<float>>(set);
+  }
+  if (element == Element::kFloat16 || element == Element::kComplex32) convert_with<Float16>(set);
+  if (element == Element::kBfloat16) convert_with<Bfloat16>(set);
+  if (element == Element::kFloat8E4M3) convert_with<Float8E4M3>(set);
+  if (element == Element::kFloat8E5M2) convert_with<Float8E5M2>(set);
+  if (element == Element::kFloat8E4M3Fnuz) convert_with<Float8E4M3Fnuz>(set);
+  if (element == Element::kFloat8E5M2Fnuz) convert_with<Float8E5M2Fnuz>(set);
+}
+
+void Reducer::operator()(std::byte* out, std::span<const std::byte* const> terms,
+                         size_t bytes) const {
+  if (terms.size() == 1) {
+    if (out != terms[0]) std::memcpy(out, terms[0], bytes);
+    return;
+  }
+  if (widen_ != nullptr) return reduce_in_float(out, terms, bytes);
+  if (terms.size() == 2 && divide_ == nullptr) return combine_(out, terms[0], terms[1], bytes);
+  Block partial;
+  for (size_t at = 0; at < bytes; at += kBlockBytes) {
+    const size_t length = std::min(kBlockBytes, bytes - at);
+    const std::byte* so_far = terms[0] + at;
+    for (size_t rank = 1; rank < terms.size(); ++rank) {
+      std::byte* next = rank + 1 == terms.size() ? out + at : partial.bytes.data();
+      combine_(next, so_far, terms[rank] + at, length);
+      so_far = next;
+    }
+    if (divide_ != nullptr) divide_(out + at, length, terms.size());
+  }
+}
+
+void Reducer::reduce_in_float(std::byte* out, std::span<const std::byte* const> terms,
+                              size_t bytes) const {
+  Block partial_block;
+  Block term_block;
+  std::byte* partial = partial_block.bytes.data();
+  std::byte* term = term_block.bytes.data();
+  const size_t step = kBlockBytes / sizeof(float) * narrow_size_;
+  for (size_t at = 0; at < bytes; at += step) {
+    const size_t count = std::min(step, bytes - at) / narrow_size_;
+    widen_(partial, terms[0] + at, count);
+    for (const std::byte* narrow_term : terms.subspan(1)) {
+      widen_(term, narrow_term + at, count);
+      combine_(partial, partial, term, count * sizeof(float));
+    }
+    if (divide_ != nullptr) divide_(partial, count * sizeof(float), terms.size());
+    narrow_(out + at, partial, count);
+  }
+}
+
+}  // namespace pgsdk

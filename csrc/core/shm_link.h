@@ -1,0 +1,17 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+
+#include "core/descriptor.h"
+#include "core/link.h"
+
+namespace pgsdk {
+
+// The size of the zeroed memory file that two ranks of a group of `size` share.
+size_t shm_segment_bytes(int size);
+
+// `socket` is a Unix socket to the peer: a byte on it wakes the peer, and its end is a death.
+std::unique_ptr<Link> make_shm_link(int rank, int peer, int size, Descriptor socket, int memory_fd);
+
+}  // namespace pgsdk

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/util/SmallVector.h>
+#include <pybind11/pybind11.h>
+
+#include <array>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "core/clock.h"
+#include "core/reducer.h"
+
+namespace pgsdk {
+
+// A method's arguments, straight from Python's fast calling convention. pybind11's own dispatch
+// would cost as much as a small allreduce does, and could not say which argument is wrong.
+class Arguments {
+ public:
+  using TensorList = c10::SmallVector<at::Tensor, 2>;
+
+  Arguments(const char* method, std::span<const char* const> names, PyObject* const* values,
+            Py_ssize_t positional, PyObject* keywords);
+
+  // Whether the call has an options object or a keyword that only torch's overloads know.
+  bool in_torch_form() const { return in_torch_form_; }
+  bool given(size_t index) const { return values_[index] != nullptr && values_[index] != Py_None; }
+  bool is_list(size_t index) const;
+  bool is_timedelta(size_t index) const;
+
+  const at::Tensor& tensor(size_t index) const;
+  // One tensor, or a list of them.
+  TensorList tensors(size_t index) const;
+  // The same, where a list must have an entry for each of `size` ranks.
+  TensorList wide(size_t index, int size) const;
+  int64_t integer(size_t index) const;
+  std::optional<int64_t> optional_integer(size_t index) const;
+  std::vector<int64_t> splits(size_t index) const;
+  ReduceOp op(size_t index) const;
+  std::optional<Duration> timeout(size_t index) const;
+  PyObject* raw(size_t index) const { return values_[index]; }
+
+ private:
+  PyObject* required(size_t index) const;
+  int64_t to_integer(size_t index, PyObject* value) const;
+  [[noreturn]] void wrong_type(size_t index, const char* wanted, PyObject* value) const;
+
+  const char* method_;
+  std::span<const char* const> names_;
+  std::array<PyObject*, 6> values_{};
+  bool in_torch_form_ = false;
+};
+
+Duration duration_from_seconds(double seconds);
+
+}  // namespace pgsdk

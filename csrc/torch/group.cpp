@@ -1,0 +1,176 @@
+#include "torch/group.h"
+
+#include <vector>
+
+namespace pgsdk {
+namespace {
+
+constexpr const char* kBackendName = "pgsdk";
+
+using TensorVector = std::vector<at::Tensor>;
+using Result = c10::intrusive_ptr<c10d::Work>;
+
+template <typename Options>
+Session::Timeout timeout_of(const Options& options) {
+  return timeout_from_torch(options.timeout);
+}
+
+template <typename Options>
+ReduceOp op_of(const Options& options) {
+  return reduce_op_from_torch(options.reduceOp);
+}
+
+std::vector<at::TensorList> as_lists(const std::vector<TensorVector>& lists) {
+  return {lists.begin(), lists.end()};
+}
+
+std::vector<at::TensorList> each_alone(const TensorVector& tensors) {
+  return {tensors.begin(), tensors.end()};
+}
+
+// torch passes no list at all off the root.
+at::TensorList root_list(const std::vector<TensorVector>& lists, const TensorVector& own) {
+  if (lists.size() > 1 || own.size() != 1) refuse("expected one tensor, and at most one list.");
+  return lists.empty() ? at::TensorList() : at::TensorList(lists[0]);
+}
+
+class NativeBackend final : public c10d::Backend {
+ public:
+  NativeBackend(Place place, std::shared_ptr<Session> session)
+      : Backend(place.rank, place.size), session_(std::move(session)) {}
+
+  // NOLINTNEXTLINE(*-const-return-type): torch's signature
+  const std::string getBackendName() const override { return kBackendName; }
+  void abort() override { session_->communicator().abort("called abort()"); }
+  void shutdown() override { session_->close(std::nullopt); }
+
+  void setTimeout(std::chrono::milliseconds timeout) override {
+    const Session::Timeout checked = timeout_from_torch(timeout);
+    if (!checked) refuse("timeout must be above zero.");
+    session_->set_timeout(*checked);
+  }
+
+  Result barrier(const c10d::BarrierOptions& options) override {
+    return session_->barrier(timeout_of(options));
+  }
+
+  Result allreduce(TensorVector& tensors, const c10d::AllreduceOptions& options) override {
+    return session_->allreduce(tensors, op_of(options), timeout_of(options));
+  }
+
+  Result allreduce_coalesced(TensorVector& tensors,
+                             const c10d::AllreduceCoalescedOptions& options) override {
+    return allreduce(tensors, options);
+  }
+
+  Result allreduce_sparse(TensorVector& tensors, const c10d::AllreduceOptions& options) override {
+    return allreduce(tensors, options);
+  }
+
+  Result broadcast(TensorVector& tensors, const c10d::BroadcastOptions& options) override {
+    return session_->broadcast(tensors, options.rootRank, timeout_of(options));
+  }
+
+  Result reduce(TensorVector& tensors, const c10d::ReduceOptions& options) override {
+    return session_->reduce(tensors, options.rootRank, op_of(options), timeout_of(options));
+  }
+
+  Result allgather(std::vector<TensorVector>& outputs, TensorVector& inputs,
+                   const c10d::AllgatherOptions& options) override {
+    return session_->allgather(as_lists(outputs), inputs, timeout_of(options));
+  }
+
+  Result _allgather_base(at::Tensor& output, at::Tensor& input,
+                         const c10d::AllgatherOptions& options) override {
+    return session_->allgather({at::TensorList(output)}, input, timeout_of(options));
+  }
+
+  // Here the outer list is by rank, and the inner one by input.
+  Result allgather_coalesced(std::vector<TensorVector>& outputs, TensorVector& inputs,
+                             const c10d::AllgatherOptions& options) override {
+    std::vector<TensorVector> by_input(inputs.size());
+    for (const TensorVector& of_rank : outputs) {
+      if (of_rank.size() != inputs.size())
+        refuse("each output list needs a tensor for each input.");
+      for (size_t i = 0; i < inputs.size(); ++i) by_input[i].push_back(of_rank[i]);
+    }
+    return allgather(by_input, inputs, options);
+  }
+
+  Result allgather_into_tensor_coalesced(TensorVector& outputs, TensorVector& inputs,
+                                         const c10d::AllgatherOptions& options) override {
+    return session_->allgather(each_alone(outputs), inputs, timeout_of(options));
+  }
+
+  Result reduce_scatter(TensorVector& outputs, std::vector<TensorVector>& inputs,
+                        const c10d::ReduceScatterOptions& options) override {
+    return session_->reduce_scatter(outputs, as_lists(inputs), op_of(options), timeout_of(options));
+  }
+
+  Result _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
+                              const c10d::ReduceScatterOptions& options) override {
+    return session_->reduce_scatter(output, {at::TensorList(input)}, op_of(options),
+                                    timeout_of(options));
+  }
+
+  Result reduce_scatter_tensor_coalesced(TensorVector& outputs, TensorVector& inputs,
+                                         const c10d::ReduceScatterOptions& options) override {
+    return session_->reduce_scatter(outputs, each_alone(inputs), op_of(options),
+                                    timeout_of(options));
+  }
+
+  Result gather(std::vector<TensorVector>& outputs, TensorVector& inputs,
+                const c10d::GatherOptions& options) override {
+    const at::TensorList wide = root_list(outputs, inputs);
+    return session_->gather(wide, inputs[0], options.rootRank, timeout_of(options));
+  }
+
+  Result scatter(TensorVector& outputs, std::vector<TensorVector>& inputs,
+                 const c10d::ScatterOptions& options) override {
+    const at::TensorList wide = root_list(inputs, outputs);
+    return session_->scatter(outputs[0], wide, options.rootRank, timeout_of(options));
+  }
+
+  Result alltoall(TensorVector& outputs, TensorVector& inputs,
+                  const c10d::AllToAllOptions& options) override {
+    return session_->alltoall(outputs, inputs, timeout_of(options));
+  }
+
+  Result alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<int64_t>& output_splits,
+                       std::vector<int64_t>& input_splits,
+                       const c10d::AllToAllOptions& options) override {
+    return session_->alltoall(output, input, output_splits, input_splits, timeout_of(options));
+  }
+
+  Result send(TensorVector& tensors, int dst, int tag) override {
+    return session_->send(tensors, dst, tag, std::nullopt);
+  }
+
+  Result recv(TensorVector& tensors, int src, int tag) override {
+    return session_->recv(tensors, src, tag, std::nullopt);
+  }
+
+  Result recvAnysource(TensorVector& tensors, int tag) override {
+    return session_->recv(tensors, std::nullopt, tag, std::nullopt);
+  }
+
+ private:
+  std::shared_ptr<Session> session_;
+};
+
+}  // namespace
+
+Group::Group(c10::intrusive_ptr<c10d::Store> store, std::shared_ptr<Session> session)
+    : ProcessGroup(std::move(store), session->communicator().place().rank,
+                   session->communicator().place().size),
+      session_(std::move(session)) {
+  const c10::intrusive_ptr<c10d::Backend> backend =
+      c10::make_intrusive<NativeBackend>(session_->communicator().place(), session_);
+  setBackend(c10::DeviceType::CPU, BackendType::CUSTOM, backend);
+  setDefaultBackend(BackendType::CUSTOM);
+}
+
+// NOLINTNEXTLINE(*-const-return-type): torch's signature
+const std::string Group::getBackendName() const { return kBackendName; }
+
+}  // namespace pgsdk

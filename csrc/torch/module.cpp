@@ -1,0 +1,105 @@
+#include <torch/csrc/utils/pybind.h>
+
+#include "core/shm_link.h"
+#include "core/tcp_link.h"
+#include "torch/arguments.h"
+#include "torch/group.h"
+#include "torch/methods.h"
+
+namespace py = pybind11;
+
+namespace pgsdk {
+namespace {
+
+// Collects a rank's links as the rendezvous connects them. It keeps duplicates of descriptors.
+class Mesh {
+ public:
+  Mesh(int rank, int size) : place_{rank, size}, links_(size) {}
+
+  void add_shm(int peer, int socket, int memory) {
+    links_.at(peer) =
+        make_shm_link(place_.rank, peer, place_.size, Descriptor::duplicate(socket), memory);
+  }
+
+  void add_tcp(int peer, int collective, int mail) {
+    links_.at(peer) = make_tcp_link(peer, place_.size, Descriptor::duplicate(collective),
+                                    Descriptor::duplicate(mail));
+  }
+
+  std::shared_ptr<Communicator> start(std::string name, bool crowded) {
+    if (std::count(links_.begin(), links_.end(), nullptr) != 1 || links_.at(place_.rank)) {
+      refuse("the mesh is not complete.");
+    }
+    return Communicator::create(std::move(name), place_.rank, std::move(links_), crowded);
+  }
+
+ private:
+  Place place_;
+  Links links_;
+};
+
+py::object error_or_none(const SharedFailure& failure) {
+  return failure ? python_error(*failure) : py::none();
+}
+
+void translate(std::exception_ptr exception) {  // NOLINT(*-value-param): pybind11's signature
+  try {
+    if (exception) std::rethrow_exception(exception);
+  } catch (const Failure& failure) {
+    const py::object error = python_error(failure);
+    PyErr_SetObject(py::type::handle_of(error).ptr(), error.ptr());
+  }
+}
+
+void bind_session(py::module_& module) {
+  py::class_<Mesh>(module, "Mesh")
+      .def(py::init<int, int>())
+      .def("add_shm", &Mesh::add_shm)
+      .def("add_tcp", &Mesh::add_tcp);
+
+  py::class_<Session, std::shared_ptr<Session>>(module, "Session")
+      .def(py::init([](Mesh& mesh, std::string name, bool crowded, double timeout) {
+        return std::make_shared<Session>(mesh.start(std::move(name), crowded),
+                                         duration_from_seconds(timeout));
+      }))
+      .def("set_timeout",
+           [](Session& session, double timeout) {
+             session.set_timeout(duration_from_seconds(timeout));
+           })
+      .def("failure",
+           [](Session& session) { return error_or_none(session.communicator().failure()); })
+      .def("close", [](Session& session, std::optional<double> patience) {
+        session.close(patience ? std::optional(duration_from_seconds(*patience)) : std::nullopt);
+      });
+}
+
+void bind_work(py::module_& module) {
+  py::class_<Work, c10d::Work, WorkPointer> work(
+      module, "Work", "An operation under way. It goes on whether or not anyone waits for it.");
+  // torch binds these too, but with warnings, or with results that Python cannot take.
+  work.def("is_success", &Work::isSuccess, "Whether the operation has ended without an error.")
+      .def("source_rank", &Work::sourceRank, "The rank that a finished recv took its data from.")
+      .def("result", &Work::result, "Waits, and returns the list of output tensors.")
+      .def(
+          "exception",
+          [](Work& self) { return error_or_none(self.isCompleted() ? self.failure() : nullptr); },
+          "The error that the operation ended with, or None. It does not wait.")
+      .def("__repr__", [](const Work& self) { return "<pgsdk.Work " + self.describe() + ">"; });
+  add_work_methods(work);
+}
+
+}  // namespace
+}  // namespace pgsdk
+
+PYBIND11_MODULE(_pgsdk_native, module) {
+  using namespace pgsdk;
+  py::register_exception_translator(translate);
+  module.attr("PROTOCOL_VERSION") = kProtocolVersion;
+  module.attr("MAX_RANKS") = kMaxRanks;
+  module.def("shm_segment_bytes", shm_segment_bytes);
+  bind_session(module);
+  bind_work(module);
+  py::class_<Group, c10d::ProcessGroup, c10::intrusive_ptr<Group>> group(module, "Group");
+  group.def(py::init<c10::intrusive_ptr<c10d::Store>, std::shared_ptr<Session>>());
+  add_group_methods(group);
+}

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <torch/csrc/distributed/c10d/Types.hpp>
+
+#include <atomic>
+#include <memory>
+#include <optional>
+
+#include "core/communicator.h"
+#include "torch/work.h"
+
+namespace pgsdk {
+
+ReduceOp reduce_op_from_torch(c10d::ReduceOp::RedOpType op);
+
+// A group's operations on tensors, behind both our call form and torch's. Thread-safe.
+class Session {
+ public:
+  using Timeout = std::optional<Duration>;
+  using List = at::TensorList;
+  using Splits = at::IntArrayRef;
+
+  Session(std::shared_ptr<Communicator> communicator, Duration timeout)
+      : communicator_(std::move(communicator)), timeout_(timeout) {}
+
+  Communicator& communicator() const { return *communicator_; }
+  int size() const { return communicator_->place().size; }
+  void set_timeout(Duration timeout) { timeout_ = timeout; }
+  void close(std::optional<Duration> patience) const;
+
+  WorkPointer barrier(Timeout timeout);
+  WorkPointer allreduce(List tensors, ReduceOp op, Timeout timeout);
+  WorkPointer broadcast(List tensors, int64_t root, Timeout timeout);
+  WorkPointer reduce(List tensors, int64_t root, ReduceOp op, Timeout timeout);
+  // These two fuse as many operations as they get narrow tensors, each with its wide side.
+  WorkPointer allgather(c10::ArrayRef<List> wides, List inputs, Timeout timeout);
+  WorkPointer reduce_scatter(List outputs, c10::ArrayRef<List> wides, ReduceOp op, Timeout timeout);
+  WorkPointer gather(List wide, const at::Tensor& input, int64_t root, Timeout timeout);
+  WorkPointer scatter(const at::Tensor& output, List wide, int64_t root, Timeout timeout);
+  WorkPointer alltoall(List outputs, List inputs, Timeout timeout);
+  WorkPointer alltoall(const at::Tensor& output, const at::Tensor& input, Splits output_splits,
+                       Splits input_splits, Timeout timeout);
+  WorkPointer send(List tensors, int64_t dst, int64_t tag, Timeout timeout);
+  WorkPointer recv(List tensors, std::optional<int64_t> src, int64_t tag, Timeout timeout);
+
+ private:
+  template <typename Plan>
+  WorkPointer collective(c10d::OpType type, Timeout timeout, const Plan& plan);
+  WorkPointer submit(std::shared_ptr<Operation> operation, std::unique_ptr<Tensors> tensors,
+                     c10d::OpType type, Timeout timeout);
+
+  std::shared_ptr<Communicator> communicator_;
+  std::atomic<Duration> timeout_;
+};
+
+}  // namespace pgsdk

@@ -1,0 +1,126 @@
+#include "torch/tensors.h"
+
+#include <ATen/EmptyTensor.h>
+
+#include <array>
+#include <string>
+
+#include "core/failure.h"
+
+namespace pgsdk {
+namespace {
+
+Element element_of(at::ScalarType type) {
+  static constexpr std::array<std::pair<at::ScalarType, Element>, 20> kElements = {{
+      {at::kBool, Element::kBool},
+      {at::kChar, Element::kInt8},
+      {at::kShort, Element::kInt16},
+      {at::kInt, Element::kInt32},
+      {at::kLong, Element::kInt64},
+      {at::kByte, Element::kUint8},
+      {at::kUInt16, Element::kUint16},
+      {at::kUInt32, Element::kUint32},
+      {at::kUInt64, Element::kUint64},
+      {at::kFloat8_e4m3fn, Element::kFloat8E4M3},
+      {at::kFloat8_e4m3fnuz, Element::kFloat8E4M3Fnuz},
+      {at::kFloat8_e5m2, Element::kFloat8E5M2},
+      {at::kFloat8_e5m2fnuz, Element::kFloat8E5M2Fnuz},
+      {at::kHalf, Element::kFloat16},
+      {at::kBFloat16, Element::kBfloat16},
+      {at::kFloat, Element::kFloat32},
+      {at::kDouble, Element::kFloat64},
+      {at::kComplexHalf, Element::kComplex32},
+      {at::kComplexFloat, Element::kComplex64},
+      {at::kComplexDouble, Element::kComplex128},
+  }};
+  for (const auto& [known, element] : kElements) {
+    if (known == type) return element;
+  }
+  return Element::kOpaque;
+}
+
+const DType& dtype_of(at::ScalarType type) {
+  struct Table {
+    Table() {
+      for (size_t i = 0; i < dtypes.size(); ++i) {
+        const auto each = static_cast<at::ScalarType>(i);
+        names[i] = c10::getDtypeNames(each).first;
+        dtypes[i] = {element_of(each), static_cast<uint8_t>(c10::elementSize(each)), names[i]};
+      }
+    }
+    std::array<std::string, static_cast<size_t>(at::ScalarType::Undefined)> names;
+    std::array<DType, static_cast<size_t>(at::ScalarType::Undefined)> dtypes;
+  };
+  static const Table& table = *new Table;  // never destroyed: threads may outlive the destructors
+  return table.dtypes.at(static_cast<size_t>(type));
+}
+
+void check_plain_cpu_memory(const at::Tensor& tensor) {
+  if (!tensor.defined()) refuse("a tensor is undefined.");
+  if (!tensor.is_cpu()) {
+    refuse("a tensor is on the device \"" + tensor.device().str() +
+           "\", but this group has a backend only for \"cpu\".");
+  }
+  if (tensor.layout() != at::kStrided || tensor.is_nested() || tensor.is_quantized()) {
+    refuse("sparse, nested and quantized tensors are not supported. Pass a dense tensor.");
+  }
+  if (tensor.numel() == 0) return;
+  const bool backed = tensor.has_storage() && tensor.storage().device_type() == at::kCPU &&
+                      tensor.storage().data() != nullptr &&
+                      tensor.storage().nbytes() >= at::detail::computeStorageNbytes(
+                                                       tensor.sizes(), tensor.strides(),
+                                                       tensor.itemsize(), tensor.storage_offset());
+  if (!backed) {
+    refuse(
+        "a tensor has no memory of its own: it wraps another, as a DTensor does, or its storage "
+        "was freed. Pass the plain tensor that holds the data.");
+  }
+}
+
+}  // namespace
+
+Array Tensors::view(const at::Tensor& tensor, bool written) {
+  check_plain_cpu_memory(tensor);
+  if (tensor.is_conj() || tensor.is_neg()) {
+    if (!written) return view(tensor.resolve_conj().resolve_neg(), false);
+    refuse("an output is a conjugated or negated view. Call resolve_conj() or resolve_neg().");
+  }
+  const DType& dtype = dtype_of(tensor.scalar_type());
+  if (tensor.numel() == 0) return {nullptr, dtype, tensor.sizes()};
+  void* data = written ? tensor.mutable_data_ptr() : const_cast<void*>(tensor.const_data_ptr());
+  storages_.push_back(tensor.storage());
+  return {data, dtype, tensor.sizes(),
+          tensor.is_contiguous() ? at::IntArrayRef() : tensor.strides()};
+}
+
+Array Tensors::input(const at::Tensor& tensor) { return view(tensor, false); }
+
+Array Tensors::output(const at::Tensor& tensor) {
+  outputs_.push_back(tensor);
+  return view(tensor, true);
+}
+
+Arrays Tensors::inputs(at::TensorList tensors) {
+  Arrays arrays;
+  arrays.reserve(tensors.size());
+  for (const at::Tensor& tensor : tensors) arrays.push_back(input(tensor));
+  return arrays;
+}
+
+Arrays Tensors::outputs(at::TensorList tensors) {
+  Arrays arrays;
+  arrays.reserve(tensors.size());
+  for (const at::Tensor& tensor : tensors) arrays.push_back(output(tensor));
+  return arrays;
+}
+
+void Tensors::notify(const SharedFailure& failure) {
+  if (notified_.exchange(true)) return;
+  if (failure) {
+    future->setError(std::make_exception_ptr(*failure));
+  } else {
+    future->markCompleted(c10::IValue(results()));
+  }
+}
+
+}  // namespace pgsdk

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <ATen/core/ivalue.h>
+#include <c10/util/SmallVector.h>
+
+#include <atomic>
+#include <vector>
+
+#include "core/array.h"
+#include "core/operation.h"
+
+namespace pgsdk {
+
+// Shows an operation's tensors to the core, refusing those that it cannot take, and keeps their
+// memory alive for as long as the operation is.
+class Tensors final : public Attachment {
+ public:
+  Array input(const at::Tensor& tensor);
+  Array output(const at::Tensor& tensor);
+  Arrays inputs(at::TensorList tensors);
+  Arrays outputs(at::TensorList tensors);
+
+  std::vector<at::Tensor> results() const { return {outputs_.begin(), outputs_.end()}; }
+  // Completes the future, the first time that it is called.
+  void notify(const SharedFailure& failure) override;
+
+  c10::intrusive_ptr<c10::ivalue::Future> future;
+
+ private:
+  Array view(const at::Tensor& tensor, bool written);
+
+  // The storages too, as `tensor.data = ...` would free the memory under a pending operation.
+  c10::SmallVector<c10::Storage, 2> storages_;
+  c10::SmallVector<at::Tensor, 1> outputs_;
+  std::atomic<bool> notified_ = false;
+};
+
+}  // namespace pgsdk

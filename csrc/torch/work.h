@@ -1,0 +1,51 @@
+#pragma once
+
+#include <torch/csrc/distributed/c10d/Work.hpp>
+
+#include <memory>
+#include <optional>
+
+#include "core/communicator.h"
+#include "torch/tensors.h"
+
+namespace pgsdk {
+
+// torch says "no timeout" with zero or less. Long ones are cut so that deadlines cannot overflow.
+inline std::optional<Duration> timeout_from_torch(std::chrono::milliseconds timeout) {
+  if (timeout.count() <= 0) return std::nullopt;
+  return std::min<std::chrono::milliseconds>(timeout, std::chrono::days(20));
+}
+
+// torch's view of an operation, which goes on whether or not this is kept. Thread-safe.
+class Work final : public c10d::Work {
+ public:
+  Work(std::shared_ptr<Communicator> communicator, std::shared_ptr<Operation> operation,
+       c10d::OpType type);
+
+  // Throws the operation's failure.
+  void finish_within(std::optional<Duration> timeout);
+  // Null while pending, and after success.
+  SharedFailure failure() const { return operation_->done() ? operation_->failure() : nullptr; }
+  std::string describe() const;
+
+  bool wait(std::chrono::milliseconds timeout) override;
+  bool isCompleted() override { return communicator_->poll(*operation_); }
+  bool isSuccess() const override { return operation_->done() && !failure(); }
+  std::exception_ptr exception() const override;
+  int sourceRank() const override;
+  std::vector<at::Tensor> result() override;
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
+  uint64_t getSequencenumber() const override;
+  void abort() override { communicator_->abort("aborted an operation"); }
+
+ private:
+  Tensors& tensors() const { return static_cast<Tensors&>(*operation_->attachment); }
+
+  std::shared_ptr<Communicator> communicator_;
+  std::shared_ptr<Operation> operation_;
+  std::atomic<bool> has_future_ = false;
+};
+
+using WorkPointer = c10::intrusive_ptr<Work>;
+
+}  // namespace pgsdk

@@ -1,0 +1,17 @@
+"""The C++ extension. Importing this module builds it if need be."""
+
+import importlib.util
+from types import ModuleType
+
+from pgsdk._build import MODULE_NAME, built_extension
+
+
+def _load() -> ModuleType:
+    spec = importlib.util.spec_from_file_location(MODULE_NAME, built_extension())
+    assert spec is not None and spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+globals().update({name: value for name, value in vars(_load()).items() if name[0] != "_"})

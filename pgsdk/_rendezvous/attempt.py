@@ -1,0 +1,74 @@
+"""What the host and the guests of one attempt to form a group have in common."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from pgsdk._deadline import Deadline
+from pgsdk._errors import DeadlineError, Error, RendezvousError
+from pgsdk._native import Mesh
+from pgsdk._rendezvous.claims import ClaimKey
+from pgsdk._rendezvous.mesh import REACH_ADVICE, MeshBuilder
+from pgsdk._rendezvous.presence import Presence
+from pgsdk._rendezvous.records import Claim, Member, checked, checked_ranks, name_ranks
+from pgsdk.stores._text import printable
+
+
+@dataclass
+class Applicant:
+    """One rank's state across attempts."""
+
+    key: ClaimKey
+    secret: bytes
+    presence: Presence
+    deadline: Deadline
+    # The ranks that were ever seen, so that one who gave up first is not blamed for being late.
+    seen: set[int] = field(default_factory=set)
+
+    def overdue(self, present: Sequence[int | None]) -> DeadlineError:
+        size = self.presence.member.size
+        waited = f"within {self.deadline.seconds:g} s"
+        advice = "Check that each was started, with this store, prefix and secret."
+        if None in present:
+            return DeadlineError(f"only {len(present)} of {size} ranks arrived {waited}. {advice}")
+        absent = [rank for rank in range(size) if rank not in present]
+        if never := [rank for rank in absent if rank not in self.seen]:
+            return DeadlineError(f"{name_ranks(never)} did not arrive {waited}. {advice}", never)
+        return DeadlineError(
+            f"the group did not form {waited}: {name_ranks(absent)} arrived, but left again.",
+            absent,
+        )
+
+    def unconnected(self, ranks: set[int]) -> DeadlineError:
+        return DeadlineError(
+            f"all ranks arrived, but {name_ranks(sorted(ranks))} did not connect within "
+            f"{self.deadline.seconds:g} s. Look for a frozen process or a firewall. {REACH_ADVICE}",
+            sorted(ranks),
+        )
+
+
+@dataclass(frozen=True)
+class Formed:
+    claim: Claim
+    rank: int
+    mesh: Mesh
+
+    @classmethod
+    def of(cls, claim: Claim, builder: MeshBuilder) -> "Formed":
+        return cls(claim, builder.rank, builder.mesh)
+
+    @property
+    def own(self) -> Member:
+        return self.claim.members[self.rank]
+
+
+def error_message(error: Error) -> dict[str, Any]:
+    return {"error": str(error), "ranks": error.ranks, "late": isinstance(error, DeadlineError)}
+
+
+def raise_if_error(message: dict[str, Any]) -> None:
+    if "error" in message:
+        lines = checked(message["error"], str).split("\n")[:20]
+        text = "\n".join(printable(line[:200]) + printable(line[200:]) for line in lines)
+        kind = DeadlineError if message.get("late") else RendezvousError
+        raise kind(text, checked_ranks(message.get("ranks")))

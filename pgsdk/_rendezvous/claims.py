@@ -1,0 +1,74 @@
+"""The store's side of a rendezvous: atomic changes to the one key that claims a prefix."""
+
+import contextlib
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from pgsdk._deadline import Deadline
+from pgsdk._errors import DeadlineError, Error, StoreError
+from pgsdk._rendezvous.records import RELEASING, Claim, Member
+from pgsdk.stores._prefix import CLAIM_KEY
+from pgsdk.stores._text import printable
+
+T = TypeVar("T")
+
+# A group that ends must not hang on a store that is gone.
+_RELEASE_SECONDS = 2.0
+
+
+def within(deadline: Deadline, what: str, function: Callable[[], T]) -> T:
+    """Calls `function` on a thread, as name lookups and torch's stores ignore time and Ctrl-C."""
+    outcome: list[Any] = []
+    finished = threading.Lock()
+    finished.acquire()
+
+    def call() -> None:
+        try:
+            outcome.extend((function(), None))
+        except BaseException as error:
+            outcome.extend((None, error))
+        finished.release()
+
+    try:
+        threading.Thread(target=call, name="pgsdk-store", daemon=True).start()
+    except RuntimeError:  # Some versions of Python start no threads while exiting.
+        call()
+    if not finished.acquire(timeout=deadline.remaining()):
+        raise DeadlineError(f"{what} did not answer within {deadline.seconds:g} s.")
+    if outcome[1] is not None:
+        raise outcome.pop()
+    return outcome[0]  # type: ignore[no-any-return]
+
+
+class ClaimKey:
+    def __init__(self, store: dist.Store, secret: bytes) -> None:
+        self._store: Any = store  # torch's stubs take only str.
+        self._secret = secret
+
+    def swap(self, expected: bytes, desired: bytes, deadline: Deadline) -> bytes:
+        """What the key holds afterwards; empty if it is missing."""
+        return within(deadline, "the store", lambda: self._swap(expected, desired))
+
+    def release(self, claim: Claim, own: Member) -> None:
+        """Deletes the key if it still holds `claim`. If the store is gone, so be it."""
+        # Stores cannot compare and delete, so the one who may delete is elected first.
+        mark = Claim(RELEASING, claim.nonce, (own,)).encode(self._secret)
+
+        def delete() -> None:
+            if self._swap(claim.encode(self._secret), mark) == mark:
+                self._store.delete_key(CLAIM_KEY)
+
+        with contextlib.suppress(RuntimeError, OSError):
+            within(Deadline(_RELEASE_SECONDS), "the store", delete)
+
+    def _swap(self, expected: bytes, desired: bytes) -> bytes:
+        try:
+            held = bytes(self._store.compare_set(CLAIM_KEY, expected, desired))
+        except Error:
+            raise
+        except (RuntimeError, OSError) as error:
+            raise StoreError(f"the store failed: {printable(error)}") from error
+        return b"" if held == expected else held  # torch's way to say that the key is missing

@@ -1,0 +1,75 @@
+"""A rank's listeners, which take its peers' connections and then show that it is alive."""
+
+import contextlib
+import errno
+import os
+import secrets
+import socket
+from pathlib import Path
+
+from pgsdk._errors import RendezvousError
+from pgsdk._native import PROTOCOL_VERSION
+from pgsdk._rendezvous.records import Member
+from pgsdk._rendezvous.sockets import is_loopback, listen, local_address, socket_for
+
+_PROBE_SECONDS = 0.3
+
+
+class Presence:
+    def __init__(
+        self, rank: int | None, size: int, backend: str, address: str, shares_memory: bool
+    ) -> None:
+        nonce = secrets.token_hex(16)
+        try:
+            self.tcp = listen((address, 0))
+        except OSError as error:
+            raise RendezvousError(f"cannot listen on {address}: {error}.") from None
+        self.unix = listen(local_address(nonce))
+        boot, network = _this_machine()
+        self.member = Member(
+            rank=rank,
+            size=size,
+            backend=backend,
+            protocol=PROTOCOL_VERSION,
+            nonce=nonce,
+            address=address,
+            port=self.tcp.getsockname()[1],
+            shares_memory=shares_memory,
+            hostname=socket.gethostname(),
+            pid=os.getpid(),
+            boot=boot,
+            network=network,
+            cpus=f"{sum(1 << cpu for cpu in os.sched_getaffinity(0) if cpu < 4096):x}",
+        )
+
+    def stop_accepting(self) -> None:
+        """From here on the kernel holds a connection or two at most, and nothing reads them."""
+        self.tcp.listen(0)
+        self.unix.listen(0)
+
+    def close(self) -> None:
+        self.tcp.close()
+        self.unix.close()
+
+    def sees_gone(self, other: Member, trusted: bool) -> bool:
+        """Whether `other` has provably died or closed its group: its listener refuses."""
+        own = self.member
+        if own.boot and (other.boot, other.network) == (own.boot, own.network):
+            address = other.unix
+        elif trusted and not is_loopback(other.address):
+            address = other.tcp
+        else:
+            return False
+        with contextlib.suppress(OSError), socket_for(address) as probe:
+            if not isinstance(address, str):
+                probe.settimeout(_PROBE_SECONDS)
+            return probe.connect_ex(address) == errno.ECONNREFUSED
+        return False
+
+
+def _this_machine() -> tuple[str, int]:
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return boot, os.stat("/proc/thread-self/ns/net").st_ino
+    except OSError:
+        return "", 0

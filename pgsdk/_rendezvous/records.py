@@ -1,0 +1,177 @@
+"""What ranks tell each other about themselves, and the record that claims a prefix."""
+
+import dataclasses
+import hashlib
+import hmac
+import ipaddress
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from pgsdk._native import MAX_RANKS
+from pgsdk._rendezvous.sockets import Address, local_address
+from pgsdk.stores._text import host_port, printable
+
+# Of the store record, the handshake and the messages that follow it.
+FORMAT_VERSION = 1
+MAX_RECORD_BYTES = 2 << 20
+
+FORMING, LIVE, RELEASING = "forming", "live", "releasing"
+
+
+class Malformed(ValueError):
+    """Bytes from a peer or a store are not what they should be."""
+
+
+def sign(key: bytes, *parts: bytes) -> bytes:
+    return hmac.digest(key, b"".join(b"%d:%s" % (len(p), p) for p in parts), hashlib.sha256)
+
+
+def dump_json(value: object) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode()
+
+
+def load_json(data: bytes) -> dict[str, Any]:
+    try:
+        value = json.loads(data)
+    except (ValueError, RecursionError):
+        raise Malformed("it is not JSON") from None
+    return checked(value, dict)  # type: ignore[no-any-return]
+
+
+def checked(value: Any, kind: type, allowed: range | str | None = None) -> Any:
+    """`value`, if it is a `kind`, and lies in the range or matches the pattern."""
+    if type(value) is not kind:
+        raise Malformed(f"a field is not of type {kind.__name__}")
+    if isinstance(allowed, range) and value not in allowed:
+        raise Malformed(f"a number is outside the limits of {allowed[0]} to {allowed[-1]}")
+    if isinstance(allowed, str) and not re.fullmatch(allowed, value):  # type: ignore[call-overload]
+        raise Malformed("a field has the wrong form")
+    return value
+
+
+def checked_list(value: Any) -> list[Any]:
+    checked(len(checked(value, list)), int, range(MAX_RANKS + 1))
+    return value  # type: ignore[no-any-return]
+
+
+def checked_ranks(value: Any) -> list[int]:
+    return [checked(rank, int, range(MAX_RANKS)) for rank in checked_list(value)]
+
+
+@dataclass(frozen=True)
+class Member:
+    """One process's bid for a place in a group."""
+
+    rank: int | None
+    size: int
+    backend: str
+    protocol: int
+    nonce: str  # also names its Unix listener
+    address: str
+    port: int
+    shares_memory: bool
+    hostname: str
+    pid: int
+    boot: str  # which running kernel
+    network: int  # which network namespace of it
+    cpus: str  # the mask of those it may run on, in hexadecimal
+
+    @classmethod
+    def parse(cls, fields: Any) -> "Member":
+        get = checked(fields, dict).get
+        size = checked(get("size"), int, range(1, MAX_RANKS + 1))
+        try:
+            address = str(ipaddress.ip_address(checked(get("address"), str, r"[0-9a-f.:]{2,45}")))
+        except ValueError:
+            raise Malformed("an address has the wrong form") from None
+        return cls(
+            rank=None if get("rank") is None else checked(get("rank"), int, range(size)),
+            size=size,
+            backend=checked(get("backend"), str, r"[ -~]{1,200}"),
+            protocol=checked(get("protocol"), int, range(1 << 31)),
+            nonce=checked(get("nonce"), str, r"[0-9a-f]{32}"),
+            address=address,
+            port=checked(get("port"), int, range(1, 65536)),
+            shares_memory=checked(get("shares_memory"), bool),
+            hostname=printable(checked(get("hostname"), str)[:80]),
+            pid=checked(get("pid"), int, range(1 << 31)),
+            boot=checked(get("boot"), str, r"[0-9a-f-]{0,36}"),
+            network=checked(get("network"), int, range(1 << 64)),
+            cpus=checked(get("cpus"), str, r"[0-9a-f]{1,1024}"),
+        )
+
+    def fields(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    def with_rank(self, rank: int) -> "Member":
+        return dataclasses.replace(self, rank=rank)
+
+    @property
+    def tcp(self) -> tuple[str, int]:
+        return self.address, self.port
+
+    @property
+    def unix(self) -> Address:
+        return local_address(self.nonce)
+
+    @property
+    def where(self) -> str:
+        return host_port(self.address, self.port)
+
+    def __str__(self) -> str:
+        rank = "any rank" if self.rank is None else f"rank {self.rank}"
+        return f"{rank} of {self.size} (pid {self.pid} on {self.hostname})"
+
+
+@dataclass(frozen=True)
+class Claim:
+    """The one record that a group keeps in the store."""
+
+    state: str
+    nonce: str  # of this attempt to form a group, so that no two ever mix
+    members: tuple[Member, ...]  # all of them when live, and otherwise only the writer
+    lobby_port: int = 0
+
+    def encode(self, secret: bytes) -> bytes:
+        body = dump_json({**vars(self), "members": [member.fields() for member in self.members]})
+        return b"pgsdk/%d %s %s" % (FORMAT_VERSION, _signature(secret, body), body)
+
+    @classmethod
+    def decode(cls, record: bytes, secret: bytes) -> tuple["Claim", bool]:
+        """The claim, and whether it was written with this secret."""
+        if len(record) > MAX_RECORD_BYTES:
+            raise Malformed(f"it is over the limit of {MAX_RECORD_BYTES} bytes")
+        match = re.fullmatch(rb"pgsdk/([0-9]{1,9}) (.*)", record, re.DOTALL)
+        if not match:
+            raise Malformed("it was not written by pgsdk")
+        if int(match[1]) != FORMAT_VERSION:
+            raise Malformed(
+                f"it has format version {int(match[1])}, and this pgsdk reads {FORMAT_VERSION}"
+            )
+        signature, _, body = match[2].partition(b" ")
+        get = load_json(body).get
+        claim = cls(
+            state=checked(get("state"), str, f"{FORMING}|{LIVE}|{RELEASING}"),
+            nonce=checked(get("nonce"), str, r"[0-9a-f]{32}"),
+            members=tuple(map(Member.parse, checked_list(get("members")))),
+            lobby_port=checked(get("lobby_port"), int, range(65536)),
+        )
+        if not claim.members:
+            raise Malformed("it names no holder")
+        return claim, hmac.compare_digest(signature, _signature(secret, body))
+
+    def key(self, secret: bytes) -> bytes:
+        """What members prove to each other that they know."""
+        return sign(secret, b"group", self.nonce.encode())
+
+
+def _signature(secret: bytes, body: bytes) -> bytes:
+    return sign(secret, b"record", body).hex().encode()
+
+
+def name_ranks(ranks: list[int]) -> str:
+    shown = ", ".join(map(str, ranks[:20]))
+    more = f" and {len(ranks) - 20} more" if len(ranks) > 20 else ""
+    return f"rank {shown}" if len(ranks) == 1 else f"ranks {shown}{more}"

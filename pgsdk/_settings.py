@@ -1,0 +1,93 @@
+"""Checks what a group is made with, and fills in what the environment says."""
+
+import operator
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from pgsdk._deadline import to_seconds
+from pgsdk._errors import UsageError
+from pgsdk._native import MAX_RANKS
+
+_OPTIONS = ("transport", "host")
+_TRANSPORTS = ("auto", "tcp")
+
+
+@dataclass(frozen=True)
+class Settings:
+    backend: str
+    timeout: float
+    secret: bytes = field(repr=False)
+    shares_memory: bool
+    host: str | None
+
+    @classmethod
+    def check(cls, backend: object, timeout: object, secret: object, options: object) -> "Settings":
+        if options is None:
+            options = {}
+        if not isinstance(options, Mapping):
+            raise UsageError(f"options must be a dict, not {type(options).__name__}.")
+        for name in options:
+            if name not in _OPTIONS:
+                raise UsageError(f"unknown option {name!r}; the options are {_OPTIONS}.")
+        transport = _option(options, "transport") or "auto"
+        if transport.lower() not in _TRANSPORTS:
+            raise UsageError(f"transport must be one of {_TRANSPORTS}, not {transport!r}.")
+        return cls(
+            backend=_backend(backend),
+            timeout=to_seconds(timeout),
+            secret=_secret(secret),
+            shares_memory=transport.lower() == "auto",
+            host=_option(options, "host"),
+        )
+
+
+def from_environment(name: str) -> str | None:
+    return os.environ.get(name, "").strip() or None
+
+
+def checked_place(rank: object, size: object) -> tuple[int | None, int]:
+    count = _integer("size", size)
+    if not 1 <= count <= MAX_RANKS:
+        raise UsageError(f"size is {count}, but must be from 1 to the limit of {MAX_RANKS}.")
+    if rank is None:
+        return None, count
+    if not 0 <= (index := _integer("rank", rank)) < count:
+        raise UsageError(f"rank is {index}, but the ranks of this group are 0 to {count - 1}.")
+    return index, count
+
+
+def _integer(name: str, value: object) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise UsageError(f"{name} must be an integer, not {value!r}.")
+    return operator.index(value)
+
+
+def _option(options: Mapping[str, object], name: str) -> str | None:
+    value = options.get(name)
+    if value is None:
+        return from_environment(f"PGSDK_{name.upper()}")
+    if not isinstance(value, str) or not value.strip():
+        raise UsageError(f"the option {name!r} must be a name, not {value!r}.")
+    return value.strip()
+
+
+def _backend(backend: object) -> str:
+    def folded(name: object) -> object:
+        return name.strip().lower() if isinstance(name, str) else name
+
+    by_device = backend if isinstance(backend, Mapping) else {"cpu": backend}
+    if [(folded(device), folded(name)) for device, name in by_device.items()] != [
+        ("cpu", "native")
+    ]:
+        raise UsageError(f'unknown backend {backend!r}; the only one is "native", for "cpu".')
+    return "native"
+
+
+def _secret(secret: object) -> bytes:
+    if secret is None:
+        return os.fsencode(from_environment("PGSDK_SECRET") or "")
+    if not isinstance(secret, str | bytes) or not secret.strip():
+        raise UsageError("secret must be a str or bytes, and not blank.")
+    # Padding is dropped here as in the environment, so that both spell the same secret.
+    return secret.strip().encode(errors="surrogateescape") if isinstance(secret, str) else secret

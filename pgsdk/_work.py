@@ -1,0 +1,35 @@
+"""`Work`, with what lets asyncio await it."""
+
+import asyncio
+import contextlib
+from collections.abc import Generator
+from typing import Any
+
+from torch import Tensor
+
+from pgsdk._native import Work
+
+__all__ = ["Work"]
+
+
+async def _result(work: Work) -> list[Tensor]:
+    if not work.is_completed():
+        loop = asyncio.get_running_loop()
+        ended = asyncio.Event()
+
+        def wake(_: object) -> None:
+            with contextlib.suppress(RuntimeError):  # The loop may have closed since.
+                loop.call_soon_threadsafe(ended.set)
+
+        work.get_future().add_done_callback(wake)
+        await ended.wait()
+    return work.result()
+
+
+def _await(work: Work) -> Generator[Any, None, list[Tensor]]:
+    """Gives `result()`. Cancelling the task leaves the operation pending."""
+    return _result(work).__await__()
+
+
+Work.__await__ = _await  # type: ignore[method-assign,assignment]
+Work.__module__ = "pgsdk"
