@@ -4,6 +4,7 @@
 #include <array>
 #include <cstring>
 
+#include "core/copy.h"
 #include "core/failure.h"
 #include "core/limits.h"
 #include "core/text.h"
@@ -119,7 +120,8 @@ void Cursor::copy(std::byte* packed, size_t length) {
   while (length > 0) {
     const size_t part = std::min(length, array_->bytes - position_);
     if (array_->contiguous()) {
-      move_bytes<kWrite>(array_->data + position_, packed, part);
+      std::byte* tensor = array_->data + position_;
+      kWrite ? copy_chunk(tensor, packed, part) : copy_chunk(packed, tensor, part);
     } else {
       move_strided<kWrite>(*array_, position_, packed, part);
     }

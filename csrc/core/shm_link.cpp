@@ -8,56 +8,66 @@
 #include <atomic>
 #include <bit>
 #include <cerrno>
-#include <cstring>
 #include <utility>
 
+#include "core/copy.h"
 #include "core/failure.h"
 #include "core/limits.h"
 
 namespace pgsdk {
 namespace {
 
+// A lane has a ring of slots each way, and a pool of buffers for the bodies that no slot holds.
+// The reader of a buffer keeps it for its own next frame: it then writes to lines that its cache
+// already owns, which between distant cores is over twice as fast as a ring of bytes each way.
+//
 // Set by `python -m pgsdk bench --ops allreduce`.
-constexpr size_t kMaxRingBytes = 512 * kKiB;
-constexpr size_t kFramesPerRing = 8;
+constexpr size_t kMaxBufferBytes = 64 * kKiB;
+constexpr uint32_t kBuffers = 16;
+// A side that has this many, free or under way, gives buffers back, so the other is never stuck.
+constexpr uint32_t kMostBuffersHeld = 12;
 
 // A frame's head, with its body if that is small: the reader gets both with one cache miss.
 struct alignas(kCacheLine) Slot {
   std::atomic<uint32_t> number;  // of the frame, from 1; written last
-  uint32_t size;
+  uint32_t size : 24;
+  uint32_t buffer : 8;
   Head head;
   std::array<std::byte, 32> body;
 };
 static_assert(sizeof(Slot) == kCacheLine);
 
-// Two lines apart, as CPUs fetch lines in pairs.
-struct alignas(2 * kCacheLine) Counter {
+// What a reader tells the writer. Two lines apart from others, as CPUs fetch lines in pairs.
+struct alignas(2 * kCacheLine) Receipts {
   std::atomic<uint32_t> frames;
-  std::atomic<uint32_t> bytes;
+  std::atomic<uint32_t> buffers_kept;
+  std::atomic<uint32_t> buffers_returned;  // a bit for each
 };
 
 struct alignas(2 * kCacheLine) Alarm {
   std::atomic<uint32_t> lanes;  // a bit for each lane whose activity should wake this side
 };
 
-// A segment is this, then the slots and the bodies of each of four rings.
+// A segment is this, then each lane's two rings, then each lane's buffers.
 struct Control {
   std::array<Alarm, 2> alarms;
-  std::array<Counter, 2 * kLaneCount> taken;
+  std::array<std::array<Receipts, 2>, kLaneCount> receipts;
 };
 
 struct Geometry {
   explicit Geometry(int size)
-      : body_bytes(
-            std::min(kMaxRingBytes,
-                     std::bit_floor((share_per_peer(kLinkBudget, size) - sizeof(Control)) / 5))),
-        slots(std::min<size_t>(256, body_bytes / 4 / sizeof(Slot))) {}
+      : slots(std::clamp<size_t>(std::bit_floor(share_per_peer(kLinkBudget, size) / kKiB), 8, 128)),
+        buffers_offset(sizeof(Control) + (2 * kLaneCount * slots * sizeof(Slot))),
+        buffer_bytes(std::min(
+            kMaxBufferBytes,
+            round_down((share_per_peer(kLinkBudget, size) - buffers_offset) / kLaneCount / kBuffers,
+                       kCacheLine))) {}
 
-  size_t ring_bytes() const { return (slots * sizeof(Slot)) + body_bytes; }
-  size_t segment_bytes() const { return sizeof(Control) + (2 * kLaneCount * ring_bytes()); }
+  size_t segment_bytes() const { return buffers_offset + (kLaneCount * kBuffers * buffer_bytes); }
 
-  uint32_t body_bytes;  // both are powers of two, so the counters may wrap
-  uint32_t slots;
+  uint32_t slots;  // a power of two, so the counts of frames may wrap
+  size_t buffers_offset;
+  size_t buffer_bytes;
 };
 
 class Mapping {
@@ -81,77 +91,130 @@ class Mapping {
   uint32_t generation_ = fork_generation();
 };
 
-// One side's place in a ring. Both sides derive where a body lies from the sizes so far.
-struct Ring {
-  Slot* slots = nullptr;
-  std::byte* bodies = nullptr;
-  Counter* taken = nullptr;
-  uint32_t frames = 0;
-  uint32_t bytes = 0;
-  uint32_t frames_taken = 0;  // the writer's last look at `taken`
-  uint32_t bytes_taken = 0;
-  uint32_t peeked_size = 0;
+// One side's end of a lane.
+class LaneEnd {
+ public:
+  LaneEnd(std::byte* segment, const Geometry& geometry, size_t lane, size_t side)
+      : slots_(geometry.slots),
+        buffer_bytes_(geometry.buffer_bytes),
+        out_(ring(segment, (2 * lane) + side)),
+        in_(ring(segment, (2 * lane) + 1 - side)),
+        buffers_(segment + geometry.buffers_offset + (lane * kBuffers * buffer_bytes_)),
+        own_(reinterpret_cast<Control*>(segment)->receipts[lane][side]),
+        peers_(reinterpret_cast<Control*>(segment)->receipts[lane][1 - side]) {
+    for (uint32_t buffer = side; buffer < kBuffers; buffer += 2) add_free(buffer);
+  }
+
+  bool can_send(size_t size) {
+    if (sent_ - taken_by_peer_ >= slots_) {
+      // Acquire: the peer is done with the slots that this counts.
+      taken_by_peer_ = peers_.frames.load(std::memory_order_acquire);
+      if (sent_ - taken_by_peer_ >= slots_) return false;
+    }
+    if (is_inline(size) || free_count_ > 0) return true;
+    if (peers_.buffers_returned.load() == 0) return false;
+    const uint32_t returned = peers_.buffers_returned.exchange(0);
+    for (uint32_t buffer = 0; buffer < kBuffers; ++buffer) {
+      if (((returned >> buffer) & 1U) != 0) add_free(buffer);
+    }
+    return free_count_ > 0;
+  }
+
+  void send(const Head& head, Bytes body) {
+    Slot& slot = out_[sent_ & (slots_ - 1)];
+    const uint32_t buffer = is_inline(body.size()) ? 0 : free_[--free_count_];
+    if (!body.empty()) copy_chunk(body_of(slot, buffer, body.size()), body.data(), body.size());
+    slot.size = body.size();
+    slot.buffer = buffer;
+    slot.head = head;
+    slot.number.store(++sent_, std::memory_order_release);  // publishes the frame
+  }
+
+  std::optional<Frame> peek(int peer) {
+    Slot& slot = in_[taken_ & (slots_ - 1)];
+    // Acquire: pairs with the store in send.
+    if (slot.number.load(std::memory_order_acquire) != taken_ + 1) return std::nullopt;
+    peeked_size_ = slot.size;
+    peeked_buffer_ = slot.buffer % kBuffers;
+    if (peeked_size_ > buffer_bytes_) throw oversized_frame(peer, peeked_size_, buffer_bytes_);
+    return Frame{slot.head, {body_of(slot, peeked_buffer_, peeked_size_), peeked_size_}};
+  }
+
+  void pop() {
+    if (!is_inline(peeked_size_)) keep_or_return(peeked_buffer_);
+    own_.frames.store(++taken_, std::memory_order_release);  // pairs with the load in can_send
+  }
+
+ private:
+  static bool is_inline(size_t size) { return size <= sizeof(Slot::body); }
+
+  Slot* ring(std::byte* segment, size_t index) const {
+    return reinterpret_cast<Slot*>(segment + sizeof(Control)) + (index * slots_);
+  }
+
+  std::byte* body_of(Slot& slot, uint32_t buffer, size_t size) const {
+    return is_inline(size) ? slot.body.data() : buffers_ + (buffer * buffer_bytes_);
+  }
+
+  void add_free(uint32_t buffer) {
+    if (free_count_ < kBuffers) free_[free_count_++] = buffer;
+  }
+
+  bool may_keep() const { return (kBuffers / 2) + kept_ - kept_by_peer_ < kMostBuffersHeld; }
+
+  void keep_or_return(uint32_t buffer) {
+    // Relaxed, here and below: a stale count only makes a side give back what it might have kept.
+    if (!may_keep()) kept_by_peer_ = peers_.buffers_kept.load(std::memory_order_relaxed);
+    if (may_keep()) {
+      add_free(buffer);
+      own_.buffers_kept.store(++kept_, std::memory_order_relaxed);
+    } else {
+      own_.buffers_returned.fetch_or(1U << buffer);
+    }
+  }
+
+  uint32_t slots_;
+  size_t buffer_bytes_;
+  Slot* out_;
+  Slot* in_;
+  std::byte* buffers_;
+  Receipts& own_;
+  Receipts& peers_;
+
+  uint32_t sent_ = 0;
+  uint32_t taken_ = 0;
+  uint32_t kept_ = 0;
+  uint32_t taken_by_peer_ = 0;  // as last seen
+  uint32_t kept_by_peer_ = 0;
+  uint32_t peeked_size_ = 0;
+  uint32_t peeked_buffer_ = 0;
+  uint32_t free_count_ = 0;
+  std::array<uint32_t, kBuffers> free_{};  // the warmest last
 };
 
 class ShmLink final : public Link {
  public:
-  ShmLink(int rank, int peer, Geometry geometry, Descriptor socket, int memory_fd)
+  ShmLink(int peer, size_t side, Geometry geometry, Descriptor socket, int memory_fd)
       : peer_(peer),
-        geometry_(geometry),
+        max_body_(geometry.buffer_bytes),
         socket_(std::move(socket)),
-        mapping_(memory_fd, geometry.segment_bytes()) {
-    auto* control = reinterpret_cast<Control*>(mapping_.data());
-    const size_t side = rank < peer ? 0 : 1;
-    own_alarm_ = &control->alarms[side];
-    peer_alarm_ = &control->alarms[1 - side];
-    for (size_t index = 0; index < 2 * kLaneCount; ++index) {
-      Ring& ring = (index % 2 == side ? out_ : in_)[index / 2];
-      std::byte* start = mapping_.data() + sizeof(Control) + (index * geometry.ring_bytes());
-      ring.slots = reinterpret_cast<Slot*>(start);
-      ring.bodies = start + (geometry.slots * sizeof(Slot));
-      ring.taken = &control->taken[index];
-    }
-  }
+        mapping_(memory_fd, geometry.segment_bytes()),
+        own_alarm_(&reinterpret_cast<Control*>(mapping_.data())->alarms[side]),
+        peer_alarm_(&reinterpret_cast<Control*>(mapping_.data())->alarms[1 - side]),
+        lanes_{LaneEnd(mapping_.data(), geometry, 0, side),
+               LaneEnd(mapping_.data(), geometry, 1, side)} {}
 
-  size_t max_body() const override { return geometry_.body_bytes / kFramesPerRing; }
-
-  bool can_send(Lane lane, size_t body_size) override {
-    Ring& ring = out_[index(lane)];
-    if (has_room(ring, body_size)) return true;
-    // Acquire: the reader is done with whatever these say it has taken.
-    ring.frames_taken = ring.taken->frames.load(std::memory_order_acquire);
-    ring.bytes_taken = ring.taken->bytes.load(std::memory_order_acquire);
-    return has_room(ring, body_size);
-  }
+  size_t max_body() const override { return max_body_; }
+  bool can_send(Lane lane, size_t size) override { return lanes_[index(lane)].can_send(size); }
+  std::optional<Frame> peek(Lane lane) override { return lanes_[index(lane)].peek(peer_); }
 
   void send(Lane lane, const Head& head, Bytes body) override {
-    Ring& ring = out_[index(lane)];
-    Slot& slot = next_slot(ring);
-    if (!body.empty()) std::memcpy(body_of(ring, slot, body.size()), body.data(), body.size());
-    slot.size = static_cast<uint32_t>(body.size());
-    slot.head = head;
-    ring.bytes = end_of(ring, body.size());
-    // Release: publishes the frame.
-    slot.number.store(++ring.frames, std::memory_order_release);
+    lanes_[index(lane)].send(head, body);
     active_lanes_ |= bit(lane);
   }
 
-  std::optional<Frame> peek(Lane lane) override {
-    Ring& ring = in_[index(lane)];
-    Slot& slot = next_slot(ring);
-    // Acquire: pairs with the store in send.
-    if (slot.number.load(std::memory_order_acquire) != ring.frames + 1) return std::nullopt;
-    const uint32_t size = ring.peeked_size = slot.size;
-    if (size > max_body()) throw oversized_frame(peer_, size, max_body());
-    return Frame{slot.head, {body_of(ring, slot, size), size}};
-  }
-
   void pop(Lane lane) override {
-    Ring& ring = in_[index(lane)];
-    ring.bytes = end_of(ring, ring.peeked_size);
-    // Release: the frame has been read before the writer reuses its room.
-    ring.taken->bytes.store(ring.bytes, std::memory_order_release);
-    ring.taken->frames.store(++ring.frames, std::memory_order_release);
+    lanes_[index(lane)].pop();
     active_lanes_ |= bit(lane);
   }
 
@@ -185,42 +248,15 @@ class ShmLink final : public Link {
  private:
   static size_t index(Lane lane) { return static_cast<size_t>(lane); }
   static uint32_t bit(Lane lane) { return 1U << index(lane); }
-  static bool is_inline(size_t size) { return size <= sizeof(Slot::body); }
   static void full_fence() { __sync_synchronize(); }
 
-  Slot& next_slot(const Ring& ring) const {
-    return ring.slots[ring.frames & (geometry_.slots - 1)];
-  }
-
-  // A body never wraps: it skips what is left of the ring instead.
-  uint32_t start_of(const Ring& ring, size_t size) const {
-    const uint32_t left = geometry_.body_bytes - (ring.bytes & (geometry_.body_bytes - 1));
-    return size <= left ? ring.bytes : ring.bytes + left;
-  }
-
-  uint32_t end_of(const Ring& ring, size_t size) const {
-    if (is_inline(size)) return ring.bytes;
-    return start_of(ring, size) + static_cast<uint32_t>(round_up(size, kCacheLine));
-  }
-
-  std::byte* body_of(const Ring& ring, Slot& slot, size_t size) const {
-    if (is_inline(size)) return slot.body.data();
-    return ring.bodies + (start_of(ring, size) & (geometry_.body_bytes - 1));
-  }
-
-  bool has_room(const Ring& ring, size_t size) const {
-    return ring.frames - ring.frames_taken < geometry_.slots &&
-           end_of(ring, size) - ring.bytes_taken <= geometry_.body_bytes;
-  }
-
   int peer_;
-  Geometry geometry_;
+  size_t max_body_;
   Descriptor socket_;
   Mapping mapping_;
-  Alarm* own_alarm_ = nullptr;
-  Alarm* peer_alarm_ = nullptr;
-  std::array<Ring, kLaneCount> out_;
-  std::array<Ring, kLaneCount> in_;
+  Alarm* own_alarm_;
+  Alarm* peer_alarm_;
+  std::array<LaneEnd, kLaneCount> lanes_;
   uint32_t active_lanes_ = 0;
   bool ended_ = false;
 };
@@ -236,7 +272,8 @@ std::unique_ptr<Link> make_shm_link(int rank, int peer, int size, Descriptor soc
   if (std::cmp_not_equal(file.st_size, shm_segment_bytes(size))) {
     throw Failure(Cause::kPeer, "a peer shared memory of the wrong size.", {peer});
   }
-  return std::make_unique<ShmLink>(rank, peer, Geometry(size), std::move(socket), memory_fd);
+  return std::make_unique<ShmLink>(peer, rank < peer ? 0 : 1, Geometry(size), std::move(socket),
+                                   memory_fd);
 }
 
 }  // namespace pgsdk

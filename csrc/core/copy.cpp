@@ -1,0 +1,41 @@
+#include "core/copy.h"
+
+#include <cstring>
+
+#include "core/limits.h"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
+namespace pgsdk {
+
+#ifdef __x86_64__
+namespace {
+
+[[gnu::target("avx2")]] void copy_lines(std::byte* to, const std::byte* from, size_t length) {
+  auto* out = reinterpret_cast<__m256i*>(to);
+  const auto* in = reinterpret_cast<const __m256i*>(from);
+  for (size_t i = 0; i < length / sizeof(__m256i); i += 2) {
+    const __m256i low = _mm256_loadu_si256(in + i);
+    const __m256i high = _mm256_loadu_si256(in + i + 1);
+    _mm256_storeu_si256(out + i, low);
+    _mm256_storeu_si256(out + i + 1, high);
+  }
+}
+
+}  // namespace
+#endif
+
+void copy_chunk(std::byte* to, const std::byte* from, size_t length) {
+  size_t copied = 0;
+#ifdef __x86_64__
+  if (length >= 2 * kKiB && __builtin_cpu_supports("avx2")) {
+    copied = round_down(length, kCacheLine);
+    copy_lines(to, from, copied);
+  }
+#endif
+  std::memcpy(to + copied, from + copied, length - copied);
+}
+
+}  // namespace pgsdk

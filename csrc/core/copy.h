@@ -1,0 +1,11 @@
+#pragma once
+
+#include <cstddef>
+
+namespace pgsdk {
+
+// memcpy for chunks that pass between cores. The C library copies these sizes with `rep movsb`,
+// which was up to 1.6 times slower in `python -m pgsdk bench --ops allreduce`.
+void copy_chunk(std::byte* to, const std::byte* from, size_t length);
+
+}  // namespace pgsdk
