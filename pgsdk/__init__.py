@@ -28,15 +28,21 @@ from pgsdk.stores import (
 
 if TYPE_CHECKING:
     from pgsdk import testing as testing
+    from pgsdk._elastic import Elastic, Step
     from pgsdk._group import ProcessGroup
     from pgsdk._work import Work
 else:
 
     def __getattr__(name: str) -> object:
         # Loaded on first use, as it may have to be built, and the stores do not need it.
-        if name == "testing":
-            return importlib.import_module("pgsdk.testing")
-        module = {"ProcessGroup": "pgsdk._group", "Work": "pgsdk._work"}.get(name)
+        if name in ("testing", "torchft"):
+            return importlib.import_module(f"pgsdk.{name}")
+        module = {
+            "ProcessGroup": "pgsdk._group",
+            "Work": "pgsdk._work",
+            "Elastic": "pgsdk._elastic",
+            "Step": "pgsdk._elastic",
+        }.get(name)
         if module is None:
             raise AttributeError(f"module 'pgsdk' has no attribute {name!r}")
         return getattr(importlib.import_module(module), name)
@@ -49,6 +55,7 @@ __all__ = [
     "AbortedError",
     "ClosedError",
     "DeadlineError",
+    "Elastic",
     "Error",
     "EtcdStore",
     "FileStore",
@@ -60,6 +67,7 @@ __all__ = [
     "ProcessGroup",
     "RedisStore",
     "RendezvousError",
+    "Step",
     "Store",
     "StoreError",
     "TCPStore",

@@ -2,6 +2,7 @@
 
 import numbers
 import time
+from collections.abc import Callable
 from datetime import timedelta
 
 from pgsdk._errors import UsageError
@@ -10,6 +11,7 @@ Timeout = float | timedelta
 
 # Longer timeouts, infinity included, are cut to this, which every system call can take.
 MAX_SECONDS = 20 * 24 * 3600.0
+_CHECK_SECONDS = 0.02
 
 
 def to_seconds(timeout: object) -> float:
@@ -26,14 +28,22 @@ def to_seconds(timeout: object) -> float:
 
 
 class Deadline:
-    """A moment `seconds` after this object was made."""
+    """A moment `seconds` after this object was made. `check` may raise to cut a wait short."""
 
-    def __init__(self, timeout: Timeout) -> None:
+    def __init__(self, timeout: Timeout, check: Callable[[], None] | None = None) -> None:
+        self._check = check
         self.seconds = to_seconds(timeout)
         self._end = time.monotonic() + self.seconds
 
     def remaining(self) -> float:
         return max(0.0, self._end - time.monotonic())
+
+    def next_wait(self) -> float:
+        """How long to block before calling this again."""
+        if self._check is None:
+            return self.remaining()
+        self._check()
+        return min(self.remaining(), _CHECK_SECONDS)
 
     def expired(self) -> bool:
         return time.monotonic() >= self._end

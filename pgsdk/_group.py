@@ -1,21 +1,22 @@
-"""`ProcessGroup`: how one is made and ended. Its operations are in C++."""
+"""`ProcessGroup`: how one is made, changed and ended. Its operations are in C++."""
 
+import threading
+import weakref
 from collections.abc import Mapping
-from typing import NoReturn
+from typing import Any, NoReturn, overload
 
 import torch.distributed as dist
 from typing_extensions import Self
 
 from pgsdk import _work  # noqa: F401  (makes Work awaitable)
-from pgsdk._deadline import Timeout, to_seconds
-from pgsdk._errors import Error, UsageError
+from pgsdk._connection import Connection
+from pgsdk._deadline import Deadline, Timeout, to_seconds
+from pgsdk._errors import AbortedError, ClosedError, Error, UsageError
+from pgsdk._handles import Handles
 from pgsdk._launchers import find_launch
 from pgsdk._lifetime import Lifetime
 from pgsdk._native import Group, Session
-from pgsdk._rendezvous import join_group
-from pgsdk._settings import Settings, checked_place
-from pgsdk.stores._introspect import prefix_name
-from pgsdk.stores._text import printable
+from pgsdk._settings import Settings, checked_integer, checked_place, checked_store
 
 
 class ProcessGroup(Group):
@@ -24,8 +25,8 @@ class ProcessGroup(Group):
     It returns once all ranks are connected. The store's prefix names this group alone until it is
     closed. With `rank=None`, ranks are given out on arrival. `timeout` bounds the rendezvous, and
     each operation that has none of its own. With a `secret`, or `PGSDK_SECRET`, only ranks that
-    know it can join. `options` takes `transport` ("auto" or "tcp") and `host`, the address to
-    listen on.
+    know it can join. `options` takes `transport` ("auto" or "tcp"), `host` (the address to
+    listen on) and `heartbeat_timeout` (after which a silent peer fails pending work).
     """
 
     def __init__(
@@ -37,27 +38,18 @@ class ProcessGroup(Group):
         backend: str | Mapping[str, str] = "native",
         timeout: Timeout = 300,
         secret: str | bytes | None = None,
-        options: Mapping[str, str] | None = None,
+        options: Mapping[str, object] | None = None,
     ) -> None:
-        if not isinstance(store, dist.Store):
-            raise UsageError(f"store must be a Store, not {type(store).__name__}.")
-        rank, size = checked_place(rank, size)
-        settings = Settings.check(backend, timeout, secret, options)
-        name = printable(prefix_name(store)) or "unnamed"
-        try:
-            membership = join_group(store, rank, size, settings)
-        except Error as error:
-            error.args = (f'group "{name}": {error}',)
-            raise
-        try:
-            session = Session(membership.mesh, name, membership.crowded, settings.timeout)
-        except BaseException:
-            membership.release()
-            raise
-        super().__init__(store, session)
-        self._name = name
-        self._session = session
-        self._lifetime = Lifetime(self, session, membership)
+        place = checked_place(rank, size)
+        self._settings = settings = Settings.check(backend, timeout, secret, options)
+        connection = Connection(checked_store(store), *place, settings, Deadline(settings.timeout))
+        self._session = Session(connection.communicator, settings.timeout)
+        owner = weakref.ref(self)
+        super().__init__(store, self._session, lambda name, args: _call(owner(), name, args))
+        self._handles = Handles()
+        self._lifetime = Lifetime(self, connection, self._handles)
+        self._reconfiguring = threading.Lock()
+        self._latest_request = object()  # Replacing it cancels a reconfigure that is under way.
 
     @classmethod
     def from_env(
@@ -67,7 +59,7 @@ class ProcessGroup(Group):
         backend: str | Mapping[str, str] = "native",
         timeout: Timeout = 300,
         secret: str | bytes | None = None,
-        options: Mapping[str, str] | None = None,
+        options: Mapping[str, object] | None = None,
     ) -> Self:
         """The group of all processes that torchrun, mpirun or Slurm started.
 
@@ -82,11 +74,87 @@ class ProcessGroup(Group):
 
     def errored(self) -> Error | None:
         """The failure that ended this group's work, or None while it is sound."""
-        return self._session.failure()
+        return self._lifetime.connection.communicator.failure()
 
     def set_timeout(self, timeout: Timeout) -> None:
         """Sets the timeout of later operations that have none of their own."""
-        self._session.set_timeout(to_seconds(timeout))
+        self._session.timeout = to_seconds(timeout)
+
+    def abort(self) -> None:
+        """Fails the group, which wakes every waiter on every rank."""
+        self._latest_request = object()
+        self._lifetime.connection.communicator.abort("called abort()")
+
+    def shrink(self, *, min_size: int | None = None, timeout: Timeout | None = None) -> list[int]:
+        """Goes on with the ranks that call it too, in their order, and returns their old ranks.
+
+        It needs a majority, unless all others are known to be dead. `min_size` replaces that rule:
+        at half the size or less, both sides of a partition may go on.
+        """
+        minimum = 0 if min_size is None else checked_integer("min_size", min_size)
+        if min_size is not None and not 1 <= minimum <= self.size():
+            raise UsageError(f"min_size is {minimum}, but must be from 1 to {self.size()}.")
+        connection = self._lifetime.connection
+        survivors = connection.shrink(minimum, self._seconds(timeout))
+        self._follow_membership(self._lifetime.connection.store)
+        return survivors
+
+    @overload
+    def reconfigure(
+        self, store: dist.Store, rank: int | None, size: int, *, timeout: Timeout | None = None
+    ) -> None: ...
+    @overload
+    def reconfigure(self, store: Any, /) -> dist.Work: ...
+
+    def reconfigure(
+        self,
+        store: Any,
+        rank: int | None = None,
+        size: int | None = None,
+        *,
+        timeout: Timeout | None = None,
+    ) -> dist.Work | None:
+        """Leaves the present ranks, aborting pending work, and forms anew as the constructor does.
+
+        If that fails, the group stays failed until the next `reconfigure`. It also takes the
+        `ReconfigureOptions` of torch 2.14.
+        """
+        if type(store).__name__ == "ReconfigureOptions":
+            seconds = self._seconds(store.timeout)
+            self.reconfigure(*self._handles.meet(store, seconds), timeout=seconds)
+            return self.barrier(seconds)
+        arguments = checked_store(store), *checked_place(rank, size), self._settings
+        self._latest_request = request = object()
+
+        def check() -> None:
+            if self._lifetime.closed:
+                raise ClosedError("the group has been closed.")
+            if self._latest_request is not request:
+                raise AbortedError("abort() or another reconfigure() cut this reconfigure short.")
+
+        deadline = Deadline(self._seconds(timeout), check)
+        self._lifetime.connection.communicator.failure()  # Refuses a forked child.
+        with self._reconfiguring:
+            check()
+            old = self._lifetime.connection
+            old.communicator.retire("called reconfigure()")
+            old.close(0)
+            self._adopt(Connection(*arguments, deadline))
+            if self._latest_request is not request:
+                self._lifetime.connection.communicator.abort("called abort()")
+        return None
+
+    def _adopt(self, connection: Connection) -> Connection:
+        """Carries on over `connection`, and returns the one before it."""
+        self._session.replace(connection.communicator)
+        self._follow_membership(connection.store)
+        return self._lifetime.replace(connection)
+
+    def _reconfigure_handle(self) -> str:
+        return self._handles.own(self._lifetime.connection.membership.presence.member.address)
+
+    def _seconds(self, timeout: Timeout | None) -> float:
+        return self._session.timeout if timeout is None else to_seconds(timeout)
 
     def close(self) -> None:
         """Frees the prefix, lets issued work end, then frees everything else."""
@@ -107,4 +175,12 @@ class ProcessGroup(Group):
         raise UsageError("A ProcessGroup cannot be copied or pickled. Make one in each process.")
 
     def __repr__(self) -> str:
-        return f'<pgsdk.ProcessGroup "{self._name}", rank {self.rank()} of {self.size()}>'
+        name = self._lifetime.connection.name
+        return f'<pgsdk.ProcessGroup "{name}", rank {self.rank()} of {self.size()}>'
+
+
+def _call(group: ProcessGroup | None, method: str, arguments: tuple[Any, ...]) -> object:
+    """Serves torch's C++, which may outlive the Python object."""
+    if group is None and method not in ("abort", "close"):
+        raise ClosedError("the group has been closed.")
+    return None if group is None else getattr(group, method)(*arguments)

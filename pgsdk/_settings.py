@@ -5,11 +5,13 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+import torch.distributed as dist
+
 from pgsdk._deadline import to_seconds
 from pgsdk._errors import UsageError
 from pgsdk._native import MAX_RANKS
 
-_OPTIONS = ("transport", "host")
+_OPTIONS = ("transport", "host", "heartbeat_timeout")
 _TRANSPORTS = ("auto", "tcp")
 
 
@@ -20,6 +22,7 @@ class Settings:
     secret: bytes = field(repr=False)
     shares_memory: bool
     host: str | None
+    heartbeat_timeout: float | None
 
     @classmethod
     def check(cls, backend: object, timeout: object, secret: object, options: object) -> "Settings":
@@ -33,12 +36,14 @@ class Settings:
         transport = _option(options, "transport") or "auto"
         if transport.lower() not in _TRANSPORTS:
             raise UsageError(f"transport must be one of {_TRANSPORTS}, not {transport!r}.")
+        silence = options.get("heartbeat_timeout")
         return cls(
             backend=_backend(backend),
             timeout=to_seconds(timeout),
             secret=_secret(secret),
             shares_memory=transport.lower() == "auto",
             host=_option(options, "host"),
+            heartbeat_timeout=None if silence is None else to_seconds(silence),
         )
 
 
@@ -46,18 +51,24 @@ def from_environment(name: str) -> str | None:
     return os.environ.get(name, "").strip() or None
 
 
+def checked_store(store: object) -> dist.Store:
+    if not isinstance(store, dist.Store):
+        raise UsageError(f"store must be a Store, not {type(store).__name__}.")
+    return store
+
+
 def checked_place(rank: object, size: object) -> tuple[int | None, int]:
-    count = _integer("size", size)
+    count = checked_integer("size", size)
     if not 1 <= count <= MAX_RANKS:
         raise UsageError(f"size is {count}, but must be from 1 to the limit of {MAX_RANKS}.")
     if rank is None:
         return None, count
-    if not 0 <= (index := _integer("rank", rank)) < count:
+    if not 0 <= (index := checked_integer("rank", rank)) < count:
         raise UsageError(f"rank is {index}, but the ranks of this group are 0 to {count - 1}.")
     return index, count
 
 
-def _integer(name: str, value: object) -> int:
+def checked_integer(name: str, value: object) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise UsageError(f"{name} must be an integer, not {value!r}.")
     return operator.index(value)

@@ -5,14 +5,12 @@ import contextlib
 from collections.abc import Generator
 from typing import Any
 
-from torch import Tensor
-
 from pgsdk._native import Work
 
 __all__ = ["Work"]
 
 
-async def _result(work: Work) -> list[Tensor]:
+async def _result(work: Work) -> Any:
     if not work.is_completed():
         loop = asyncio.get_running_loop()
         ended = asyncio.Event()
@@ -26,7 +24,7 @@ async def _result(work: Work) -> list[Tensor]:
     return work.result()
 
 
-def _await(work: Work) -> Generator[Any, None, list[Tensor]]:
+def _await(work: Work) -> Generator[Any, None, Any]:
     """Gives `result()`. Cancelling the task leaves the operation pending."""
     return _result(work).__await__()
 

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "core/backup.h"
 #include "core/exchange.h"
 #include "core/operation.h"
 
@@ -20,7 +21,7 @@ struct Piece {
 // side is one array for each rank, or a single array that is cut into equal parts.
 class Collective final : public Operation {
  public:
-  explicit Collective(Place place) : Operation(Type::kCollective), place_(place) {}
+  explicit Collective(Place place) : Operation(Type::kCollective, place), place_(place) {}
 
   void barrier();
   void allreduce(Arrays arrays, ReduceOp op);
@@ -35,6 +36,17 @@ class Collective final : public Operation {
   // Cuts the first dimension, evenly where there are no splits.
   void alltoall(Array output, Array input, std::span<const int64_t> output_splits,
                 std::span<const int64_t> input_splits);
+
+  // Asks that a failure leave the outputs as they were, at the cost of a copy of them.
+  void restore_on_failure() { backup_ = std::make_unique<Backup>(plans_); }
+  // Copies a chunk of the outputs aside. False once there is none left to copy.
+  bool save_some() { return backup_ && backup_->save_some(); }
+  // Ends the operation, and frees the copy.
+  void conclude(SharedFailure failure) {
+    if (backup_ && failure) backup_->restore();
+    backup_.reset();
+    end(std::move(failure));
+  }
 
   std::string describe() const override;
   // What the ranks differ in, if these are the words for two of their calls.
@@ -74,6 +86,7 @@ class Collective final : public Operation {
   std::vector<Plan> plans_;
   std::vector<Pair> pairs_;
   Greeting greeting_;
+  std::unique_ptr<Backup> backup_;
 };
 
 }  // namespace pgsdk

@@ -69,19 +69,20 @@ class Communicator::Turn {
 };
 
 std::shared_ptr<Communicator> Communicator::create(std::string name, int rank, Links links,
-                                                   bool crowded) {
+                                                   bool crowded, Liveness liveness) {
   // A forked child has neither the threads nor the descriptors, and must touch nothing.
-  return {new Communicator(std::move(name), rank, std::move(links), crowded),
+  return {new Communicator(std::move(name), rank, std::move(links), crowded, liveness),
           [](const Communicator* communicator) {
             if (!communicator->in_forked_child()) delete communicator;
           }};
 }
 
-Communicator::Communicator(std::string name, int rank, Links links, bool crowded)
+Communicator::Communicator(std::string name, int rank, Links links, bool crowded, Liveness liveness)
     : name_(std::move(name)),
-      place_{rank, static_cast<int>(links.size())},
+      places_{{rank, static_cast<int>(links.size())}},
+      place_(&places_.back()),
       crowded_(crowded),
-      engine_(std::make_unique<Engine>(name_, rank, std::move(links))),
+      engine_(std::make_unique<Engine>(name_, rank, std::move(links), liveness)),
       wakeup_(checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "making an eventfd")),
       last_call_(Clock::now()),
       progress_(start_thread("pgsdk-progress", [this] { run_progress(); })) {}
@@ -103,6 +104,7 @@ void Communicator::submit(const std::shared_ptr<Operation>& operation) {
   const TimePoint now = Clock::now();
   last_call_.store(now, std::memory_order_relaxed);  // only a hint
   const Turn turn(*this);
+  if (retired_) throw Failure(*retired_);
   if (closing_) throw Failure(Cause::kClosed, "group \"" + name_ + "\" has been closed.");
   engine_->submit(operation, now);
 }
@@ -203,9 +205,46 @@ bool Communicator::watch(Operation& operation) {
   return true;
 }
 
+std::vector<int> Communicator::shrink(int minimum, Duration timeout, const Interrupt& interrupt) {
+  check_process();
+  const auto vote = std::make_shared<Vote>(place(), true, false, minimum);
+  vote->timeout = timeout;
+  const auto shrunk = [&] {
+    const Turn turn(*this);
+    return engine_ && engine_->place().epoch != vote->epoch;
+  };
+  if (!shrunk()) {
+    try {
+      submit(vote);
+      wait(*vote, std::nullopt, interrupt);
+      if (vote->failure()) throw Failure(*vote->failure());
+    } catch (const Failure&) {
+      if (!shrunk()) throw;
+    } catch (...) {
+      const Turn turn(*this);
+      if (engine_) engine_->expire(*vote, timeout, Clock::now());
+      throw;
+    }
+  }
+  const Turn turn(*this);
+  if (!engine_) throw Failure(Cause::kClosed, "group \"" + name_ + "\" has been closed.");
+  place_ = &places_.emplace_back(engine_->place());
+  return engine_->survivors();
+}
+
+void Communicator::retire(const std::string& how) {
+  check_process();
+  const Turn turn(*this);
+  retired_ = std::make_shared<const Failure>(Cause::kAborted,
+                                             "group \"" + name_ + "\": this rank " + how + ".");
+  // With nothing pending it can leave quietly, and its last sends still arrive.
+  if (engine_ && !engine_->drained()) engine_->abort(how);
+}
+
 SharedFailure Communicator::failure() {
   check_process();
   const Turn turn(*this);
+  if (retired_) return retired_;
   if (!engine_) return last_failure_;
   engine_->patrol(Clock::now());
   return engine_->failure();
@@ -223,10 +262,10 @@ void Communicator::close(std::optional<Duration> patience, const Interrupt& inte
     const Turn turn(*this);
     if (!std::exchange(closing_, true)) engine_->leave();
   }
-  const auto idle = [&] { return engine_->idle(); };
+  const auto drained = [&] { return engine_->drained(); };
   const char* const how = "closed the group with work still pending";
   try {
-    if (!drive_until(idle, patience ? Clock::now() + *patience : kNever, interrupt)) abort(how);
+    if (!drive_until(drained, patience ? Clock::now() + *patience : kNever, interrupt)) abort(how);
     const TimePoint limit = Clock::now() + (failure() ? kFailedLingerTime : kLingerTime);
     // Nothing ends meanwhile that would wake a sleeper, so look again at short intervals.
     const auto finished = [&] { return engine_->patrol(Clock::now()), engine_->finish(); };
@@ -308,7 +347,7 @@ void Communicator::run_progress() {
       parked_ = !moved && !ticking;
     }
     hand_over_ended(nullptr);
-    const TimePoint until = ticking ? now + kTick : engine_->next_timer();
+    const TimePoint until = ticking ? now + kTick : engine_->next_timer(now);
     lock.unlock();
     if (moved) {
       last_moved = Clock::now();

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <condition_variable>
+#include <deque>
 #include <functional>
 #include <memory>
 #include <mutex>
@@ -25,12 +26,13 @@ class Communicator {
   using Interrupt = std::function<void()>;
 
   // `crowded` says that this host has more ranks than cores.
-  static std::shared_ptr<Communicator> create(std::string name, int rank, Links links,
-                                              bool crowded);
+  static std::shared_ptr<Communicator> create(std::string name, int rank, Links links, bool crowded,
+                                              Liveness liveness = {});
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
 
-  Place place() const { return place_; }
+  // It changes when `shrink` returns.
+  Place place() const { return *place_.load(); }
   // Throws if the group has failed or is closed. Never waits for a peer.
   void submit(const std::shared_ptr<Operation>& operation);
   // Returns once the operation has ended. Past `timeout`, it is ended as overdue.
@@ -40,9 +42,15 @@ class Communicator {
   // Has the operation's attachment notified of its end. False if it has ended already.
   bool watch(Operation& operation);
 
+  // Goes on with the ranks that call it too, and returns what their ranks were. If it is cut short,
+  // the vote stands, and a later call takes it up.
+  std::vector<int> shrink(int minimum, Duration timeout, const Interrupt& interrupt);
+
   SharedFailure failure();
   // `how` completes "rank 3 ...".
   void abort(const std::string& how);
+  // Refuses all later operations, as the group has a new communicator. Pending ones are aborted.
+  void retire(const std::string& how);
   // Lets pending operations end, aborting them after `patience`, and frees everything.
   void close(std::optional<Duration> patience, const Interrupt& interrupt);
   bool in_forked_child() const { return generation_ != fork_generation(); }
@@ -50,7 +58,7 @@ class Communicator {
  private:
   class Turn;
 
-  Communicator(std::string name, int rank, Links links, bool crowded);
+  Communicator(std::string name, int rank, Links links, bool crowded, Liveness liveness);
   ~Communicator();
 
   void check_process() const;
@@ -66,7 +74,8 @@ class Communicator {
   void shut_down();
 
   const std::string name_;
-  const Place place_;
+  std::deque<Place> places_;  // each that it has had, so that readers need no lock
+  std::atomic<const Place*> place_;
   const bool crowded_;
   const uint32_t generation_ = fork_generation();
 
@@ -75,6 +84,7 @@ class Communicator {
   std::unique_ptr<Engine> engine_;  // null once closed
   std::optional<Descriptor> wakeup_;
   SharedFailure last_failure_;
+  SharedFailure retired_;
   TimePoint next_patrol_;
   int sleepers_ = 0;
   bool parked_ = false;  // the progress thread sleeps until it is woken

@@ -10,6 +10,8 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr Duration kLoomTime = 250ms;
+// How often a vote under way looks at its timers, and at the probes of lost peers.
+constexpr Duration kCouncilInterval = 10ms;
 // Bounds the time that one pass holds the engine.
 constexpr int kLettersPerPass = 8;
 
@@ -28,13 +30,21 @@ std::string encode_failure(const Failure& failure) {
 
 }  // namespace
 
-Engine::Engine(std::string name, int rank, Links links)
+Engine::Parts::Parts(Engine& engine, Mailbox mail, uint64_t round)
+    : mailbox(std::move(mail)),
+      exchange(engine.place_.rank, engine.links_),
+      courier(engine.place_.rank, engine.links_, mailbox, engine.ended_),
+      heartbeat(engine.place_.size, engine.liveness_.silence),
+      council(engine.place_, round, engine.links_, mailbox, heartbeat, engine.ended_),
+      first_round(round) {}
+
+Engine::Engine(std::string name, int rank, Links links, Liveness liveness)
     : name_(std::move(name)),
       place_{rank, static_cast<int>(links.size())},
       links_(std::move(links)),
-      mailbox_(links_),
-      exchange_(rank, links_),
-      courier_(rank, links_, mailbox_, ended_),
+      liveness_(liveness),
+      parts_(std::make_unique<Parts>(*this, Mailbox(links_), 0)),
+      sweeper_(links_.size()),
       peers_(links_.size()) {
   peers_[rank].gone = true;
 }
@@ -49,13 +59,14 @@ bool Engine::guarded(const Action& action) {
     fail(failure);
   } catch (const ProtocolError& error) {
     peers_[error.peer()].gone = true;
+    parts_->council.lose(error.peer());
     fail({Cause::kPeer,
           name_rank(error.peer()) + " broke the protocol: it sent " + error.what() + ".",
           {error.peer()}});
   } catch (const std::bad_alloc&) {
     fail({Cause::kPeer, name_rank(place_.rank) + " ran out of memory.", {place_.rank}});
   }
-  moved |= mailbox_.flush();
+  moved |= parts_->mailbox.flush();
   for (const auto& link : links_) moved |= link && link->flush();
   return moved;
 }
@@ -64,16 +75,25 @@ void Engine::submit(const std::shared_ptr<Operation>& operation, TimePoint now) 
   const bool collective = operation->type == Operation::Type::kCollective;
   // A small send ends at once, and would otherwise not learn of a failure that is in the mail.
   if (operation->type == Operation::Type::kSend) guarded([&] { return read_mail(now); });
-  if (failure_) throw Failure(*failure_);
-  if (collectives_.size() + courier_.pending().size() >= kMaxPendingOperations) {
+  // A shrink fails the group, and should not hide a better reason that is on its way.
+  const bool vote = operation->type == Operation::Type::kVote;
+  if (vote && static_cast<const Vote&>(*operation).shrink) patrol(now);
+  if (operation->epoch != place_.epoch) {
+    throw named({Cause::kAborted, "the group has shrunk. It is ready once shrink() has returned."});
+  }
+  if (const SharedFailure& obstacle = vote || voted_out_ ? voted_out_ : failure_) {
+    throw Failure(*obstacle);
+  }
+  if (collectives_.size() + parts_->courier.pending().size() >= kMaxPendingOperations) {
     refuse("too many operations are pending; the limit is " +
            std::to_string(kMaxPendingOperations) + ". Wait for some of them first.");
   }
   operation->deadline = now + operation->timeout;
   earliest_deadline_ = std::min(earliest_deadline_, operation->deadline);
+  if (vote) return submit_vote(std::static_pointer_cast<Vote>(operation), now);
   guarded([&] {
     if (!collective) {
-      courier_.submit(std::static_pointer_cast<Transfer>(operation));
+      parts_->courier.submit(std::static_pointer_cast<Transfer>(operation));
       return true;
     }
     collectives_.push_back(std::static_pointer_cast<Collective>(operation));
@@ -88,15 +108,19 @@ void Engine::start_plan() {
   check_leavers();
   Greeting greeting = collective.greeting();
   greeting.digest += collective.sequence;
-  exchange_.start(collective.plans()[plan_index_], greeting);
+  parts_->exchange.start(collective.plans()[plan_index_], greeting);
 }
 
 bool Engine::advance(TimePoint now) {
   return guarded([&] {
     bool moved = run_collectives(now);
-    if (!courier_.pending().empty() || inquiry_) {
+    if (!parts_->courier.pending().empty() || inquiry_) {
       moved |= read_mail(now);
-      moved |= courier_.advance();
+      moved |= parts_->courier.advance();
+    }
+    if (parts_->council.active()) {
+      moved |= read_mail(now);
+      moved |= hold_council(now);
     }
     return moved;
   });
@@ -104,11 +128,13 @@ bool Engine::advance(TimePoint now) {
 
 bool Engine::run_collectives(TimePoint now) {
   if (collectives_.empty() || inquiry_) return false;
-  const Exchange::Step step = exchange_.step();
+  if (!sweeper_.clean()) return sweeper_.sweep(links_) || sweeper_.clean();
+  if (collectives_.front()->save_some()) return true;
+  const Exchange::Step step = parts_->exchange.step();
   if (step == Exchange::Step::kMismatch) inquire(now);
   if (step != Exchange::Step::kDone) return step != Exchange::Step::kBlocked;
   if (++plan_index_ == collectives_.front()->plans().size()) {
-    collectives_.front()->end(nullptr);
+    collectives_.front()->conclude(nullptr);
     ended_.push_back(std::move(collectives_.front()));
     collectives_.pop_front();
     plan_index_ = 0;
@@ -126,6 +152,8 @@ bool Engine::patrol(TimePoint now) {
     }
     const bool moved = read_mail(now);
     check_timers(now);
+    check_heartbeats(now);
+    outcasts_.remove_if([](Outcasts& outcasts) { return !outcasts.tend(); });
     return moved;
   });
 }
@@ -134,7 +162,7 @@ bool Engine::read_mail(TimePoint now) {
   bool moved = false;
   for (int peer = 0; peer < place_.size; ++peer) {
     for (int count = 0; count < kLettersPerPass && !peers_[peer].gone; ++count) {
-      const std::optional<Frame> frame = mailbox_.peek(peer);
+      const std::optional<Frame> frame = parts_->mailbox.peek(peer);
       if (!frame) {
         check_link(peer, now);
         break;
@@ -144,8 +172,10 @@ bool Engine::read_mail(TimePoint now) {
       } catch (const Failure& failure) {
         fail(failure);
       }
-      mailbox_.pop(peer);
+      parts_->mailbox.pop(peer);
       moved = true;
+      // The letters that follow a decision belong to the next round, or even to other ranks.
+      if (parts_->council.has_decided()) return hold_council(now);
     }
   }
   if (moved && (inquiry_ || looming_)) check_timers(now);
@@ -157,7 +187,20 @@ void Engine::take_letter(int peer, const Frame& frame, TimePoint now) {
   if (frame.head.kind == 0 || frame.head.kind > static_cast<uint32_t>(Mail::kGoodbye)) {
     throw ProtocolError(peer, "a message of the unknown kind " + std::to_string(frame.head.kind));
   }
-  switch (static_cast<Mail>(frame.head.kind)) {
+  const auto kind = static_cast<Mail>(frame.head.kind);
+  parts_->heartbeat.heard(peer);
+  const bool stale = peers_[peer].rounds_decided < parts_->first_round;
+  if (kind == Mail::kDecided) peers_[peer].rounds_decided = first + 1;
+  if (stale) return;
+  if (kind >= Mail::kVote && kind <= Mail::kDecided) {
+    if (!voted_out_) parts_->council.receive(peer, frame);
+    return;
+  }
+  switch (kind) {
+    case Mail::kPing:
+      return parts_->mailbox.post(peer, head_of(Mail::kPong));
+    case Mail::kPong:
+      return;
     case Mail::kQuery:
       // A failed rank has mailed its failure, which is the better answer.
       if (!failure_) answer_query(peer, first);
@@ -172,7 +215,7 @@ void Engine::take_letter(int peer, const Frame& frame, TimePoint now) {
       peers_[peer].last_issued = first;
       fewest_issued_by_leavers_ = std::min(fewest_issued_by_leavers_, first);
       check_leavers();
-      return courier_.peer_is_leaving(peer);
+      return parts_->courier.peer_is_leaving(peer);
     case Mail::kGoodbye:
       peers_[peer].said_goodbye = true;
       if (looming_ && looming_->sequence == UINT64_MAX && looming_->failure.ranks()[0] == peer) {
@@ -180,18 +223,18 @@ void Engine::take_letter(int peer, const Frame& frame, TimePoint now) {
       }
       return;
     default:
-      if (!failure_) courier_.receive(peer, frame);
+      if (!failure_) parts_->courier.receive(peer, frame);
   }
 }
 
 void Engine::answer_query(int peer, uint64_t sequence) {
   Report report;
   report.issued = issued_;
-  report.transferring = !courier_.pending().empty();
+  report.transferring = !parts_->courier.pending().empty();
   if (sequence >= completed_ && sequence < issued_) {
     report.describe(*collectives_[sequence - completed_], peer);
   }
-  mailbox_.post(peer, head_of(Mail::kReport), report.encode());
+  parts_->mailbox.post(peer, head_of(Mail::kReport), report.encode());
 }
 
 // Called when all of the peer's mail so far has been read.
@@ -200,10 +243,11 @@ void Engine::check_link(int peer, TimePoint now) {
   const bool mail_ended = link.ended(Lane::kMail);
   if (!mail_ended && !link.ended(Lane::kCollective)) return;
   peers_[peer].gone = mail_ended;
+  if (mail_ended) parts_->council.lose(peer);
   if (failure_) return;
   if (peers_[peer].said_goodbye) {
     if (mail_ended && inquiry_) inquiry_->excuse(peer);
-    if (mail_ended) courier_.peer_has_left(peer);
+    if (mail_ended) parts_->courier.peer_has_left(peer);
     return;
   }
   const Failure death(
@@ -247,16 +291,24 @@ void Engine::check_timers(TimePoint now) {
     earliest_deadline_ = std::min(earliest_deadline_, operation.deadline);
   };
   for (const auto& collective : collectives_) check(*collective);
-  for (const auto& [transfer, owner] : courier_.pending()) check(*transfer);
+  for (const auto& [transfer, owner] : parts_->courier.pending()) check(*transfer);
+  for (Vote* vote : parts_->council.waiting()) check(*vote);
   std::ranges::sort(overdue, {}, &Operation::deadline);
   for (Operation* operation : overdue) expire(*operation, operation->timeout, now);
 }
 
 void Engine::expire(Operation& operation, Duration waited, TimePoint now) {
-  if (operation.done() || inquiry_) return;
+  if (operation.done()) return;
+  if (operation.type == Operation::Type::kVote) {
+    const Failure failure = parts_->council.explain_delay(operation, waited);
+    parts_->council.give_up(operation, std::make_shared<const Failure>(named(failure)));
+    guarded([&]() -> bool { throw Failure(failure); });
+    return;
+  }
+  if (inquiry_) return;
   std::vector<int> awaited;
   if (operation.type == Operation::Type::kCollective) {
-    awaited = exchange_.awaited();
+    awaited = parts_->exchange.awaited();
   } else {
     auto& transfer = static_cast<Transfer&>(operation);
     if (transfer.peer != Transfer::kAnyPeer) awaited = {transfer.peer};
@@ -265,7 +317,7 @@ void Engine::expire(Operation& operation, Duration waited, TimePoint now) {
                                 format_seconds(waited) +
                                 ". It has been withdrawn, and the group is still usable.",
                             awaited);
-    if (courier_.withdraw(transfer, named(unmatched))) return;
+    if (parts_->courier.withdraw(transfer, named(unmatched))) return;
   }
   inquire(now).about_deadline(operation, waited, std::move(awaited));
 }
@@ -276,7 +328,7 @@ Inquiry& Engine::inquire(TimePoint now) {
   for (int peer = 0; peer < place_.size; ++peer) {
     if (peers_[peer].gone) inquiry.excuse(peer);
   }
-  mailbox_.post_to_all(head_of(Mail::kQuery, completed_));
+  parts_->mailbox.post_to_all(head_of(Mail::kQuery, completed_));
   return inquiry;
 }
 
@@ -286,9 +338,9 @@ void Engine::loom(const Failure& failure, uint64_t sequence, TimePoint now) {
 }
 
 void Engine::abort(const std::string& how) {
-  guarded([&]() -> bool {
-    throw Failure(Cause::kAborted, name_rank(place_.rank) + " " + how + ".", {place_.rank});
-  });
+  const Failure failure(Cause::kAborted, name_rank(place_.rank) + " " + how + ".", {place_.rank});
+  parts_->council.give_up_all(std::make_shared<const Failure>(named(failure)));
+  guarded([&]() -> bool { throw Failure(failure); });
 }
 
 Failure Engine::named(const Failure& failure) const {
@@ -303,38 +355,41 @@ void Engine::fail(const Failure& failure) {
   const Failure first = looming_ && looming_->sequence != UINT64_MAX ? looming_->failure : failure;
   failure_ = std::make_shared<const Failure>(named(first));
   inquiry_.reset();
+  earliest_deadline_ = TimePoint();  // those of votes may have been passed over meanwhile
   looming_.reset();
   for (auto& collective : collectives_) {
-    collective->end(failure_);
+    collective->conclude(failure_);
     ended_.push_back(std::move(collective));
   }
   collectives_.clear();
-  courier_.fail_all(failure_);
+  parts_->courier.fail_all(failure_);
   // Passed on even if a peer told it first: that peer may not reach everyone.
-  mailbox_.post_to_all(head_of(Mail::kFailure, completed_), encode_failure(first));
+  parts_->mailbox.post_to_all(head_of(Mail::kFailure, completed_), encode_failure(first));
 }
 
 void Engine::leave() {
   guarded([&] {
     if (failure_) return false;
-    courier_.leave();
-    mailbox_.post_to_all(head_of(Mail::kLeaving, issued_));
+    parts_->courier.leave();
+    parts_->mailbox.post_to_all(head_of(Mail::kLeaving, issued_));
     return true;
   });
 }
 
 bool Engine::finish() {
-  if (!std::exchange(said_goodbye_, true)) mailbox_.post_to_all(head_of(Mail::kGoodbye));
+  if (!std::exchange(said_goodbye_, true)) parts_->mailbox.post_to_all(head_of(Mail::kGoodbye));
   guarded([] { return false; });
-  if (!mailbox_.empty()) return false;
+  if (!parts_->mailbox.empty()) return false;
   bool finished = true;
   for (const auto& link : links_) finished &= !link || link->finish();
   return finished;
 }
 
-TimePoint Engine::next_timer() const {
-  const TimePoint own = inquiry_ ? inquiry_->due() : idle() ? kNever : earliest_deadline_;
-  return looming_ ? std::min(own, looming_->due) : own;
+TimePoint Engine::next_timer(TimePoint now) const {
+  TimePoint next = inquiry_ ? inquiry_->due() : idle() ? kNever : earliest_deadline_;
+  if (looming_) next = std::min(next, looming_->due);
+  if (parts_->council.active()) next = std::min(next, now + kCouncilInterval);
+  return std::min(next, parts_->heartbeat.next_round());
 }
 
 bool Engine::arm(std::vector<pollfd>& events, TimePoint now) {

@@ -1,28 +1,39 @@
 #pragma once
 
 #include <deque>
+#include <list>
 #include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "core/collective.h"
+#include "core/council.h"
 #include "core/courier.h"
 #include "core/exchange.h"
 #include "core/inquiry.h"
 #include "core/mailbox.h"
+#include "core/regroup.h"
 
 namespace pgsdk {
+
+struct Liveness {
+  // A peer that has not answered a heartbeat for this long is left out of votes.
+  Duration silence = std::chrono::seconds(10);
+  // Whether that also fails the operations that are pending, ahead of their deadlines.
+  bool fails_operations = false;
+};
 
 // One rank of a group, as a state machine with no threads and no clock of its own, so that the
 // simulator runs the very code that real groups do. Nothing here blocks. Not thread-safe.
 //
 // Collectives run one after another, and transfers beside them. There is one error path: the
-// first failure sticks, is mailed to every peer, and ends all pending operations.
+// first failure sticks, is mailed to every peer, and ends all pending operations. Only votes go
+// on then, and a vote to shrink starts the engine afresh with the survivors.
 class Engine {
  public:
   // `name` is printable, and starts each error message.
-  Engine(std::string name, int rank, Links links);
+  Engine(std::string name, int rank, Links links, Liveness liveness = {});
 
   // Throws the group's failure if it has one.
   void submit(const std::shared_ptr<Operation>& operation, TimePoint now);
@@ -44,9 +55,13 @@ class Engine {
   Operations& ended() { return ended_; }
   const SharedFailure& failure() const { return failure_; }
   Place place() const { return place_; }
-  bool idle() const { return collectives_.empty() && courier_.pending().empty(); }
+  // The ranks that the members had before the last shrink.
+  const std::vector<int>& survivors() const { return survivors_; }
+  bool idle() const { return !working() && !parts_->council.active(); }
+  // Whether anyone is left to wait. Unlike `idle`, it overlooks votes that were given up.
+  bool drained() const { return !working() && parts_->council.waiting().empty(); }
   // When `patrol` must run even if nothing arrives.
-  TimePoint next_timer() const;
+  TimePoint next_timer(TimePoint now) const;
   // Lists what to sleep on. True if something moved meanwhile, and there is no time for sleep.
   bool arm(std::vector<pollfd>& events, TimePoint now);
 
@@ -54,6 +69,7 @@ class Engine {
   struct Peer {
     std::optional<uint64_t> last_issued;  // set once it is leaving
     bool said_goodbye = false;
+    uint64_t rounds_decided = 0;
     bool gone = false;  // no more of its mail is read
   };
   // A failure that is held back for a moment, as collectives before `sequence` may yet finish.
@@ -64,6 +80,23 @@ class Engine {
     TimePoint due;
   };
 
+  // What is made anew for each membership.
+  struct Parts {
+    Parts(Engine& engine, Mailbox mail, uint64_t round);
+
+    Mailbox mailbox;
+    Exchange exchange;
+    Courier courier;
+    Heartbeat heartbeat;
+    Council council;
+    uint64_t first_round;  // a peer that has decided fewer still writes to the old membership
+  };
+
+  bool working() const { return !collectives_.empty() || !parts_->courier.pending().empty(); }
+  void submit_vote(const std::shared_ptr<Vote>& vote, TimePoint now);
+  bool hold_council(TimePoint now);
+  void regroup(const RankSet& members);
+  void check_heartbeats(TimePoint now);
   template <typename Action>
   bool guarded(const Action& action);
   void start_plan();
@@ -83,9 +116,11 @@ class Engine {
   Place place_;
   Links links_;
   Operations ended_;
-  Mailbox mailbox_;
-  Exchange exchange_;
-  Courier courier_;
+  Liveness liveness_;
+  std::unique_ptr<Parts> parts_;
+  LaneSweeper sweeper_;
+  std::list<Outcasts> outcasts_;
+  std::vector<int> survivors_;
   std::vector<Peer> peers_;
 
   std::deque<std::shared_ptr<Collective>> collectives_;
@@ -98,6 +133,7 @@ class Engine {
   std::optional<Inquiry> inquiry_;
   std::optional<Looming> looming_;
   SharedFailure failure_;
+  SharedFailure voted_out_;
   bool said_goodbye_ = false;
 };
 

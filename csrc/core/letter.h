@@ -24,9 +24,19 @@ enum class Mail : uint8_t {
   kCredit,        // first: room given back for eager sends
   kQuery,         // first: the collective that the sender asks about
   kReport,        // body: the answer
-  kFailure,       // first: how many collectives the sender completed; body: the failure
-  kLeaving,       // first: how many collectives the sender has issued, and ever will
-  kGoodbye,       // the end of the connection that follows is not a death
+  kPing,
+  kPong,
+  // In these seven, first is the round of consensus. In the middle five, second is the ballot.
+  kVote,     // body: whether to shrink, the flag, the minimum, and who is out of reach
+  kPrepare,  // body: the dead
+  kPromise,  // body: the last ballot that the sender accepted, and its value
+  kPropose,  // body: the dead, and the value
+  kAccepted,
+  kRefuse,
+  kDecided,  // body: the decision; if that shrinks the group, later letters are of the new one
+  kFailure,  // first: how many collectives the sender completed; body: the failure
+  kLeaving,  // first: how many collectives the sender has issued, and ever will
+  kGoodbye,  // the end of the connection that follows is not a death
 };
 
 inline Head head_of(Mail kind, uint64_t first = 0, int32_t tag = 0) {

@@ -64,6 +64,8 @@ class Link {
   virtual void refresh() {}
   // Whether the peer's end is gone. Frames may still be left to peek.
   virtual bool ended(Lane lane) const = 0;
+  // Once the mail has ended: whether that is because the peer died or left, for certain.
+  virtual bool peer_is_dead() { return true; }
   // Says that nothing more will be sent. True once it is safe to destroy the link.
   virtual bool finish() { return true; }
   // Adds what to sleep on, to be woken by mail and, if asked, by the collective lane.

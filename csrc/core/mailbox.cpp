@@ -4,6 +4,15 @@
 
 namespace pgsdk {
 
+Mailbox::Mailbox(const Links& links, Mailbox& older, const std::vector<int>& old_ranks)
+    : Mailbox(links) {
+  for (size_t peer = 0; peer < links.size(); ++peer) {
+    if (!links[peer]) continue;
+    boxes_[peer] = std::move(older.boxes_[old_ranks[peer]]);
+    waiting_ += boxes_[peer].out.size();
+  }
+}
+
 void Mailbox::post(int peer, const Head& head, std::string body) {
   boxes_[peer].out.push_back({head, std::move(body)});
   ++waiting_;

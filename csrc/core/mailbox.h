@@ -15,6 +15,8 @@ namespace pgsdk {
 class Mailbox {
  public:
   explicit Mailbox(const Links& links) : links_(links), boxes_(links.size()) {}
+  // Each link takes over the letters that `older` holds for the rank at its index in `old_ranks`.
+  Mailbox(const Links& links, Mailbox& older, const std::vector<int>& old_ranks);
 
   void post(int peer, const Head& head, std::string body = {});
   void post_to_all(const Head& head, const std::string& body = {});

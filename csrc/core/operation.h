@@ -13,6 +13,7 @@ namespace pgsdk {
 struct Place {
   int rank;
   int size;
+  uint64_t epoch = 0;  // how often the group has shrunk
 
   // Refuses a rank outside the group. `role` is the argument's name.
   void check(const char* role, int64_t other) const {
@@ -42,12 +43,12 @@ class Attachment {
   virtual void notify(const SharedFailure& failure) = 0;
 };
 
-// A collective, a send or a recv. Once done, its memory is never touched again.
+// A collective, a send, a recv or a vote. Once done, its memory is never touched again.
 class Operation {
  public:
-  enum class Type : uint8_t { kCollective, kSend, kRecv };
+  enum class Type : uint8_t { kCollective, kSend, kRecv, kVote };
 
-  explicit Operation(Type type) : type(type) {}
+  Operation(Type type, Place place) : type(type), epoch(place.epoch) {}
   Operation(const Operation&) = delete;
   Operation& operator=(const Operation&) = delete;
   virtual ~Operation() = default;
@@ -65,6 +66,7 @@ class Operation {
   }
 
   const Type type;
+  const uint64_t epoch;  // of the membership that it was made for
   Duration timeout{};
   TimePoint deadline = kNever;
   std::unique_ptr<Attachment> attachment;

@@ -5,7 +5,7 @@
 namespace pgsdk {
 
 Transfer::Transfer(Type type, Place place, Array array, std::optional<int64_t> peer, int64_t tag)
-    : Operation(type),
+    : Operation(type, place),
       array(std::move(array)),
       tag(static_cast<int32_t>(tag)),
       peer(static_cast<int>(peer.value_or(kAnyPeer))),

@@ -144,6 +144,12 @@ std::vector<int64_t> Arguments::splits(size_t index) const {
   return splits;
 }
 
+bool Arguments::flag(size_t index) const {
+  PyObject* value = required(index);
+  if (!PyBool_Check(value)) wrong_type(index, "True or False", value);
+  return value == Py_True;
+}
+
 ReduceOp Arguments::op(size_t index) const {
   PyObject* value = values_[index];
   if (value == nullptr) return ReduceOp::kSum;

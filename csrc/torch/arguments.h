@@ -37,6 +37,7 @@ class Arguments {
   int64_t integer(size_t index) const;
   std::optional<int64_t> optional_integer(size_t index) const;
   std::vector<int64_t> splits(size_t index) const;
+  bool flag(size_t index) const;
   ReduceOp op(size_t index) const;
   std::optional<Duration> timeout(size_t index) const;
   PyObject* raw(size_t index) const { return values_[index]; }

@@ -1,5 +1,7 @@
 #include "torch/group.h"
 
+#include <torch/csrc/utils/pybind.h>
+
 #include <vector>
 
 namespace pgsdk {
@@ -36,13 +38,34 @@ at::TensorList root_list(const std::vector<TensorVector>& lists, const TensorVec
 
 class NativeBackend final : public c10d::Backend {
  public:
-  NativeBackend(Place place, std::shared_ptr<Session> session)
-      : Backend(place.rank, place.size), session_(std::move(session)) {}
+  NativeBackend(std::shared_ptr<Session> session, Owner owner)
+      : Backend(session->place().rank, session->size()),
+        session_(std::move(session)),
+        owner_(std::move(owner)) {}
 
   // NOLINTNEXTLINE(*-const-return-type): torch's signature
   const std::string getBackendName() const override { return kBackendName; }
-  void abort() override { session_->communicator().abort("called abort()"); }
-  void shutdown() override { session_->close(std::nullopt); }
+  void abort() override { call_owner<void>("abort"); }
+  void shutdown() override { call_owner<void>("close"); }
+
+  void follow_membership() {
+#ifdef C10D_BACKEND_HAS_RECONFIGURE  // before it, these were constants
+    rank_ = session_->place().rank;
+    size_ = session_->size();
+#endif
+  }
+
+#ifdef C10D_BACKEND_HAS_RECONFIGURE
+  bool supportsReconfigure() const override { return true; }
+
+  c10d::ReconfigureHandle get_reconfigure_handle() const override {
+    return call_owner<std::string>("_reconfigure_handle");
+  }
+
+  Result reconfigure(const c10d::ReconfigureOptions& options) override {
+    return call_owner<Result>("reconfigure", options);
+  }
+#endif
 
   void setTimeout(std::chrono::milliseconds timeout) override {
     const Session::Timeout checked = timeout_from_torch(timeout);
@@ -155,19 +178,30 @@ class NativeBackend final : public c10d::Backend {
   }
 
  private:
+  template <typename Value, typename... Values>
+  Value call_owner(const char* method, const Values&... values) const {
+    const pybind11::gil_scoped_acquire gil;
+    return owner_(method, pybind11::make_tuple(values...)).template cast<Value>();
+  }
+
   std::shared_ptr<Session> session_;
+  Owner owner_;
 };
 
 }  // namespace
 
-Group::Group(c10::intrusive_ptr<c10d::Store> store, std::shared_ptr<Session> session)
-    : ProcessGroup(std::move(store), session->communicator().place().rank,
-                   session->communicator().place().size),
+Group::Group(c10::intrusive_ptr<c10d::Store> store, std::shared_ptr<Session> session, Owner owner)
+    : ProcessGroup(std::move(store), session->place().rank, session->size()),
       session_(std::move(session)) {
   const c10::intrusive_ptr<c10d::Backend> backend =
-      c10::make_intrusive<NativeBackend>(session_->communicator().place(), session_);
+      c10::make_intrusive<NativeBackend>(session_, std::move(owner));
   setBackend(c10::DeviceType::CPU, BackendType::CUSTOM, backend);
   setDefaultBackend(BackendType::CUSTOM);
+}
+
+void Group::follow_membership(c10::intrusive_ptr<c10d::Store> store) {
+  store_ = std::move(store);
+  static_cast<NativeBackend&>(*getDefaultBackend()).follow_membership();
 }
 
 // NOLINTNEXTLINE(*-const-return-type): torch's signature

@@ -3,17 +3,26 @@
 
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
+#include <functional>
 #include <memory>
 
+#include "torch/gil.h"
 #include "torch/session.h"
 
 namespace pgsdk {
 
+// Calls a method of the Python group by name, with the GIL. Membership is decided there.
+using Owner = std::function<pybind11::object(const char* method, const pybind11::tuple& arguments)>;
+
 class Group final : public c10d::ProcessGroup {
  public:
-  Group(c10::intrusive_ptr<c10d::Store> store, std::shared_ptr<Session> session);
+  Group(c10::intrusive_ptr<c10d::Store> store, std::shared_ptr<Session> session, Owner owner);
 
   Session& session() const { return *session_; }
+  // Brings what torch's base classes keep up to date, after a shrink or a reconfigure.
+  void follow_membership(c10::intrusive_ptr<c10d::Store> store);
+  int getRank() const override { return session_->place().rank; }
+  int getSize() const override { return session_->place().size; }
   const std::string getBackendName() const override;  // NOLINT(*-const-return-type): torch's
 
  private:

@@ -16,14 +16,16 @@ namespace {
 // Each method gives null if it finds the call to be in torch's form after all.
 struct Allreduce {
   static constexpr const char* kName = "allreduce";
-  static constexpr std::array kArguments = {"tensor", "op", "timeout"};
-  static constexpr const char* kDoc = R"doc(allreduce($self, /, tensor, op='sum', timeout=None)
+  static constexpr std::array kArguments = {"tensor", "op", "timeout", "restore"};
+  static constexpr const char* kDoc =
+      R"doc(allreduce($self, /, tensor, op='sum', timeout=None, restore=False)
 --
 
-Reduces `tensor` over all ranks, in place. A list of tensors is one fused operation.)doc";
+Reduces `tensor` over all ranks, in place. A list of tensors is one fused operation.
+With `restore=True`, a failure leaves `tensor` as it was, at the cost of a copy.)doc";
 
   static WorkPointer call(Session& session, const Arguments& in) {
-    return session.allreduce(in.tensors(0), in.op(1), in.timeout(2));
+    return session.allreduce(in.tensors(0), in.op(1), in.timeout(2), in.given(3) && in.flag(3));
   }
 };
 
@@ -157,6 +159,20 @@ Finishes once every rank has called it, and this rank's earlier collectives have
   }
 };
 
+struct Agree {
+  static constexpr const char* kName = "agree";
+  static constexpr std::array kArguments = {"flag", "timeout"};
+  static constexpr const char* kDoc = R"doc(agree($self, /, flag, timeout=None)
+--
+
+Gives every survivor the same AND of the flags, as `work.result()`. It works on a failed
+group, and if ranks die meanwhile.)doc";
+
+  static WorkPointer call(Session& session, const Arguments& in) {
+    return session.agree(in.flag(0), in.timeout(1));
+  }
+};
+
 struct Send {
   static constexpr const char* kName = "send";
   static constexpr std::array kArguments = {"tensor", "dst", "tag", "timeout"};
@@ -263,7 +279,7 @@ void add_each(py::handle type) {
 
 void add_group_methods(py::handle group_class) {
   add_each<Allreduce, Broadcast, Reduce, Allgather, ReduceScatter, Gather, Scatter, Alltoall,
-           Barrier, Send, Recv>(group_class);
+           Barrier, Agree, Send, Recv>(group_class);
 }
 
 void add_work_methods(py::handle work_class) {

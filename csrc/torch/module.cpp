@@ -1,3 +1,4 @@
+#include <pybind11/functional.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include "core/shm_link.h"
@@ -21,21 +22,29 @@ class Mesh {
         make_shm_link(place_.rank, peer, place_.size, Descriptor::duplicate(socket), memory);
   }
 
-  void add_tcp(int peer, int collective, int mail) {
+  void add_tcp(int peer, int collective, int mail, const std::string& address, int port) {
     links_.at(peer) = make_tcp_link(peer, place_.size, Descriptor::duplicate(collective),
-                                    Descriptor::duplicate(mail));
+                                    Descriptor::duplicate(mail), Beacon(address, port));
   }
 
-  std::shared_ptr<Communicator> start(std::string name, bool crowded) {
+  std::shared_ptr<Communicator> start(std::string name, bool crowded,
+                                      std::optional<double> silence) {
     if (std::count(links_.begin(), links_.end(), nullptr) != 1 || links_.at(place_.rank)) {
       refuse("the mesh is not complete.");
     }
-    return Communicator::create(std::move(name), place_.rank, std::move(links_), crowded);
+    const Liveness liveness =
+        silence ? Liveness{duration_from_seconds(*silence), true} : Liveness{};
+    return Communicator::create(std::move(name), place_.rank, std::move(links_), crowded, liveness);
   }
 
  private:
   Place place_;
   Links links_;
+};
+
+// pybind11 cannot hold a communicator itself, whose destructor is private.
+struct Connection {
+  std::shared_ptr<Communicator> communicator;
 };
 
 py::object error_or_none(const SharedFailure& failure) {
@@ -55,22 +64,39 @@ void bind_session(py::module_& module) {
   py::class_<Mesh>(module, "Mesh")
       .def(py::init<int, int>())
       .def("add_shm", &Mesh::add_shm)
-      .def("add_tcp", &Mesh::add_tcp);
+      .def("add_tcp", &Mesh::add_tcp)
+      .def("start", [](Mesh& mesh, std::string name, bool crowded, std::optional<double> silence) {
+        return Connection{mesh.start(std::move(name), crowded, silence)};
+      });
+
+  py::class_<Connection>(module, "Communicator")
+      .def("failure", [](Connection& self) { return error_or_none(self.communicator->failure()); })
+      .def("abort", [](Connection& self, const std::string& how) { self.communicator->abort(how); })
+      .def("retire",
+           [](Connection& self, const std::string& how) { self.communicator->retire(how); })
+      .def("shrink",
+           [](Connection& self, int minimum, double timeout) {
+             const WithoutGil released;
+             return self.communicator->shrink(minimum, duration_from_seconds(timeout),
+                                              check_signals);
+           })
+      .def("close", [](Connection& self, std::optional<double> patience) {
+        const WithoutGil released;
+        self.communicator->close(
+            patience ? std::optional(duration_from_seconds(*patience)) : std::nullopt,
+            check_signals);
+      });
 
   py::class_<Session, std::shared_ptr<Session>>(module, "Session")
-      .def(py::init([](Mesh& mesh, std::string name, bool crowded, double timeout) {
-        return std::make_shared<Session>(mesh.start(std::move(name), crowded),
-                                         duration_from_seconds(timeout));
+      .def(py::init([](const Connection& connection, double timeout) {
+        return std::make_shared<Session>(connection.communicator, duration_from_seconds(timeout));
       }))
-      .def("set_timeout",
-           [](Session& session, double timeout) {
-             session.set_timeout(duration_from_seconds(timeout));
-           })
-      .def("failure",
-           [](Session& session) { return error_or_none(session.communicator().failure()); })
-      .def("close", [](Session& session, std::optional<double> patience) {
-        session.close(patience ? std::optional(duration_from_seconds(*patience)) : std::nullopt);
-      });
+      .def("replace",
+           [](Session& self, const Connection& other) { self.replace(other.communicator); })
+      .def_property(
+          "timeout",
+          [](const Session& self) { return std::chrono::duration<double>(self.timeout()).count(); },
+          [](Session& self, double timeout) { self.set_timeout(duration_from_seconds(timeout)); });
 }
 
 void bind_work(py::module_& module) {
@@ -79,7 +105,13 @@ void bind_work(py::module_& module) {
   // torch binds these too, but with warnings, or with results that Python cannot take.
   work.def("is_success", &Work::isSuccess, "Whether the operation has ended without an error.")
       .def("source_rank", &Work::sourceRank, "The rank that a finished recv took its data from.")
-      .def("result", &Work::result, "Waits, and returns the list of output tensors.")
+      .def(
+          "result",
+          [](Work& self) {
+            const std::vector<at::Tensor> outputs = self.result();
+            return self.agreed() ? py::cast(self.agreed()) : py::cast(outputs);
+          },
+          "Waits, and returns the list of output tensors, or the flag of an agree.")
       .def(
           "exception",
           [](Work& self) { return error_or_none(self.isCompleted() ? self.failure() : nullptr); },
@@ -100,6 +132,7 @@ PYBIND11_MODULE(_pgsdk_native, module) {
   bind_session(module);
   bind_work(module);
   py::class_<Group, c10d::ProcessGroup, c10::intrusive_ptr<Group>> group(module, "Group");
-  group.def(py::init<c10::intrusive_ptr<c10d::Store>, std::shared_ptr<Session>>());
+  group.def(py::init<c10::intrusive_ptr<c10d::Store>, std::shared_ptr<Session>, Owner>())
+      .def("_follow_membership", &Group::follow_membership);
   add_group_methods(group);
 }

@@ -2,7 +2,6 @@
 
 #include "core/collective.h"
 #include "core/transfer.h"
-#include "torch/gil.h"
 
 namespace pgsdk {
 namespace {
@@ -29,34 +28,52 @@ ReduceOp reduce_op_from_torch(c10d::ReduceOp::RedOpType op) {
   return static_cast<ReduceOp>(op);
 }
 
-void Session::close(std::optional<Duration> patience) const {
-  const WithoutGil released;
-  communicator_->close(patience, check_signals);
+std::shared_ptr<Communicator> Session::communicator() const {
+  const std::scoped_lock lock(mutex_);
+  return communicator_;
 }
 
-WorkPointer Session::submit(std::shared_ptr<Operation> operation, std::unique_ptr<Tensors> tensors,
-                            OpType type, Timeout timeout) {
+void Session::replace(std::shared_ptr<Communicator> communicator) {
+  const std::scoped_lock lock(mutex_);
+  communicator_.swap(communicator);
+}
+
+template <typename Make>
+WorkPointer Session::submit(OpType type, Timeout timeout, const Make& make) {
+  std::shared_ptr<Communicator> current = communicator();
+  auto tensors = std::make_unique<Tensors>();
+  std::shared_ptr<Operation> operation = make(current->place(), *tensors);
   operation->attachment = std::move(tensors);
   operation->timeout = timeout.value_or(timeout_);
-  communicator_->submit(operation);
-  return c10::make_intrusive<Work>(communicator_, std::move(operation), type);
+  current->submit(operation);
+  return c10::make_intrusive<Work>(std::move(current), std::move(operation), type);
 }
 
 template <typename Plan>
 WorkPointer Session::collective(OpType type, Timeout timeout, const Plan& plan) {
-  auto tensors = std::make_unique<Tensors>();
-  auto operation = std::make_shared<Collective>(communicator_->place());
-  plan(*operation, *tensors);
-  return submit(std::move(operation), std::move(tensors), type, timeout);
+  return submit(type, timeout, [&](Place place, Tensors& kept) {
+    auto operation = std::make_shared<Collective>(place);
+    plan(*operation, kept);
+    return operation;
+  });
+}
+
+WorkPointer Session::agree(bool flag, Timeout timeout) {
+  return submit(OpType::UNKNOWN, timeout, [&](Place place, Tensors& kept) {
+    auto vote = std::make_shared<Vote>(place, false, flag);
+    kept.vote = vote.get();
+    return vote;
+  });
 }
 
 WorkPointer Session::barrier(Timeout timeout) {
   return collective(OpType::BARRIER, timeout, [](Collective& call, Tensors&) { call.barrier(); });
 }
 
-WorkPointer Session::allreduce(List tensors, ReduceOp op, Timeout timeout) {
+WorkPointer Session::allreduce(List tensors, ReduceOp op, Timeout timeout, bool restore) {
   return collective(OpType::ALLREDUCE, timeout, [&](Collective& call, Tensors& kept) {
     call.allreduce(kept.outputs(tensors), op);
+    if (restore) call.restore_on_failure();
   });
 }
 
@@ -117,18 +134,18 @@ WorkPointer Session::alltoall(const at::Tensor& output, const at::Tensor& input,
 }
 
 WorkPointer Session::send(List tensors, int64_t dst, int64_t tag, Timeout timeout) {
-  auto kept = std::make_unique<Tensors>();
-  auto send = std::make_shared<Transfer>(Operation::Type::kSend, communicator_->place(),
-                                         kept->input(the_one(tensors)), dst, tag);
-  return submit(std::move(send), std::move(kept), OpType::SEND, timeout);
+  return submit(OpType::SEND, timeout, [&](Place place, Tensors& kept) {
+    return std::make_shared<Transfer>(Operation::Type::kSend, place, kept.input(the_one(tensors)),
+                                      dst, tag);
+  });
 }
 
 WorkPointer Session::recv(List tensors, std::optional<int64_t> src, int64_t tag, Timeout timeout) {
-  auto kept = std::make_unique<Tensors>();
-  auto recv = std::make_shared<Transfer>(Operation::Type::kRecv, communicator_->place(),
-                                         kept->output(the_one(tensors)), src, tag);
-  return submit(std::move(recv), std::move(kept), src ? OpType::RECV : OpType::RECVANYSOURCE,
-                timeout);
+  return submit(src ? OpType::RECV : OpType::RECVANYSOURCE, timeout,
+                [&](Place place, Tensors& kept) {
+                  return std::make_shared<Transfer>(Operation::Type::kRecv, place,
+                                                    kept.output(the_one(tensors)), src, tag);
+                });
 }
 
 }  // namespace pgsdk

@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <memory>
+#include <mutex>
 #include <optional>
 
 #include "core/communicator.h"
@@ -23,13 +24,16 @@ class Session {
   Session(std::shared_ptr<Communicator> communicator, Duration timeout)
       : communicator_(std::move(communicator)), timeout_(timeout) {}
 
-  Communicator& communicator() const { return *communicator_; }
-  int size() const { return communicator_->place().size; }
+  std::shared_ptr<Communicator> communicator() const;
+  void replace(std::shared_ptr<Communicator> communicator);
+  Place place() const { return communicator()->place(); }
+  int size() const { return place().size; }
+  Duration timeout() const { return timeout_; }
   void set_timeout(Duration timeout) { timeout_ = timeout; }
-  void close(std::optional<Duration> patience) const;
 
   WorkPointer barrier(Timeout timeout);
-  WorkPointer allreduce(List tensors, ReduceOp op, Timeout timeout);
+  WorkPointer agree(bool flag, Timeout timeout);
+  WorkPointer allreduce(List tensors, ReduceOp op, Timeout timeout, bool restore = false);
   WorkPointer broadcast(List tensors, int64_t root, Timeout timeout);
   WorkPointer reduce(List tensors, int64_t root, ReduceOp op, Timeout timeout);
   // These two fuse as many operations as they get narrow tensors, each with its wide side.
@@ -46,9 +50,10 @@ class Session {
  private:
   template <typename Plan>
   WorkPointer collective(c10d::OpType type, Timeout timeout, const Plan& plan);
-  WorkPointer submit(std::shared_ptr<Operation> operation, std::unique_ptr<Tensors> tensors,
-                     c10d::OpType type, Timeout timeout);
+  template <typename Make>
+  WorkPointer submit(c10d::OpType type, Timeout timeout, const Make& make);
 
+  mutable std::mutex mutex_;
   std::shared_ptr<Communicator> communicator_;
   std::atomic<Duration> timeout_;
 };

@@ -119,7 +119,7 @@ void Tensors::notify(const SharedFailure& failure) {
   if (failure) {
     future->setError(std::make_exception_ptr(*failure));
   } else {
-    future->markCompleted(c10::IValue(results()));
+    future->markCompleted(vote != nullptr ? c10::IValue(vote->agreed) : c10::IValue(results()));
   }
 }
 

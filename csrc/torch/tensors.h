@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "core/array.h"
-#include "core/operation.h"
+#include "core/council.h"
 
 namespace pgsdk {
 
@@ -26,6 +26,7 @@ class Tensors final : public Attachment {
   void notify(const SharedFailure& failure) override;
 
   c10::intrusive_ptr<c10::ivalue::Future> future;
+  const Vote* vote = nullptr;  // if set, the result is its flag
 
  private:
   Array view(const at::Tensor& tensor, bool written);

@@ -30,6 +30,11 @@ bool Work::wait(std::chrono::milliseconds timeout) {
   return true;
 }
 
+std::optional<bool> Work::agreed() const {
+  const Vote* vote = tensors().vote;
+  return vote != nullptr && isSuccess() ? std::optional(vote->agreed) : std::nullopt;
+}
+
 std::string Work::describe() const {
   // The progress thread may be writing the source of a pending recv.
   if (!operation_->done() && operation_->type == Operation::Type::kRecv) return "recv, pending";
@@ -58,7 +63,9 @@ c10::intrusive_ptr<c10::ivalue::Future> Work::getFuture() {
   const WithoutGil released;  // letting go of tensors under the lock may need it
   const std::scoped_lock lock(mutex_);
   if (!has_future_) {
-    tensors().future = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
+    c10::TypePtr type = c10::ListType::ofTensors();
+    if (tensors().vote != nullptr) type = c10::BoolType::get();
+    tensors().future = c10::make_intrusive<c10::ivalue::Future>(type);
     if (!communicator_->watch(*operation_)) tensors().notify(operation_->failure());
     has_future_ = true;
   }

@@ -26,6 +26,8 @@ class Work final : public c10d::Work {
   void finish_within(std::optional<Duration> timeout);
   // Null while pending, and after success.
   SharedFailure failure() const { return operation_->done() ? operation_->failure() : nullptr; }
+  // The result, if this is an `agree` that has finished.
+  std::optional<bool> agreed() const;
   std::string describe() const;
 
   bool wait(std::chrono::milliseconds timeout) override;

@@ -7,17 +7,16 @@ store calls whatever the group's size.
 
 import secrets
 import time
-from dataclasses import dataclass
 
 import torch.distributed as dist
 
 from pgsdk._deadline import Deadline
 from pgsdk._errors import Error, PrefixInUseError, RendezvousError
-from pgsdk._native import Mesh
 from pgsdk._rendezvous.attempt import Applicant, Formed
 from pgsdk._rendezvous.claims import ClaimKey, within
 from pgsdk._rendezvous.guest import Guest, HostLost
 from pgsdk._rendezvous.host import Host
+from pgsdk._rendezvous.membership import Membership
 from pgsdk._rendezvous.mesh import REACH_ADVICE
 from pgsdk._rendezvous.presence import Presence
 from pgsdk._rendezvous.records import FORMING, RELEASING, Claim, Malformed
@@ -34,41 +33,13 @@ _WAY_OUT = (
 )
 
 
-@dataclass(frozen=True)
-class Membership:
-    """A rank's hold on its place in a formed group."""
-
-    formed: Formed
-    key: ClaimKey
-    presence: Presence
-
-    @property
-    def mesh(self) -> Mesh:
-        return self.formed.mesh
-
-    @property
-    def crowded(self) -> bool:
-        """Whether the ranks on this machine outnumber the cores that they may use."""
-        here = [m for m in self.formed.claim.members if m.boot == self.formed.own.boot]
-        cores = 0
-        for member in here:
-            cores |= int(member.cpus, 16)
-        return len(here) > cores.bit_count()
-
-    def release(self) -> None:
-        """Frees the prefix. The first member to leave does so for all."""
-        try:
-            self.key.release(self.formed.claim, self.formed.own)
-        finally:
-            self.presence.close()
-
-
-def join_group(store: dist.Store, rank: int | None, size: int, settings: Settings) -> Membership:
-    deadline = Deadline(settings.timeout)
+def join_group(
+    store: dist.Store, rank: int | None, size: int, settings: Settings, deadline: Deadline
+) -> Membership:
     key = ClaimKey(store, settings.secret)
     try:
         with in_rendezvous(store):
-            address = _own_address(settings.host, server_host(store), deadline)
+            address = own_address(store, settings, deadline)
             presence = Presence(rank, size, settings.backend, address, settings.shares_memory)
             try:
                 formed = _claim_or_join(Applicant(key, settings.secret, presence, deadline))
@@ -80,10 +51,11 @@ def join_group(store: dist.Store, rank: int | None, size: int, settings: Setting
         raise
     except OSError as error:
         raise RendezvousError(f"{error}. A rank needs two descriptors for each peer.") from error
-    return Membership(formed, key, presence)
+    return Membership(formed, key, settings.secret, presence)
 
 
-def _own_address(host: str | None, store_host: str | None, deadline: Deadline) -> str:
+def own_address(store: dist.Store, settings: Settings, deadline: Deadline) -> str:
+    host, store_host = settings.host, server_host(store)
     if host is None and store_host == "127.0.0.1":
         return store_host
     return within(deadline, "the name service", lambda: choose_address(host, store_host))
@@ -106,7 +78,7 @@ def _claim_or_join(applicant: Applicant) -> Formed:
             continue
         if held != last_held:
             last_held, patience = held, Deadline(_HANDOVER_SECONDS)
-        holder, trusted = _read_claim(held, applicant.secret)
+        holder, trusted = read_claim(held, applicant.secret)
         lost = None
         if holder.state == FORMING and trusted:
             try:
@@ -123,14 +95,14 @@ def _claim_or_join(applicant: Applicant) -> Formed:
                 [] if host.rank is None else [host.rank],
             )
         elif not lost and (holder.state != RELEASING or applicant.deadline.expired()):
-            raise _in_use(holder, trusted)
+            raise in_use(holder, trusted)
         else:
-            time.sleep(0.001)
+            time.sleep(min(0.001, applicant.deadline.next_wait()))
         if applicant.deadline.expired():
             raise applicant.overdue([own.rank])
 
 
-def _read_claim(record: bytes, secret: bytes) -> tuple[Claim, bool]:
+def read_claim(record: bytes, secret: bytes) -> tuple[Claim, bool]:
     try:
         return Claim.decode(record, secret)
     except Malformed as error:
@@ -139,7 +111,7 @@ def _read_claim(record: bytes, secret: bytes) -> tuple[Claim, bool]:
         ) from None
 
 
-def _in_use(holder: Claim, trusted: bool) -> PrefixInUseError:
+def in_use(holder: Claim, trusted: bool) -> PrefixInUseError:
     shown = "".join(f"  {member}\n" for member in holder.members[:4])
     more = f"  and {len(holder.members) - 4} more\n" if len(holder.members) > 4 else ""
     whose = "another group" if trusted else "a group with a different secret"

@@ -8,9 +8,9 @@ from pgsdk._deadline import Deadline
 from pgsdk._errors import DeadlineError, Error, RendezvousError
 from pgsdk._native import Mesh
 from pgsdk._rendezvous.claims import ClaimKey
-from pgsdk._rendezvous.mesh import REACH_ADVICE, MeshBuilder
+from pgsdk._rendezvous.mesh import REACH_ADVICE
 from pgsdk._rendezvous.presence import Presence
-from pgsdk._rendezvous.records import Claim, Member, checked, checked_ranks, name_ranks
+from pgsdk._rendezvous.records import Claim, checked, checked_ranks, name_ranks
 from pgsdk.stores._text import printable
 
 
@@ -50,16 +50,7 @@ class Applicant:
 @dataclass(frozen=True)
 class Formed:
     claim: Claim
-    rank: int
     mesh: Mesh
-
-    @classmethod
-    def of(cls, claim: Claim, builder: MeshBuilder) -> "Formed":
-        return cls(claim, builder.rank, builder.mesh)
-
-    @property
-    def own(self) -> Member:
-        return self.claim.members[self.rank]
 
 
 def error_message(error: Error) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -36,8 +36,9 @@ def within(deadline: Deadline, what: str, function: Callable[[], T]) -> T:
         threading.Thread(target=call, name="pgsdk-store", daemon=True).start()
     except RuntimeError:  # Some versions of Python start no threads while exiting.
         call()
-    if not finished.acquire(timeout=deadline.remaining()):
-        raise DeadlineError(f"{what} did not answer within {deadline.seconds:g} s.")
+    while not finished.acquire(timeout=deadline.next_wait()):
+        if deadline.expired():
+            raise DeadlineError(f"{what} did not answer within {deadline.seconds:g} s.")
     if outcome[1] is not None:
         raise outcome.pop()
     return outcome[0]  # type: ignore[no-any-return]
@@ -52,14 +53,33 @@ class ClaimKey:
         """What the key holds afterwards; empty if it is missing."""
         return within(deadline, "the store", lambda: self._swap(expected, desired))
 
-    def release(self, claim: Claim, own: Member) -> None:
-        """Deletes the key if it still holds `claim`. If the store is gone, so be it."""
+    def read(self, deadline: Deadline) -> bytes:
+        """Unlike `get`, it does not wait for a missing key."""
+        return self.swap(b"?", b"?", deadline)
+
+    def delete(self) -> None:
+        """For a prefix that no other group can have. If the store is gone, so be it."""
+        with contextlib.suppress(RuntimeError, OSError):
+            within(Deadline(_RELEASE_SECONDS), "the store", self._delete)
+
+    def _delete(self) -> None:
+        self._store.delete_key(CLAIM_KEY)
+
+    def release(self, claims: Sequence[Claim], own: Member) -> None:
+        """Deletes the key if it still holds one of `claims`. If the store is gone, so be it."""
+        if not claims:
+            return
         # Stores cannot compare and delete, so the one who may delete is elected first.
-        mark = Claim(RELEASING, claim.nonce, (own,)).encode(self._secret)
+        mark = Claim(RELEASING, claims[0].nonce, (own,)).encode(self._secret)
+        records = [claim.encode(self._secret) for claim in claims]
 
         def delete() -> None:
-            if self._swap(claim.encode(self._secret), mark) == mark:
-                self._store.delete_key(CLAIM_KEY)
+            held = self._swap(records.pop(), mark)
+            while held in records:
+                records.remove(held)
+                held = self._swap(held, mark)
+            if held == mark:
+                self._delete()
 
         with contextlib.suppress(RuntimeError, OSError):
             within(Deadline(_RELEASE_SECONDS), "the store", delete)

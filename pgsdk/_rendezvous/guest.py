@@ -109,4 +109,4 @@ class Guest:
             raise
         finally:
             builder.close()
-        return Formed.of(self._live, builder)
+        return Formed(self._live, builder.mesh)

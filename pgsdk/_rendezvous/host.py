@@ -29,8 +29,7 @@ class Host:
             return self._connect(self._deal())
         except BaseException as error:
             # Released first, so that the guests find the prefix free.
-            for claim in self._claims:
-                self._applicant.key.release(claim, self._own)
+            self._applicant.key.release(self._claims, self._own)
             # A guest has its own deadline, and goes on with a new host until then.
             told = isinstance(error, RendezvousError) or self._unconnected is not None
             last = error_message(error) if told and isinstance(error, Error) else self._roster()
@@ -117,7 +116,7 @@ class Host:
                 raise self._applicant.unconnected(builder.missing or waiting)
         for channel in self._guests:
             channel.send_last({"formed": True})
-        return Formed.of(live, builder)
+        return Formed(live, builder.mesh)
 
 
 async def _send_if_alive(channel: Channel, message: dict[str, Any]) -> None:

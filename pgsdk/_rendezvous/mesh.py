@@ -125,7 +125,9 @@ class MeshBuilder:
         lanes[lane] = Socket(sock.family, os.dup(sock.fileno()))
         if len(lanes) == _TCP_LANES:
             with lanes[0], lanes[1]:
-                self.mesh.add_tcp(peer, lanes[0].fileno(), lanes[1].fileno())
+                self.mesh.add_tcp(
+                    peer, lanes[0].fileno(), lanes[1].fileno(), *self.members[peer].tcp
+                )
             self.missing.discard(peer)
 
 

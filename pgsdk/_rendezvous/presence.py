@@ -11,6 +11,7 @@ from pgsdk._errors import RendezvousError
 from pgsdk._native import PROTOCOL_VERSION
 from pgsdk._rendezvous.records import Member
 from pgsdk._rendezvous.sockets import is_loopback, listen, local_address, socket_for
+from pgsdk.stores._text import printable
 
 _PROBE_SECONDS = 0.3
 
@@ -35,7 +36,7 @@ class Presence:
             address=address,
             port=self.tcp.getsockname()[1],
             shares_memory=shares_memory,
-            hostname=socket.gethostname(),
+            hostname=printable(socket.gethostname()),
             pid=os.getpid(),
             boot=boot,
             network=network,

@@ -18,6 +18,8 @@ FORMAT_VERSION = 1
 MAX_RECORD_BYTES = 2 << 20
 
 FORMING, LIVE, RELEASING = "forming", "live", "releasing"
+# The states of an elastic job, before and after it first has enough workers.
+GATHERING, RUNNING = "gathering", "running"
 
 
 class Malformed(ValueError):
@@ -131,7 +133,7 @@ class Claim:
 
     state: str
     nonce: str  # of this attempt to form a group, so that no two ever mix
-    members: tuple[Member, ...]  # all of them when live, and otherwise only the writer
+    members: tuple[Member, ...]  # only the writer when forming or releasing
     lobby_port: int = 0
 
     def encode(self, secret: bytes) -> bytes:
@@ -153,7 +155,7 @@ class Claim:
         signature, _, body = match[2].partition(b" ")
         get = load_json(body).get
         claim = cls(
-            state=checked(get("state"), str, f"{FORMING}|{LIVE}|{RELEASING}"),
+            state=checked(get("state"), str, f"{FORMING}|{LIVE}|{RELEASING}|{GATHERING}|{RUNNING}"),
             nonce=checked(get("nonce"), str, r"[0-9a-f]{32}"),
             members=tuple(map(Member.parse, checked_list(get("members")))),
             lobby_port=checked(get("lobby_port"), int, range(65536)),

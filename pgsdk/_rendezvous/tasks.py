@@ -66,19 +66,25 @@ class Loop:
         while not done():
             if deadline.expired():
                 return False
-            for task in self._ready(deadline):
-                if self._tasks.pop(task, None) is None:
-                    continue
-                try:
-                    self._tasks[task] = task.send(None)
-                except StopIteration:
-                    if done():
-                        return True
+            self.turn(deadline.next_wait(), done)
         return True
 
-    def _ready(self, deadline: Deadline) -> list[Task]:
+    def turn(self, seconds: float, done: Callable[[], object] = bool) -> bool:
+        """Waits up to `seconds` for tasks to be ready, and runs them. False if none was."""
+        ready = self._ready(seconds)
+        for task in ready:
+            if self._tasks.pop(task, None) is None:
+                continue
+            try:
+                self._tasks[task] = task.send(None)
+            except StopIteration:
+                if done():
+                    break
+        return bool(ready)
+
+    def _ready(self, seconds: float) -> list[Task]:
         wanted: dict[int, int] = {}
-        wake = time.monotonic() + deadline.remaining()
+        wake = time.monotonic() + seconds
         for wish in self._tasks.values():
             if wish.sock is None or wish.sock.fileno() < 0:
                 wake = min(wake, wish.until if wish.sock is None else 0)

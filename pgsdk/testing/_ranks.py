@@ -40,7 +40,7 @@ def run(
     args: Sequence[Any] = (),
     threads: bool = False,
     timeout: Timeout = 120,
-    options: Mapping[str, str] | None = None,
+    options: Mapping[str, object] | None = None,
     check: bool = True,
 ) -> list[Any]:
     """Calls `function(pg, *args)` on each rank of a new group. Otherwise like `launch`."""
@@ -101,7 +101,7 @@ def _in_group(
     size: int,
     function: Callable[..., Any],
     timeout: Timeout,
-    options: Mapping[str, str] | None,
+    options: Mapping[str, object] | None,
     *args: Any,
 ) -> Any:
     with pgsdk.ProcessGroup(

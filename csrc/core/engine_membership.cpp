@@ -1,0 +1,84 @@
+// The part of the engine that acts on heartbeats and on votes.
+#include "core/engine.h"
+#include "core/text.h"
+
+namespace pgsdk {
+
+void Engine::submit_vote(const std::shared_ptr<Vote>& vote, TimePoint now) {
+  parts_->council.submit(vote);
+  // Peers that still wait in other operations must wake up to vote.
+  if (vote->shrink)
+    fail({Cause::kAborted, name_rank(place_.rank) + " called shrink().", {place_.rank}});
+  advance(now);
+}
+
+void Engine::check_heartbeats(TimePoint now) {
+  Heartbeat& heartbeat = parts_->heartbeat;
+  if (!heartbeat.tick(now, !idle(), links_, parts_->mailbox)) return;
+  if (!liveness_.fails_operations || !working()) return;
+  std::vector<int> silent;
+  for (int peer = 0; peer < place_.size; ++peer) {
+    if (!peers_[peer].gone && heartbeat.silent(peer)) silent.push_back(peer);
+  }
+  if (silent.empty()) return;
+  fail({Cause::kDeadline,
+        name_ranks(silent) + " answered no heartbeat of " + name_rank(place_.rank) + " for " +
+            format_seconds(liveness_.silence) +
+            ". Look for a frozen process or a broken network there.",
+        silent});
+}
+
+bool Engine::hold_council(TimePoint now) {
+  Council& council = parts_->council;
+  const std::optional<Decision> decision = council.advance(now);
+  if (!decision) {
+    if (Vote* vote = council.hopeless()) expire(*vote, Duration(), now);
+    return false;
+  }
+  const std::vector<int> absent = (RankSet(place_.size, true) - decision->members).ranks();
+  if (!decision->members.has(place_.rank)) {
+    const Failure failure(Cause::kPeer,
+                          name_rank(place_.rank) +
+                              " was voted out: the others could not reach it, and went on without "
+                              "it. Close the group, or reconfigure it.",
+                          {place_.rank});
+    voted_out_ = std::make_shared<const Failure>(named(failure));
+    council.give_up_all(voted_out_);
+    fail(failure);
+  } else if (!absent.empty()) {
+    fail({Cause::kPeer,
+          name_ranks(absent) + " died, left or fell silent, and took no part in agree().", absent});
+  }
+  council.settle(*decision);
+  if (decision->regroup && !voted_out_ && !working()) regroup(decision->members);
+  return true;
+}
+
+void Engine::regroup(const RankSet& members) {
+  parts_->council.give_up_all(failure_);
+  survivors_ = members.ranks();
+  const auto rank = std::ranges::find(survivors_, place_.rank) - survivors_.begin();
+  place_ = {static_cast<int>(rank), members.count(), place_.epoch + 1};
+
+  Links kept;
+  std::vector<Peer> peers;
+  for (const int old_rank : survivors_) {
+    kept.push_back(std::move(links_[old_rank]));
+    peers.emplace_back().rounds_decided = peers_[old_rank].rounds_decided;
+  }
+  peers[rank].gone = true;
+  peers_ = std::move(peers);
+  outcasts_.emplace_back(std::exchange(links_, std::move(kept)), parts_->mailbox).tend();
+  parts_ = std::make_unique<Parts>(*this, Mailbox(links_, parts_->mailbox, survivors_),
+                                   parts_->council.round());
+  sweeper_.regroup(survivors_, place_.rank);
+
+  plan_index_ = 0;
+  issued_ = completed_ = 0;
+  fewest_issued_by_leavers_ = UINT64_MAX;
+  inquiry_.reset();
+  looming_.reset();
+  failure_.reset();
+}
+
+}  // namespace pgsdk

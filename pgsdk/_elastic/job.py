@@ -1,0 +1,136 @@
+"""`Elastic` and its steps."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch.distributed as dist
+from typing_extensions import Self
+
+from pgsdk._deadline import Timeout
+from pgsdk._elastic.crew import LOSSES, Crew
+from pgsdk._elastic.state import State
+from pgsdk._errors import ClosedError, UsageError
+from pgsdk._group import ProcessGroup
+from pgsdk._native import MAX_RANKS
+from pgsdk._settings import Settings, checked_integer, checked_store
+from pgsdk.stores import MemoryStore
+
+
+class Step:
+    """One try at a step. Compute and communicate inside `with step:`; change the state after it,
+    and only if `step.committed`, which is the same on all survivors.
+
+    The block swallows the error that a lost worker causes, and the step is then tried again.
+    """
+
+    def __init__(self, crew: Crew, group: ProcessGroup) -> None:
+        self.number = crew.step
+        self.rank = group.rank()
+        self.size = group.size()
+        self.committed = False
+        self._crew = crew
+        self._group = group
+        self._entered = False
+
+    def __enter__(self) -> Self:
+        if self._entered:
+            raise UsageError("A step can be entered only once.")
+        self._entered = True
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if error is None:
+            with contextlib.suppress(*LOSSES):
+                self._group.barrier().wait()  # So that work which nobody waited for has ended.
+        failure = self._group.errored()
+        # torch passes our errors on as plain RuntimeErrors at times, as from DDP's backward.
+        if error is not None and not (
+            isinstance(error, RuntimeError) and isinstance(failure, LOSSES)
+        ):
+            self._group.abort()  # The others must not wait for a step that this worker gave up.
+            return False
+        if failure is not None:
+            self._crew.recover()  # To those who did finish the step, this is a no.
+        elif self._crew.agree(True):
+            self.committed = True
+            self._crew.step += 1
+        return True
+
+    def __repr__(self) -> str:
+        return f"<pgsdk.Step {self.number}, rank {self.rank} of {self.size}>"
+
+
+class Elastic:
+    """A job of `min_size` to `max_size` workers, which join and leave between steps.
+
+    The first worker under the store's prefix starts the job with its own `state` and `step`. Each
+    later one has its `state` overwritten with the job's: the values are tensors, or objects with
+    `state_dict` and `load_state_dict`. A worker that answers no heartbeat for `heartbeat_timeout`
+    is voted out, and joins again if it wakes up. `timeout` bounds each operation, and each wait
+    for enough workers or for a place. Use it from one thread.
+    """
+
+    def __init__(
+        self,
+        store: dist.Store,
+        *,
+        min_size: int = 1,
+        max_size: int = MAX_RANKS,
+        state: Mapping[str, Any] | None = None,
+        step: int = 0,
+        timeout: Timeout = 300,
+        heartbeat_timeout: Timeout = 10,
+        secret: str | bytes | None = None,
+        options: Mapping[str, object] | None = None,
+    ) -> None:
+        sizes = range(
+            checked_integer("min_size", min_size), checked_integer("max_size", max_size) + 1
+        )
+        if not 1 <= min_size <= max_size <= MAX_RANKS:
+            raise UsageError(
+                f"min_size is {min_size} and max_size {max_size}, but they must rise from 1 to "
+                f"the limit of {MAX_RANKS}."
+            )
+        if options is None or isinstance(options, Mapping):
+            options = {"heartbeat_timeout": heartbeat_timeout, **(options or {})}
+        settings = Settings.check("native", timeout, secret, options)
+        parts = checked_store(store), sizes, State(state), checked_integer("step", step), settings
+        self._group = ProcessGroup(MemoryStore(), 0, 1, timeout=timeout)
+        self._crew = Crew(self._group, *parts)
+        self._closed = False
+
+    @property
+    def group(self) -> ProcessGroup:
+        """The current workers. It is always the same object, and is for use inside steps."""
+        return self._group
+
+    @property
+    def step(self) -> int:
+        """How many steps the job has committed."""
+        return self._crew.step
+
+    def steps(self, stop: int | None = None) -> Iterator[Step]:
+        """Joins the job, then gives tries at steps until `stop` of them are committed."""
+        while stop is None or self.step < stop:
+            if self._closed:
+                raise ClosedError("This Elastic has been closed.")
+            self._crew.assemble()
+            step = Step(self._crew, self._group)
+            yield step
+            if not step._entered:
+                raise UsageError("Each step's work must be inside `with step:`.")
+
+    def close(self) -> None:
+        """Leaves the job, which goes on if other workers are left."""
+        self._closed = True
+        try:
+            self._group._lifetime.close(0)
+        finally:
+            self._crew.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,72 @@
+"""The training state that a newcomer takes from a live worker."""
+
+import io
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from pgsdk._errors import MismatchError, UsageError
+from pgsdk._native import Group
+from pgsdk.stores._text import printable
+
+MAX_STATE_BYTES = 64 << 30
+
+
+class State:
+    def __init__(self, parts: Mapping[str, Any] | None) -> None:
+        if not isinstance(parts, Mapping | None):
+            raise UsageError('state must be a dict, such as {"model": model}.')
+        self._parts = dict(parts or {})
+        for name, part in self._parts.items():
+            methods = hasattr(part, "state_dict") and hasattr(part, "load_state_dict")
+            if not methods and not isinstance(part, torch.Tensor):
+                raise UsageError(
+                    f"state[{name!r}] must be a tensor, or have state_dict and load_state_dict."
+                )
+
+    def send(self, group: Group, ranks: range, extras: dict[str, Any]) -> None:
+        saved = {
+            name: part.detach() if isinstance(part, torch.Tensor) else part.state_dict()
+            for name, part in self._parts.items()
+        }
+        buffer = io.BytesIO()
+        torch.save((saved, extras), buffer)
+        data = torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8)
+        _check_size(len(data))
+        messages = torch.tensor(len(data)), data
+        for work in [group.send(message, rank) for rank in ranks for message in messages]:
+            work.wait()
+
+    def receive(self, group: Group) -> dict[str, Any]:
+        """Loads rank 0's state, and returns the extras that came with it."""
+        size = torch.tensor(0)
+        group.recv(size, 0).wait()
+        _check_size(int(size))
+        data = bytearray(int(size))
+        group.recv(torch.frombuffer(data, dtype=torch.uint8), 0).wait()
+        # Plain data and tensors only: nothing that a peer sends is ever run.
+        saved, extras = torch.load(io.BytesIO(data), weights_only=True)
+        if _outline(saved) != _outline(self._parts):
+            raise MismatchError(
+                f"the job's state is {printable(_outline(saved))}, but this worker's is "
+                f"{_outline(self._parts)}. Every worker must pass the same state."
+            )
+        for name, part in self._parts.items():
+            if isinstance(part, torch.Tensor):
+                part.detach().copy_(saved[name])
+            else:
+                part.load_state_dict(saved[name])
+        return dict(extras)
+
+
+def _outline(parts: Mapping[str, Any]) -> list[str]:
+    return sorted(
+        f"{name}: {part.dtype}{list(part.shape)}" if isinstance(part, torch.Tensor) else f"{name}"
+        for name, part in parts.items()
+    )
+
+
+def _check_size(size: int) -> None:
+    if not 0 < size <= MAX_STATE_BYTES:
+        raise UsageError(f"the state is {size:,} bytes, and the limit is {MAX_STATE_BYTES:,}.")

@@ -1,0 +1,60 @@
+"""A rank's hold on its place in a formed group, and on the group's prefix."""
+
+import contextlib
+
+from pgsdk._deadline import Deadline
+from pgsdk._errors import Error
+from pgsdk._rendezvous.attempt import Formed
+from pgsdk._rendezvous.claims import ClaimKey
+from pgsdk._rendezvous.presence import Presence
+from pgsdk._rendezvous.records import LIVE, Claim
+
+# Shrinking needs no store, so it does not wait long for one.
+_RECLAIM_SECONDS = 0.1
+
+
+class Membership:
+    def __init__(self, formed: Formed, key: ClaimKey, secret: bytes, presence: Presence) -> None:
+        self.mesh = formed.mesh
+        self.presence = presence
+        self._key = key
+        self._secret = secret
+        self._claim = formed.claim
+        self._claims = [formed.claim]  # each that may stand in the store
+
+    @property
+    def crowded(self) -> bool:
+        """Whether the ranks on this machine outnumber the cores that they may use."""
+        here = [m for m in self._claim.members if m.boot == self.presence.member.boot]
+        cores = 0
+        for member in here:
+            cores |= int(member.cpus, 16)
+        return len(here) > cores.bit_count()
+
+    def shrink(self, survivors: list[int]) -> None:
+        """Makes the claim the survivors' own: a rank that is out may have freed it, or yet try."""
+        members = [self._claim.members[rank] for rank in survivors]
+        self._claim = Claim(LIVE, self._claim.nonce, tuple(members))
+        if not self._claims:
+            return
+        if self._claim not in self._claims:
+            self._claims.append(self._claim)
+        if members[0].nonce != self.presence.member.nonce:
+            return
+        record, deadline = self._claim.encode(self._secret), Deadline(_RECLAIM_SECONDS)
+        with contextlib.suppress(Error):
+            held = self._key.read(deadline)
+            if held in (b"", *(claim.encode(self._secret) for claim in self._claims)):
+                self._key.swap(held, record, deadline)
+
+    def disown_prefix(self) -> None:
+        """For a prefix that is used once, and cleared by the caller."""
+        self._claims = []
+
+    def release(self) -> None:
+        """Frees the prefix. The first member to leave does so for all."""
+        claims, self._claims = self._claims, []
+        try:
+            self._key.release(claims, self.presence.member)
+        finally:
+            self.presence.close()

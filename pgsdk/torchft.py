@@ -1,0 +1,90 @@
+"""A process group for torchft's Manager. It needs the `torchft` extra."""
+
+from collections.abc import Mapping
+from datetime import timedelta
+
+try:
+    from torchft.process_group import ProcessGroupWrapper
+except ImportError as error:
+    raise ImportError(
+        f'pgsdk.torchft needs torchft: run `pip install ".[torchft]"` in a clone. ({error})'
+    ) from error
+
+from pgsdk import _group
+from pgsdk._deadline import Timeout, to_seconds
+from pgsdk._errors import Error, UsageError
+from pgsdk.stores import MemoryStore, Store, TCPStore
+
+__all__ = ["ProcessGroup"]
+
+
+class ProcessGroup(ProcessGroupWrapper):
+    """Use it in place of torchft's `ProcessGroupGloo`. It is alone until the first `configure`.
+
+    `secret` and `options` are those of `pgsdk.ProcessGroup`.
+    """
+
+    def __init__(
+        self,
+        timeout: Timeout = 60,
+        *,
+        secret: str | bytes | None = None,
+        options: Mapping[str, object] | None = None,
+    ) -> None:
+        self._group = _group.ProcessGroup(
+            MemoryStore(), 0, 1, timeout=timeout, secret=secret, options=options
+        )
+        super().__init__(timedelta(seconds=to_seconds(timeout)), self._group)
+        self._client: TCPStore | None = None
+
+    def configure(
+        self,
+        store_addr: str,
+        replica_id: str,
+        rank: int,
+        world_size: int,
+        quorum_id: int | None = None,
+        group_rank: int | None = None,
+        group_world_size: int | None = None,
+        global_ranks: list[int] | None = None,
+    ) -> None:
+        """Forms the group anew at `store_addr`, which is `host:port/prefix`."""
+        server, _, prefix = store_addr.partition("/")
+        host, _, port = server.rpartition(":")
+        previous = self._client
+        try:
+            if not (host and port.isascii() and port.isdigit()):
+                raise UsageError(f"store_addr must be host:port/prefix, not {store_addr!r}.")
+            self._client = TCPStore(host, int(port), timeout=self._timeout)
+        except Error:
+            self._group.abort()  # The old ranks must not pass for the new quorum.
+            raise
+        store: Store = self._client
+        for name in filter(None, prefix.split("/")):
+            store = store.prefix(name)
+        try:
+            self._group.reconfigure(store, rank, world_size)
+        finally:
+            if previous is not None:
+                previous.close()
+
+    def rank(self) -> int:
+        return self._group.rank()
+
+    def getBackendName(self) -> str:
+        return "torchft-pgsdk"
+
+    def errored(self) -> Exception | None:
+        return self._group.errored()
+
+    def set_timeout(self, timeout: Timeout) -> None:
+        self._group.set_timeout(timeout)
+        super().set_timeout(timedelta(seconds=to_seconds(timeout)))
+
+    def abort(self, errored: bool = True) -> None:
+        self._group.abort()
+
+    def shutdown(self) -> None:
+        self._group.close()
+        if self._client is not None:
+            self._client.close()
