@@ -1,0 +1,49 @@
+import multiprocessing.forkserver
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from networks import namespace
+
+import pgsdk
+
+sys.path.append(str(Path(__file__).parents[1] / "stores"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def warm_fork_server():
+    """Each rank imports its test's module, which is cheap once the server has imported pytest."""
+    assert pgsdk.ProcessGroup  # Builds the core.
+
+    multiprocessing.set_forkserver_preload(["pgsdk._group", "pgsdk.testing", "pytest"])
+    multiprocessing.forkserver.ensure_running()
+
+
+@pytest.fixture(autouse=True)
+def plain_environment(monkeypatch):
+    """No launcher or setting from outside, and loopback even where a store names no host."""
+    ours = ("PGSDK_SECRET", "PGSDK_STORE", "PGSDK_TRANSPORT", "RANK", "WORLD_SIZE")
+    for name in list(os.environ):
+        if name.startswith((*ours, "MASTER_", "SLURM_", "OMPI_", "PMI", "TORCHELASTIC_")):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("PGSDK_HOST", "127.0.0.1")
+
+
+@pytest.fixture(params=["shm", "tcp"])
+def transport(request, monkeypatch, plain_environment):
+    monkeypatch.setenv("PGSDK_TRANSPORT", "tcp" if request.param == "tcp" else "auto")
+    return request.param
+
+
+@pytest.fixture
+def isolated():
+    """What to put before a command to give it a network of its own, where that is possible."""
+    with namespace() as name:
+        yield ["ip", "netns", "exec", name] if name else []
+
+
+@pytest.fixture
+def tcp():
+    with pgsdk.TCPStore("127.0.0.1", 0, is_server=True, timeout=30) as server:
+        yield server
