@@ -1,5 +1,6 @@
 """Ctrl-C, exit, garbage collection and fork, at awkward moments."""
 
+import concurrent.futures
 import gc
 import random
 import signal
@@ -10,6 +11,7 @@ import torch
 from harness import (
     CLAIM,
     LARGE,
+    PROMPT,
     assert_works,
     background,
     claim_in,
@@ -69,28 +71,35 @@ def test_ctrl_c_in_a_rendezvous_frees_the_prefix(transport):
 
 
 class StuckStore(torch.distributed.Store):
-    def __init__(self, inner):
-        super().__init__()
-        self.inner, self.gate = inner, threading.Event()
-        self.called, self.answered = threading.Event(), threading.Event()
+    """One of its methods blocks until `gate` is set."""
 
-    def compare_set(self, *args):
+    def __init__(self, inner, stuck):
+        super().__init__()
+        self.inner, self.stuck = inner, stuck
+        self.called, self.gate, self.answered = (threading.Event() for _ in range(3))
+
+    def forward(self, method, *args):
+        if method != self.stuck:
+            return getattr(self.inner, method)(*args)
         self.called.set()
         self.gate.wait()
-        held = self.inner.compare_set(*args)
+        answer = getattr(self.inner, method)(*args)
         self.answered.set()
-        return held
+        return answer
+
+    def compare_set(self, *args):
+        return self.forward("compare_set", *args)
 
     def delete_key(self, key):
-        return self.inner.delete_key(key)
+        return self.forward("delete_key", key)
 
 
 def ctrl_c_in_the_store(store, rank, size):
-    stuck = StuckStore(store)
+    stuck = StuckStore(store, "compare_set")
     with interrupted(stuck.called.is_set):
         pgsdk.ProcessGroup(stuck, 0, 1)
     stuck.gate.set()
-    assert stuck.answered.wait(10)
+    assert stuck.answered.wait(PROMPT)
     with pgsdk.ProcessGroup(store, 0, 1) as pg:
         assert_works(pg)
 
@@ -260,3 +269,55 @@ def forking_meanwhile(store, rank, size):
 
 def test_fork_while_another_thread_forms_uses_and_closes_groups(transport):
     launch(forking_meanwhile, 2)
+
+
+def closed_from_all_sides(store, rank, size):
+    for turn in range(30):
+        pg, peer = group(store, rank, size), 1 - rank
+        works = [pg.send(torch.ones(100_000), peer), pg.recv(torch.zeros(100_000), peer)]
+        works.append(pg.allreduce(torch.ones(100_000)))
+        calls = [pg.close, pg.close, pg.errored, *(work.wait for work in works)]
+        aborts = [pg.abort] if turn % 2 and rank == 0 else []
+        for future in [background(call) for call in calls + aborts]:
+            error = future.exception(PROMPT)
+            assert error is None or (turn % 2 and isinstance(error, pgsdk.AbortedError)), error
+        assert turn % 2 or works[1].result()[0].all()
+        meet(store, str(turn), rank, size)
+
+
+def test_close_abort_and_wait_may_race(transport):
+    launch(closed_from_all_sides, 2)
+
+
+def ended_by_a_signal_handler(store, rank, size):
+    pg = group(store, rank, size)
+    if rank == 0:
+        signal.signal(signal.SIGALRM, lambda *_: (pg.abort(), pg.close()))
+        work = pg.barrier()
+        signal.setitimer(signal.ITIMER_REAL, 0.05)
+        with fails(pgsdk.AbortedError, ranks=[0]):
+            work.wait()
+    assert until(pg.errored).ranks == (0,)
+    pg.close()
+
+
+def test_a_signal_handler_may_end_the_group_that_is_being_waited_on(transport):
+    launch(ended_by_a_signal_handler, 2)
+
+
+def ctrl_c_while_releasing(store, rank, size):
+    """The old group's delete is still on its way when Ctrl-C ends `close`."""
+    slow = StuckStore(store, "delete_key")
+    pg = pgsdk.ProcessGroup(slow, 0, 1)
+    with interrupted(slow.called.is_set):
+        pg.close()
+    successor = background(pgsdk.ProcessGroup, store, 0, 1)
+    concurrent.futures.wait([successor], 0.3)  # It may form now, or wait for the delete.
+    slow.gate.set()
+    assert slow.answered.wait(PROMPT)
+    with successor.result():
+        assert store.check([CLAIM]), "the late delete took the successor's claim"
+
+
+def test_a_release_that_was_cut_short_cannot_free_its_successor_s_prefix():
+    launch(ctrl_c_while_releasing, 1)

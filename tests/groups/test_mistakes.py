@@ -135,6 +135,8 @@ def misusing(pg):
         ("rank", pg.allgather, [wide], t),
         ("rank", pg.allgather, [[wide]], [t]),
         ("rank", pg.reduce_scatter, [t], [[wide]]),
+        ("rank", pg.gather, [[wide]], [t]),
+        ("rank", pg.scatter, [t], [[wide]]),
         ("rank", pg.reduce_scatter, t, [*pair, t.clone()]),
         ("rank", pg.alltoall, pair, pair[:1]),
         ("times the elements", pg.allgather, torch.ones(7), t),

@@ -80,6 +80,21 @@ def test_ranks_are_given_out_on_arrival_around_those_that_are_asked_for(transpor
     assert sorted(ranks) == list(range(5)) and ranks[3] == 1
 
 
+def one_too_many(store, rank, size):
+    try:
+        pg = group(store, None, size - 2)
+    except pgsdk.PrefixInUseError:
+        return meet(store, "decided", rank, size)
+    with pg:
+        meet(store, "decided", rank, size)
+        assert_works(pg)
+        return pg.rank()
+
+
+def test_those_who_arrive_at_a_full_group_are_refused(transport):
+    assert sorted(launch(one_too_many, 5), key=str) == [0, 1, 2, None, None]
+
+
 def quarrelling(store, rank, size):
     for name, place, phrases, ranks in [
         ("rank", (1, 3), ["two processes claim rank 1"], [1]),

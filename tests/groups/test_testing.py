@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 
 import pytest
 import torch
@@ -28,6 +29,8 @@ def test_results_come_back_by_rank(threads, monkeypatch):
 
 def one_raises(pg):
     if pg.rank() == 1:
+        pg.abort()
+        time.sleep(0.2)  # so that its peer reports first
         raise KeyError("the real cause")
     pg.barrier().wait()
 
