@@ -1,0 +1,56 @@
+# Tests of csrc/core. They need only a C++ compiler.
+#
+#   make            build and run
+#   make sanitize   run under the address and undefined-behaviour sanitizers, then the thread one
+#   make tidy       run clang-tidy on csrc/core
+#
+# PGSDK_TEST_SCALE=20 tries 20 times the seeds, PGSDK_TEST_FILTER=text runs the tests whose names
+# hold the text, and PGSDK_TEST_SEED=7 replays one seed.
+
+CSRC := ../..
+OUT := $(CSRC)/../build/core-tests
+CLANG_TIDY ?= clang-tidy
+
+CORE := $(patsubst $(CSRC)/%.cpp,%,$(wildcard $(CSRC)/core/*.cpp))
+TESTS := $(patsubst %.cpp,core/tests/%,$(wildcard *.cpp))
+# The other tests have one thread, and so nothing for the thread sanitizer to find.
+THREADED := $(addprefix core/tests/,runner tensor call wiring link_test communicator_test)
+
+COMMON := -std=c++20 -I$(CSRC) -pthread -ffp-contract=off -fno-trapping-math -Wall -Wextra
+plain_FLAGS := -O1
+address_FLAGS := -Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
+thread_FLAGS := -Og -g1 -fsanitize=thread
+# The kernels are vectorized, as they are shipped, only at this level.
+$(OUT)/plain/core/reducer.o: plain_FLAGS := -O3
+
+export TSAN_OPTIONS ?= halt_on_error=1
+export UBSAN_OPTIONS ?= print_stacktrace=1
+
+.PHONY: plain sanitize address thread tidy unfused
+plain address thread: %: $(OUT)/%/run
+	$<
+sanitize: address thread
+
+# A fused multiply-add would change results, in kernels that this CPU may not be able to run.
+plain: unfused
+unfused: $(OUT)/plain/core/reducer.o
+	@objdump -d $< > $(OUT)/plain/reducer.s
+	@! grep -E '\svfn?m(add|sub)' $(OUT)/plain/reducer.s
+
+tidy: $(CORE:%=tidy-%)
+tidy-core/%:
+	$(CLANG_TIDY) --quiet $(CSRC)/core/$*.cpp -- $(COMMON)
+
+# wiring.cpp says why mmap is wrapped.
+define variant
+$(OUT)/$1/run: $(patsubst %,$(OUT)/$1/%.o,$(CORE) $2)
+	@$$(CXX) $$(COMMON) $$($1_FLAGS) $$^ -Wl,--wrap=mmap,--wrap=munmap -o $$@
+$(OUT)/$1/%.o: $(CSRC)/%.cpp Makefile
+	@mkdir -p $$(@D)
+	@echo "compiling $$* ($1)"
+	@$$(CXX) $$(COMMON) $$($1_FLAGS) -MMD -MP -c $$< -o $$@
+-include $(patsubst %,$(OUT)/$1/%.d,$(CORE) $2)
+endef
+$(eval $(call variant,plain,$(TESTS)))
+$(eval $(call variant,address,$(TESTS)))
+$(eval $(call variant,thread,$(THREADED)))

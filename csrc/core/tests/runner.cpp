@@ -1,0 +1,103 @@
+#include "core/tests/runner.h"
+
+#include <unistd.h>
+
+#include <array>
+#include <csignal>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <stdexcept>
+
+extern "C" [[gnu::weak]] void __sanitizer_set_death_callback(void (*callback)());
+
+namespace pgsdk::test {
+namespace {
+
+constexpr unsigned kSecondsForEachSeed = 120;
+
+struct Test {
+  const char* name;
+  int seeds;
+  void (*body)(Random&);
+};
+
+std::vector<Test>& tests() {
+  static std::vector<Test> all;
+  return all;
+}
+
+// Written ahead of time, as a signal handler cannot format.
+std::array<char, 256> replay;
+
+void print_replay() {
+  if (write(STDOUT_FILENO, replay.data(), std::strlen(replay.data())) < 0) _exit(1);
+}
+
+void report_fatal_signals() {
+  const auto handler = [](int number) {
+    print_replay();
+    std::signal(number, SIG_DFL);
+    std::raise(number);
+  };
+  for (const int number : {SIGALRM, SIGABRT}) std::signal(number, handler);
+  if (__sanitizer_set_death_callback != nullptr) {
+    return __sanitizer_set_death_callback(print_replay);
+  }
+  for (const int number : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) std::signal(number, handler);
+}
+
+long setting(const char* name, long otherwise) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? std::atol(value) : otherwise;
+}
+
+bool passes(const Test& test) {
+  const long only = setting("PGSDK_TEST_SEED", -1);
+  const long scale = test.seeds > 1 ? std::max(1L, setting("PGSDK_TEST_SCALE", 1)) : 1;
+  const long end = only >= 0 ? only + 1 : test.seeds * scale;
+  for (long seed = std::max(0L, only); seed < end; ++seed) {
+    std::snprintf(replay.data(), replay.size(),
+                  "FAILED. Replay with PGSDK_TEST_FILTER=%s PGSDK_TEST_SEED=%ld\n", test.name,
+                  seed);
+    alarm(kSecondsForEachSeed);
+    try {
+      Random random(seed);
+      test.body(random);
+    } catch (const std::exception& error) {
+      std::printf("%s\n", error.what());
+      print_replay();
+      return false;
+    }
+  }
+  std::printf("ok %s\n", test.name);
+  return true;
+}
+
+}  // namespace
+
+bool add_test(const char* name, int seeds, void (*body)(Random&)) {
+  tests().push_back({name, seeds, body});
+  return true;
+}
+
+void fail_check(const char* file, int line, const char* condition, const std::string& detail) {
+  throw std::logic_error(std::string(file) + ":" + std::to_string(line) + ": expected " +
+                         condition + (detail.empty() ? "" : "\n" + detail));
+}
+
+}  // namespace pgsdk::test
+
+int main() {
+  using namespace pgsdk::test;
+  std::setvbuf(stdout, nullptr, _IONBF, 0);
+  report_fatal_signals();
+  const char* filter = std::getenv("PGSDK_TEST_FILTER");
+  int passed = 0;
+  int failed = 0;
+  for (const Test& test : tests()) {
+    if (filter == nullptr || std::strstr(test.name, filter)) ++(passes(test) ? passed : failed);
+  }
+  std::printf("%d passed, %d failed\n", passed, failed);
+  return failed > 0 || passed == 0 ? 1 : 0;
+}

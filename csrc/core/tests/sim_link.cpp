@@ -1,0 +1,110 @@
+#include "core/tests/sim_link.h"
+
+#include <algorithm>
+
+namespace pgsdk::test {
+namespace {
+
+class SimLink final : public Link {
+ public:
+  SimLink(Cable& cable, int side) : cable_(cable), now_(cable.network.now), side_(side) {}
+
+  ~SimLink() override {
+    for (Cable::Wire& wire : cable_.wires[side_]) {
+      wire.parcels.remove_if([&](const Cable::Parcel& parcel) { return parcel.leaves > now_; });
+    }
+    if (!cable_.silent) cable_.cut(false);
+  }
+
+  size_t max_body() const override { return cable_.max_body; }
+
+  bool can_send(Lane lane, size_t /*body_size*/) override {
+    // A stream's writes to a peer that is gone are dropped; a ring just stays full.
+    return (cable_.broken && cable_.stream) || out(lane).parcels.size() < cable_.capacity;
+  }
+
+  void send(Lane lane, const Head& head, Bytes body) override {
+    CHECK(can_send(lane, body.size()) && body.size() <= max_body());
+    if (cable_.broken || cable_.silent) return;
+    auto& parcels = out(lane).parcels;
+    Cable::Parcel parcel{head, {body.begin(), body.end()}, now_, now_};
+    if (cable_.stream) parcel.leaves = cable_.after_delay(now_);
+    parcel.arrives = cable_.after_delay(parcel.leaves);
+    if (!parcels.empty()) {
+      parcel.leaves = std::max(parcel.leaves, parcels.back().leaves);
+      parcel.arrives = std::max(parcel.arrives, parcels.back().arrives);
+    }
+    parcels.push_back(std::move(parcel));
+  }
+
+  std::optional<Frame> peek(Lane lane) override {
+    const Cable::Wire& wire = in(lane);
+    if (wire.parcels.empty() && cable_.stream) ended_[index(lane)] = now_ >= wire.ends;
+    if (wire.parcels.empty() || wire.parcels.front().arrives > now_) return std::nullopt;
+    return Frame{wire.parcels.front().head, wire.parcels.front().body};
+  }
+
+  void pop(Lane lane) override {
+    CHECK(peek(lane));
+    in(lane).parcels.pop_front();
+    cable_.after_delay(now_);
+  }
+
+  bool flush() override { return false; }
+
+  bool flushed(Lane lane) const override {
+    return out(lane).parcels.empty() || out(lane).parcels.back().leaves <= now_;
+  }
+
+  void refresh() override {
+    if (cable_.stream) return;
+    ended_[0] = ended_[1] = now_ >= std::max(in(Lane::kCollective).ends, in(Lane::kMail).ends);
+  }
+
+  bool ended(Lane lane) const override { return ended_[index(lane)]; }
+  bool finish() override { return flushed(Lane::kMail); }
+
+ private:
+  static size_t index(Lane lane) { return static_cast<size_t>(lane); }
+  Cable::Wire& out(Lane lane) const { return cable_.wires[side_][index(lane)]; }
+  Cable::Wire& in(Lane lane) const { return cable_.wires[1 - side_][index(lane)]; }
+
+  Cable& cable_;
+  const TimePoint& now_;
+  int side_;
+  bool ended_[kLaneCount] = {};
+};
+
+}  // namespace
+
+Cable::Cable(Network& network)
+    : network(network),
+      max_body(network.random.pick({64, 192, 1024, 4096, 65536})),
+      capacity(network.random.pick({1, 1, 2, 16})),
+      most_delay_us(network.random.pick({0, 0, 20, 100})),
+      stream(network.random.one_in(2)) {}
+
+TimePoint Cable::after_delay(TimePoint start) {
+  const TimePoint end = start + std::chrono::microseconds(network.random.below(most_delay_us + 1));
+  network.busy_until = std::max(network.busy_until, end);
+  return end;
+}
+
+void Cable::cut(bool lossy) {
+  if (std::exchange(broken, true)) return;
+  for (auto& side : wires) {
+    for (Wire& wire : side) {
+      while (lossy && !wire.parcels.empty() && wire.parcels.back().arrives > network.now) {
+        wire.parcels.pop_back();
+      }
+      const TimePoint last = wire.parcels.empty() ? network.now : wire.parcels.back().arrives;
+      wire.ends = after_delay(std::max(network.now, last));
+    }
+  }
+}
+
+std::unique_ptr<Link> make_sim_link(Cable& cable, int side) {
+  return std::make_unique<SimLink>(cable, side);
+}
+
+}  // namespace pgsdk::test

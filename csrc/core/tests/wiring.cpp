@@ -1,0 +1,124 @@
+#include "core/tests/wiring.h"
+
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <map>
+#include <mutex>
+#include <thread>
+
+#include "core/limits.h"
+#include "core/shm_link.h"
+#include "core/tcp_link.h"
+
+// The thread sanitizer knows memory by its address, and would see no race between two mappings of
+// one file. So the linker sends mmap here, and both ends of a link get the same mapping.
+namespace {
+
+struct Mapped {
+  void* address = nullptr;
+  int users = 0;
+};
+std::mutex mappings_mutex;
+std::map<ino_t, Mapped> mappings;
+
+}  // namespace
+
+extern "C" {
+
+void* __real_mmap(void* address, size_t bytes, int protection, int flags, int fd, off_t offset);
+int __real_munmap(void* address, size_t bytes);
+
+void* __wrap_mmap(void* address, size_t bytes, int protection, int flags, int fd, off_t offset) {
+  struct stat file{};
+  if (fstat(fd, &file) < 0) return __real_mmap(address, bytes, protection, flags, fd, offset);
+  const std::scoped_lock lock(mappings_mutex);
+  Mapped& mapped = mappings[file.st_ino];
+  if (mapped.users++ == 0) {
+    mapped.address = __real_mmap(address, bytes, protection, flags, fd, offset);
+  }
+  return mapped.address;
+}
+
+int __wrap_munmap(void* address, size_t bytes) {
+  const std::scoped_lock lock(mappings_mutex);
+  for (auto& [file, mapped] : mappings) {
+    if (mapped.address != address) continue;
+    if (--mapped.users > 0) return 0;
+    mappings.erase(ino_t{file});
+    break;
+  }
+  return __real_munmap(address, bytes);
+}
+}
+
+namespace pgsdk::test {
+
+std::array<Descriptor, 2> socket_pair(bool small_buffers) {
+  int fds[2];
+  checked(socketpair(AF_UNIX, SOCK_STREAM, 0, fds), "making a socket pair");
+  const int least = 1;
+  for (const int fd : fds) {
+    if (small_buffers) checked(setsockopt(fd, SOL_SOCKET, SO_SNDBUF, &least, sizeof(least)), "");
+  }
+  return {Descriptor(fds[0]), Descriptor(fds[1])};
+}
+
+Descriptor memory_file(size_t bytes) {
+  Descriptor file(checked(memfd_create("test", 0), "making a memory file"));
+  checked(ftruncate(file.get(), bytes), "sizing a memory file");
+  return file;
+}
+
+std::array<std::unique_ptr<Link>, 2> link_pair(Transport transport, int rank, int peer,
+                                               int nominal_size, bool small_buffers) {
+  auto [near, far] = socket_pair(small_buffers);
+  if (transport == Transport::kShm) {
+    const Descriptor memory = memory_file(shm_segment_bytes(nominal_size));
+    return {make_shm_link(rank, peer, nominal_size, std::move(near), memory.get()),
+            make_shm_link(peer, rank, nominal_size, std::move(far), memory.get())};
+  }
+  auto [near_mail, far_mail] = socket_pair(small_buffers);
+  return {make_tcp_link(peer, nominal_size, std::move(near), std::move(near_mail)),
+          make_tcp_link(rank, nominal_size, std::move(far), std::move(far_mail))};
+}
+
+std::vector<Links> random_mesh(Random& random, int size) {
+  std::vector<Links> mesh(size);
+  for (int rank = 0; rank < size; ++rank) {
+    mesh[rank].resize(size);
+    for (int peer = 0; peer < rank; ++peer) {
+      const Transport transport = random.pick({Transport::kShm, Transport::kTcp});
+      const int nominal_size = random.pick({size, 128, kMaxRanks});
+      auto [near, far] = link_pair(transport, rank, peer, nominal_size, !random.one_in(3));
+      mesh[rank][peer] = std::move(near);
+      mesh[peer][rank] = std::move(far);
+    }
+  }
+  return mesh;
+}
+
+void on_threads(int count, const std::function<void(int)>& body) {
+  std::vector<std::exception_ptr> errors(count);
+  std::vector<std::jthread> threads;
+  for (int index = 0; index < count; ++index) {
+    threads.emplace_back([&, index] {
+      try {
+        body(index);
+      } catch (const std::exception& error) {
+        // Shown now, as the other threads may wait for this one until the time limit.
+        std::printf("thread %d: %s\n", index, error.what());
+        errors[index] = std::current_exception();
+      }
+    });
+  }
+  threads.clear();
+  for (const std::exception_ptr& error : errors) {
+    if (error) std::rethrow_exception(error);
+  }
+}
+
+}  // namespace pgsdk::test

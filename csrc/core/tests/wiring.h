@@ -1,0 +1,28 @@
+// Real links between the ranks of one process, over socket pairs and memory files.
+#pragma once
+
+#include <array>
+#include <functional>
+
+#include "core/descriptor.h"
+#include "core/link.h"
+#include "core/tests/runner.h"
+
+namespace pgsdk::test {
+
+enum class Transport : uint8_t { kShm, kTcp };
+
+// With small buffers, a frame is written and read in several parts.
+std::array<Descriptor, 2> socket_pair(bool small_buffers);
+Descriptor memory_file(size_t bytes);
+// The links that `rank` and `peer` hold. They are sized for a group of `nominal_size`, so that a
+// small group can have the small frames and rings of a large one.
+std::array<std::unique_ptr<Link>, 2> link_pair(Transport transport, int rank, int peer,
+                                               int nominal_size, bool small_buffers);
+// By rank, with a random transport and size for each pair.
+std::vector<Links> random_mesh(Random& random, int size);
+
+// Runs `body(index)` on `count` threads, and throws what any of them threw.
+void on_threads(int count, const std::function<void(int)>& body);
+
+}  // namespace pgsdk::test
