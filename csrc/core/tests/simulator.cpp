@@ -133,7 +133,7 @@ void Simulator::settle() {
     run_until_quiet();
     TimePoint next = kNever;
     for (const Rank& rank : ranks_) {
-      if (rank.running()) next = std::min(next, rank.engine->next_timer());
+      if (rank.running()) next = std::min(next, rank.engine->next_timer(now()));
     }
     if (next == kNever) break;
     network_.now = std::max(now(), next);

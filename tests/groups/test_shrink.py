@@ -8,21 +8,18 @@ import time
 
 import pytest
 import torch
+from harness import die
 
 import pgsdk
 from pgsdk.testing import RankError, launch, run
 
-pytestmark = pytest.mark.parametrize("transport", ["auto", "tcp"])
+pytestmark = pytest.mark.usefixtures("transport")
 
 
 def survivors_of(results):
     for result in results:
         assert not isinstance(result, RankError) or "exit code -9" in str(result), result
     return {rank: r for rank, r in enumerate(results) if not isinstance(r, RankError)}
-
-
-def die():
-    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def pids_of(pg):
@@ -57,8 +54,8 @@ def lose(pg, victims):
 
 
 @pytest.mark.parametrize("victims", [(3,), (0,), (0, 2), (0, 1, 3)], ids=str)
-def test_survivors_go_on_in_order(transport, victims):
-    results = run(lose, 4, args=(victims,), options={"transport": transport}, check=False)
+def test_survivors_go_on_in_order(victims):
+    results = run(lose, 4, args=(victims,), check=False)
     left = [rank for rank in range(4) if rank not in victims]
     total = sum(10**rank for rank in left)
     assert survivors_of(results) == {r: (total, left, i, len(left)) for i, r in enumerate(left)}
@@ -67,7 +64,7 @@ def test_survivors_go_on_in_order(transport, victims):
 def die_at_random_moments(pg, seed):
     me = pg.rank()
     pg.agree(True).wait()
-    if me in ((seed + 0) % 5, (seed + 2) % 5, (seed + 3) % 5):
+    if me in (seed % 5, (seed + 2) % 5, (seed + 3) % 5):
         threading.Timer(0.002 * ((seed * 7 + me * 3) % 10), die).start()
     members, history = list(range(5)), []
     while len(members) > 2:
@@ -84,32 +81,31 @@ def die_at_random_moments(pg, seed):
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_survivors_agree_when_more_die_during_shrink(transport, seed):
-    options = {"transport": transport}
-    results = run(die_at_random_moments, 5, args=(seed,), options=options, check=False)
+def test_survivors_agree_when_more_die_during_shrink(seed):
+    results = run(die_at_random_moments, 5, args=(seed,), check=False)
     histories = survivors_of(results)
     first, second = histories.values()
     assert first == second
     assert first[-1] == sorted(histories)
 
 
-def lose_the_stores_host(store, rank, size, transport):
+def lose_the_stores_host(store, rank, size):
     if rank == 0:
         own = pgsdk.TCPStore("127.0.0.1", 0, is_server=True)
         store.set("port", str(own.port))
     else:
         own = pgsdk.TCPStore("127.0.0.1", int(store.get("port")))
-    with pgsdk.ProcessGroup(own, rank, size, options={"transport": transport}) as pg:
+    with pgsdk.ProcessGroup(own, rank, size) as pg:
         return lose(pg, (0,))[0]
 
 
-def test_shrink_needs_no_store(transport):
-    results = launch(lose_the_stores_host, 3, args=(transport,), check=False)
+def test_shrink_needs_no_store():
+    results = launch(lose_the_stores_host, 3, check=False)
     assert survivors_of(results) == {1: 110, 2: 110}
 
 
-def freeze_one(store, rank, size, transport):
-    options = {"transport": transport, "heartbeat_timeout": 1}
+def freeze_one(store, rank, size):
+    options = {"heartbeat_timeout": 1}
     with pgsdk.ProcessGroup(store.prefix("g"), rank, size, timeout=60, options=options) as pg:
         pids = pids_of(pg)
         if rank == 0:
@@ -138,8 +134,8 @@ def freeze_one(store, rank, size, transport):
         return sums
 
 
-def test_a_rank_that_was_voted_out_cannot_write_into_the_new_group(transport):
-    assert launch(freeze_one, 3, args=(transport,)) == [None, {3}, {3}]
+def test_a_rank_that_was_voted_out_cannot_write_into_the_new_group():
+    assert launch(freeze_one, 3) == [None, {3}, {3}]
 
 
 def be_slow(pg):
@@ -151,8 +147,8 @@ def be_slow(pg):
     return pg.shrink()
 
 
-def test_a_slow_rank_is_waited_for(transport):
-    options = {"transport": transport, "heartbeat_timeout": 1}
+def test_a_slow_rank_is_waited_for():
+    options = {"heartbeat_timeout": 1}
     assert run(be_slow, 3, options=options) == [[0, 1, 2]] * 3
 
 
@@ -171,8 +167,8 @@ def lose_half(pg):
             os.kill(pids[3], signal.SIGKILL)
 
 
-def test_half_goes_on_only_with_a_lower_minimum(transport):
-    options = {"transport": transport, "heartbeat_timeout": 1}
+def test_half_goes_on_only_with_a_lower_minimum():
+    options = {"heartbeat_timeout": 1}
     results = survivors_of(run(lose_half, 4, options=options, check=False))
     assert results == {0: ([0, 1], 2), 1: ([0, 1], 2)}
 
@@ -189,13 +185,13 @@ def ask_for_too_many(pg):
     return pg.shrink()
 
 
-def test_min_size_is_also_a_floor(transport):
-    results = run(ask_for_too_many, 3, options={"transport": transport}, check=False)
+def test_min_size_is_also_a_floor():
+    results = run(ask_for_too_many, 3, check=False)
     assert survivors_of(results) == {0: [0, 1], 1: [0, 1]}
 
 
-def shrink_late(store, rank, size, transport):
-    with pgsdk.ProcessGroup(store, rank, size, options={"transport": transport}) as pg:
+def shrink_late(store, rank, size):
+    with pgsdk.ProcessGroup(store, rank, size) as pg:
         if rank == 0:
             with pytest.raises(pgsdk.DeadlineError, match="rank 1 had not called it"):
                 pg.shrink(timeout=0.2)
@@ -209,8 +205,8 @@ def shrink_late(store, rank, size, transport):
         return survivors, sum_until_it_works(pg, 1)[0]
 
 
-def test_a_shrink_that_timed_out_is_taken_up_again(transport):
-    assert launch(shrink_late, 2, args=(transport,)) == [([0, 1], 2)] * 2
+def test_a_shrink_that_timed_out_is_taken_up_again():
+    assert launch(shrink_late, 2) == [([0, 1], 2)] * 2
 
 
 def vote(pg):
@@ -237,14 +233,14 @@ def vote(pg):
     return seen, pg.shrink()
 
 
-def test_agree_on_sound_and_failed_groups(transport):
-    results = survivors_of(run(vote, 3, options={"transport": transport}, check=False))
+def test_agree_on_sound_and_failed_groups():
+    results = survivors_of(run(vote, 3, check=False))
     common = [True, False, True, True, True, False, True]
     assert results == {1: ([*common, False], [1, 2]), 2: (common, [1, 2])}
 
 
-def abort_a_vote(store, rank, size, transport):
-    with pgsdk.ProcessGroup(store, rank, size, options={"transport": transport}) as pg:
+def abort_a_vote(store, rank, size):
+    with pgsdk.ProcessGroup(store, rank, size) as pg:
         if rank == 0:
             work = pg.agree(True)
             threading.Thread(target=pg.abort).start()
@@ -254,8 +250,8 @@ def abort_a_vote(store, rank, size, transport):
         return store.get("woken")
 
 
-def test_abort_wakes_a_vote(transport):
-    assert launch(abort_a_vote, 2, args=(transport,)) == [b"", b""]
+def test_abort_wakes_a_vote():
+    assert launch(abort_a_vote, 2) == [b"", b""]
 
 
 def fail_halfway(pg):
@@ -281,8 +277,8 @@ def fail_halfway(pg):
     return wide[1].tolist(), tensors[1][-1].item()
 
 
-def test_restore_undoes_a_half_written_result(transport):
-    assert run(fail_halfway, 2, options={"transport": transport}) == [([4, 3], 7_999_998)] * 2
+def test_restore_undoes_a_half_written_result():
+    assert run(fail_halfway, 2) == [([4, 3], 7_999_998)] * 2
 
 
 def shrink_with_mail_under_way(pg):
@@ -297,5 +293,5 @@ def shrink_with_mail_under_way(pg):
     return fresh.item()
 
 
-def test_sends_from_before_a_shrink_are_never_received(transport):
-    assert run(shrink_with_mail_under_way, 2, options={"transport": transport}) == [1, 1]
+def test_sends_from_before_a_shrink_are_never_received():
+    assert run(shrink_with_mail_under_way, 2) == [1, 1]

@@ -16,9 +16,9 @@ def total(pg, value):
     return pg.allreduce(torch.tensor(value)).result()[0].item()
 
 
-def change_sizes(store, rank, size, transport):
+def change_sizes(store, rank, size):
     seen = []
-    with pgsdk.ProcessGroup(pgsdk.MemoryStore(), 0, 1, options={"transport": transport}) as pg:
+    with pgsdk.ProcessGroup(pgsdk.MemoryStore(), 0, 1) as pg:
         for name, new_rank, new_size in [
             ("all", rank, 4),
             ("all", 3 - rank, 4),
@@ -33,9 +33,8 @@ def change_sizes(store, rank, size, transport):
     return seen
 
 
-@pytest.mark.parametrize("transport", ["auto", "tcp"])
 def test_the_same_object_takes_new_ranks_and_sizes(transport):
-    results = launch(change_sizes, 4, args=(transport,))
+    results = launch(change_sizes, 4)
     assert results == [[(4, 1111), (4, 1111), (2, half), (4, 1111)] for half in (101, 1010) * 2]
 
 

@@ -1,0 +1,242 @@
+"""Elastic: workers that come and go."""
+
+import os
+import re
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from chaos import run_chaos
+from harness import CLAIM, TIMEOUT, background, die, fails, launch_with_deaths, output_of, until
+from store_servers import Etcd, Redis
+
+import pgsdk
+from pgsdk._elastic.crew import Crew
+from pgsdk.testing import launch
+
+
+def new_model(seed):
+    torch.manual_seed(seed)
+    model = torch.nn.Linear(4, 3).double()
+    return model, torch.optim.Adam(model.parameters(), lr=0.1)
+
+
+def batch(step):
+    return torch.randn(12, 4, dtype=torch.float64, generator=torch.Generator().manual_seed(step))
+
+
+def train(store, seed, before=lambda step: None, done=lambda sizes: len(sizes) > 5, **settings):
+    """Runs until rank 0 says that it is done. Returns the weights, and each step's size."""
+    model, optimizer = new_model(seed)
+    sizes = {}
+    state = {"model": model, "optimizer": optimizer}
+    with pgsdk.Elastic(store, state=state, timeout=TIMEOUT, **settings) as job:
+        group = job.group
+        for step in job.steps():
+            with step:
+                before(step)
+                optimizer.zero_grad()
+                model(batch(step.number)[step.rank :: step.size]).square().sum().backward()
+                stop = torch.tensor(step.rank == 0 and done(list(sizes.values())))
+                job.group.allreduce([*(p.grad for p in model.parameters()), stop])
+            if step.committed:
+                optimizer.step()
+                sizes[step.number] = step.size
+                if stop:
+                    break
+        assert job.group is group and job.step == step.number + 1
+    return model.weight.detach(), sizes
+
+
+def assert_as_in_one_process(*results):
+    model, optimizer = new_model(0)
+    for step in range(max(results[0][1]) + 1):
+        optimizer.zero_grad()
+        model(batch(step)).square().sum().backward()
+        optimizer.step()
+    for weights, _ in results:
+        assert torch.equal(weights, results[0][0])
+        torch.testing.assert_close(weights, model.weight.detach())
+
+
+def in_order(rank, job):
+    """Rank 0 starts the job, and each other comes once the one before it is on the roster."""
+    until(lambda: rank == 0 or job.get(CLAIM).count(b'"pid"') >= rank, TIMEOUT)
+
+
+def grow_then_lose(store, rank, size, url, victim):
+    job = pgsdk.open_store(url) if url else store.prefix("job")
+    in_order(rank, job)
+
+    def before(step):
+        if rank == victim and step.size == 3:
+            store.set("died", "")
+            die()
+
+    def done(sizes):
+        return store.check(["died"]) and len(sizes) > 3
+
+    return train(job, rank, before, done, min_size=2 if victim else 1)
+
+
+@pytest.mark.parametrize("victim", [0, 1, 2])
+def test_newcomers_get_the_state_and_survivors_go_on(transport, victim):
+    results = launch_with_deaths(grow_then_lose, 3, [victim], None, victim)
+    del results[victim]
+    assert_as_in_one_process(*results)
+    assert all(3 not in sizes.values() for _, sizes in results)  # The step of the death.
+
+
+@pytest.mark.parametrize("server", [Redis, Etcd])
+def test_the_founder_may_die_with_a_store_that_outlives_it(server, tmp_path):
+    with server(tmp_path) as running:
+        store = running.start().open()
+        results = launch_with_deaths(grow_then_lose, 3, [0], running.url, 0)
+        assert_as_in_one_process(*results[1:])
+        assert store.list_keys() == []
+
+
+def fall_below_the_minimum(store, rank, size):
+    job = store.prefix("job")
+    store.get("died") if rank == 2 else in_order(rank, job)
+
+    def before(step):
+        if rank == 0 and step.number == 3:
+            store.set("died", "")
+            die()
+
+    return train(job, rank, before, min_size=2)
+
+
+def test_below_min_size_the_survivors_keep_the_state_and_wait():
+    _, survivor, newcomer = launch_with_deaths(fall_below_the_minimum, 3, [0])
+    assert_as_in_one_process(survivor, newcomer)
+    assert set(survivor[1].values()) == {2}
+    assert min(newcomer[1]) == 3
+
+
+def freeze_and_return(store, rank, size):
+    job = store.prefix("job")
+    in_order(rank, job)
+    store.set(f"pid{rank}", str(os.getpid()))
+
+    def before(step):
+        if rank == 0 and step.size == 3 and not store.check(["frozen"]):
+            store.set("frozen", "")
+            os.kill(os.getpid(), signal.SIGSTOP)
+        if step.size == 2 and store.check(["frozen"]):
+            os.kill(int(store.get("pid0")), signal.SIGCONT)
+
+    return train(job, rank, before, lambda sizes: 3 in sizes, min_size=2, heartbeat_timeout=1)
+
+
+def test_a_worker_that_was_voted_out_joins_again():
+    assert_as_in_one_process(*launch(freeze_and_return, 3))
+
+
+def count(store, stop, pause=lambda step: None, **settings):
+    total = torch.zeros(())
+    settings = {"state": {"total": total}, "timeout": TIMEOUT} | settings
+    with pgsdk.Elastic(store, **settings) as job:
+        for step in job.steps(stop):
+            with step:
+                pause(step)
+                (ones,) = job.group.allreduce(torch.ones(())).result()
+            if step.committed:
+                total += ones
+    return total.item()
+
+
+def test_a_worker_leaves_between_steps_and_another_takes_its_place():
+    store = pgsdk.MemoryStore()
+    stayer = background(count, store, 10, min_size=2)
+    assert count(store, 4, min_size=2) == 8
+    assert count(store, 10, min_size=2) == stayer.result() == 20
+
+
+def test_sizes_are_kept_and_the_store_is_left_clean():
+    store = pgsdk.MemoryStore()
+    hold = {"min_size": 2, "max_size": 2}
+
+    def pause(step):
+        store.set("running", "")
+        store.wait(["go"] if step.number == 1 else [])
+
+    pair = [background(count, store.prefix("job"), 9, pause, step=1, **hold) for _ in range(2)]
+    store.get("running")
+    with fails(pgsdk.DeadlineError, "max_size of 2"):
+        count(store.prefix("job"), 9, timeout=0.5, **hold)
+    with fails(pgsdk.RendezvousError, "max_size=2", "max_size=3"):
+        count(store.prefix("job"), 9, min_size=2, max_size=3)
+    with fails(pgsdk.PrefixInUseError, "different secret"):
+        count(store.prefix("job"), 9, secret="another", **hold)
+    with fails(pgsdk.PrefixInUseError):
+        pgsdk.ProcessGroup(store.prefix("job"), 0, 1)
+    store.set("go", "")
+    assert [worker.result() for worker in pair] == [16, 16]
+    assert store.list_keys() == ["go", "running"]
+    with fails(pgsdk.DeadlineError, "1 workers", "min_size=2"):
+        count(store.prefix("job"), 9, timeout=0.2, **hold)
+
+
+def test_a_newcomer_with_other_state_is_refused_and_harms_nobody():
+    store = pgsdk.MemoryStore()
+    first = background(count, store, 3, min_size=2)
+    store.get(CLAIM)
+    with fails(pgsdk.MismatchError, "total: torch.float32[]", "total: torch.float32[2]"):
+        count(store, 3, min_size=2, state={"total": torch.zeros(2)})
+    assert count(store, 3, min_size=2) == first.result() == 6
+
+
+def test_mistakes_are_raised_and_not_retried():
+    store = pgsdk.MemoryStore()
+    for bad in ({"min_size": 0}, {"min_size": 3, "max_size": 2}, {"state": {"step": 3}}):
+        with fails(pgsdk.UsageError):
+            pgsdk.Elastic(store, **bad)
+    with fails(pgsdk.UsageError, "with step"), pgsdk.Elastic(store) as job:
+        list(job.steps(2))
+    with fails(pgsdk.ClosedError):
+        next(job.steps())
+    with fails(RuntimeError, "size"):
+        count(store, 1, lambda step: torch.ones(2) + torch.ones(3))
+
+    def disagree():
+        with pgsdk.Elastic(store, min_size=2) as job:
+            for step in job.steps(1):
+                with step:
+                    job.group.allreduce(torch.ones(step.rank + 1)).wait()
+
+    workers = [background(disagree) for _ in range(2)]
+    assert all(isinstance(worker.exception(), pgsdk.MismatchError) for worker in workers)
+
+
+def outlive_the_job(store, rank, size):
+    job = store.prefix("job")
+    if rank == 0:
+        count(job, 5, lambda step: store.get("waiting") + die(), max_size=1)
+    job.get(CLAIM)
+    knock = Crew._apply
+    Crew._apply = lambda *args: (store.set("waiting", ""), knock(*args))
+    with fails(pgsdk.PeerError, "all workers with its state died"):
+        count(job, 5, max_size=1)
+    return count(job, 5, max_size=1)
+
+
+def test_a_job_is_never_silently_started_over():
+    assert launch_with_deaths(outlive_the_job, 2, [0])[1] == 5
+
+
+def test_chaos(tmp_path):
+    assert "equal their replay" in run_chaos(40, 0, tmp_path)
+
+
+def test_the_example_ends_with_equal_weights():
+    example = Path(__file__).parents[2] / "examples/train_elastic.py"
+    output = output_of(sys.executable, example, "--steps", 150)
+    assert "killed worker" in output
+    digests = re.findall(r"finished with weights (\w+)", output)
+    assert len(digests) == 3 and len(set(digests)) == 1
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]
+    assert losses[-1] < losses[0] - 1
