@@ -87,6 +87,7 @@ Communicator::Communicator(std::string name, int rank, Links links, bool crowded
       last_call_(Clock::now()),
       progress_(start_thread("pgsdk-progress", [this] { run_progress(); })) {}
 
+// NOLINTNEXTLINE(bugprone-exception-escape): only a forked child throws, and it never gets here
 Communicator::~Communicator() {
   abort("dropped the group");
   shut_down();

@@ -35,7 +35,7 @@ class Council {
   void submit(const std::shared_ptr<Vote>& vote);
   // Takes a letter of a kind from kVote to kDecided.
   void receive(int peer, const Frame& frame);
-  // No more of the peer's mail will be read.
+  // The link to the peer has broken, and cannot serve a new membership.
   void lose(int peer) { lost_.add(peer); }
   // Gives the decision of the current round, once. The caller then ends the votes that it settles.
   std::optional<Decision> advance(TimePoint now);

@@ -42,7 +42,7 @@ void Courier::send(Transfer& send) {
   Peer& peer = peers_[send.peer];
   Link& link = *links_[send.peer];
   const Array& array = send.array;
-  if (link.ended(Lane::kMail)) throw peer_left(send.peer, send);
+  if (peer.left) throw peer_left(send.peer, send);
   if (peer.layout_sent.dtype != array.dtype.name || peer.layout_sent.shape != array.shape) {
     peer.layout_sent = {std::string(array.dtype.name), array.shape};
     mailbox_.post(send.peer, head_of(Mail::kLayout),
@@ -50,7 +50,7 @@ void Courier::send(Transfer& send) {
   }
   const size_t cost = array.bytes + kEagerOverhead;
   if (array.bytes > std::min(kMaxEagerBytes, link.max_body()) || cost > peer.credit ||
-      peer.leaving) {
+      peer.leaving || link.ended(Lane::kMail)) {
     peer.offered.emplace(peer.next_id, &send);
     mailbox_.post(send.peer, head_of(Mail::kOffer, peer.next_id++, send.tag));
     return;
@@ -150,7 +150,7 @@ void Courier::match(Transfer& recv, const Arrival& arrival, Bytes body) {
                   {std::min(rank_, recv.peer), std::max(rank_, recv.peer)});
   }
   if (arrival.offer) {
-    if (links_[recv.peer]->ended(Lane::kMail)) throw peer_left(recv.peer, recv);
+    if (peer.left) throw peer_left(recv.peer, recv);
     --peer.offers_held;
     peer.receiving.emplace(*arrival.offer, &recv);
     mailbox_.post(recv.peer, head_of(Mail::kAccept, *arrival.offer));
@@ -241,6 +241,7 @@ void Courier::peer_is_leaving(int peer) {
 }
 
 void Courier::peer_has_left(int peer) {
+  peers_[peer].left = true;
   for (const auto& [transfer, owner] : pending_) {
     if (transfer->peer == peer) throw peer_left(peer, *transfer);
   }

@@ -67,6 +67,7 @@ class Courier {
     std::list<std::pair<uint64_t, Transfer*>> sending;
     std::unordered_map<uint64_t, Transfer*> receiving;
     bool leaving = false;
+    bool left = false;  // not the same as an ended link, whose unread mail may tell of a failure
   };
 
   void send(Transfer& send);

@@ -198,10 +198,14 @@ void Engine::take_letter(int peer, const Frame& frame, TimePoint now) {
   }
   switch (kind) {
     case Mail::kPing:
-      return parts_->mailbox.post(peer, head_of(Mail::kPong));
+      // Any letter is a sign of life, so there is no need to add one to a full lane.
+      if (parts_->mailbox.clear_for(peer, 0)) parts_->mailbox.post(peer, head_of(Mail::kPong));
+      return;
     case Mail::kPong:
       return;
     case Mail::kQuery:
+      // An inquiry ends in failure, so there is only one. Unread answers would pile up here.
+      if (std::exchange(peers_[peer].asked, true)) throw ProtocolError(peer, "a second query");
       // A failed rank has mailed its failure, which is the better answer.
       if (!failure_) answer_query(peer, first);
       return;
@@ -210,7 +214,9 @@ void Engine::take_letter(int peer, const Frame& frame, TimePoint now) {
       return;
     case Mail::kFailure:
       peers_[peer].said_goodbye = true;
-      return loom(decode_failure(peer, frame.body, place_.size), first, now);
+      // The highest count is kept for failures that are only suspected.
+      return loom(decode_failure(peer, frame.body, place_.size), std::min(first, UINT64_MAX - 1),
+                  now);
     case Mail::kLeaving:
       peers_[peer].last_issued = first;
       fewest_issued_by_leavers_ = std::min(fewest_issued_by_leavers_, first);
@@ -243,8 +249,9 @@ void Engine::check_link(int peer, TimePoint now) {
   const bool mail_ended = link.ended(Lane::kMail);
   if (!mail_ended && !link.ended(Lane::kCollective)) return;
   peers_[peer].gone = mail_ended;
-  if (mail_ended) parts_->council.lose(peer);
-  if (failure_) return;
+  parts_->council.lose(peer);
+  // After our goodbye, a live peer ends the connection too, to say that it has read everything.
+  if (failure_ || said_goodbye_) return;
   if (peers_[peer].said_goodbye) {
     if (mail_ended && inquiry_) inquiry_->excuse(peer);
     if (mail_ended) parts_->courier.peer_has_left(peer);

@@ -68,6 +68,7 @@ class Engine {
  private:
   struct Peer {
     std::optional<uint64_t> last_issued;  // set once it is leaving
+    bool asked = false;
     bool said_goodbye = false;
     uint64_t rounds_decided = 0;
     bool gone = false;  // no more of its mail is read

@@ -50,7 +50,7 @@ Exchange::Step Exchange::step() {
   if (mismatch_ || (unheard_ == 0 && balance_ != 0)) return Step::kMismatch;
   if (unheard_ == 0) {
     each_peer([&](int peer, Route& route, Link& link) { land(peer, route, link); });
-    if (plan_->result.remaining() > 0) plan_->reducer ? reduce() : copy_own();
+    if (plan_->result.remaining() > 0) plan_->reducer ? reduce(*plan_->reducer) : copy_own();
     if (finished()) return Step::kDone;
   }
   return moved_ ? Step::kMoved : Step::kBlocked;
@@ -105,14 +105,15 @@ void Exchange::copy_own() {
   moved_ = true;
 }
 
-void Exchange::reduce() {
+void Exchange::reduce(const Reducer& reducer) {
   Cursor& result = plan_->result;
   size_t length = std::min(result.remaining(), kMaxChunk);
   each_peer([&](int peer, Route& route, Link& link) {
     if (plan_->result_overwrites_terms) {
       length = std::min(length, result.remaining() - route.terms.remaining());
     }
-    const std::optional<Frame> frame = length > 0 ? link.peek(Lane::kCollective) : std::nullopt;
+    // Even if another peer already holds this chunk up: a link only wakes for what was asked for.
+    const std::optional<Frame> frame = link.peek(Lane::kCollective);
     if (!frame || frame->head.kind != kTerms) {
       length = 0;
       return;
@@ -126,11 +127,11 @@ void Exchange::reduce() {
 
   terms_[rank_] = plan_->own.read(length, scratch_.get()).data();
   if (std::byte* out = result.direct(length)) {
-    (*plan_->reducer)(out, terms_, length);
+    reducer(out, terms_, length);
     result.skip(length);
   } else {
     std::byte* packed = scratch_.get() + kMaxChunk;
-    (*plan_->reducer)(packed, terms_, length);
+    reducer(packed, terms_, length);
     result.write({packed, length});
   }
   each_peer([&](int peer, Route& route, Link& link) {

@@ -62,7 +62,7 @@ class Exchange {
   bool send_chunk(uint32_t kind, Cursor& source, size_t available, Route& route, Link& link);
   void hear(int peer, Route& route, Link& link);
   void copy_own();
-  void reduce();
+  void reduce(const Reducer& reducer);
   void land(int peer, Route& route, Link& link);
   bool finished() const;
 

@@ -12,6 +12,9 @@ using namespace std::chrono_literals;
 
 // A live rank answers without the GIL within milliseconds, even on a loaded host.
 constexpr Duration kTimeToAnswer = 500ms;
+// If all have answered and none is late, the link between two others may be dead. They find that
+// out only after kTimeToAnswer, and their error says more.
+constexpr Duration kTimeToHearMore = 250ms;
 constexpr size_t kMaxCallLength = 600;
 constexpr size_t kSidesShown = 8;
 
@@ -88,10 +91,14 @@ std::vector<int> Inquiry::ranks_where(const Test& test) const {
   return ranks;
 }
 
+TimePoint Inquiry::due() const {
+  return overdue_ && unanswered_ == 0 ? due_ + kTimeToHearMore : due_;
+}
+
 std::optional<Failure> Inquiry::conclude(TimePoint now) const {
   const bool time_left = now < due_;
   if (time_left && unanswered_ > 0) return std::nullopt;
-  if (overdue_) return explain_deadline(*overdue_);
+  if (overdue_) return explain_deadline(*overdue_, now);
   std::vector<int> ranks = dissenters();
   if (ranks.empty()) {
     // The quarrel is between two other ranks, whose error will say more.
@@ -160,7 +167,7 @@ std::string Inquiry::sides() const {
   return text + "  and " + std::to_string(sides.size() - kSidesShown) + " more\n";
 }
 
-Failure Inquiry::explain_deadline(const Overdue& overdue) const {
+std::optional<Failure> Inquiry::explain_deadline(const Overdue& overdue, TimePoint now) const {
   const auto blame = [&](const std::vector<int>& ranks, const char* finding) {
     const std::string number =
         overdue.collective ? "operation " + std::to_string(collective_->sequence) + ": " : "";
@@ -187,6 +194,7 @@ Failure Inquiry::explain_deadline(const Overdue& overdue) const {
     if (late.empty()) continue;
     return blame(late, "had not called it. Check that every rank does, or raise the timeout.");
   }
+  if (now < due()) return std::nullopt;
   return blame(overdue.awaited, "was still sending. Raise the timeout.");
 }
 

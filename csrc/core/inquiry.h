@@ -37,7 +37,7 @@ class Inquiry {
   // For a peer that has closed the group, and so cannot answer.
   void excuse(int peer);
 
-  TimePoint due() const { return due_; }
+  TimePoint due() const;
   // The error, once every peer has answered or the time for that is over.
   std::optional<Failure> conclude(TimePoint now) const;
 
@@ -53,7 +53,7 @@ class Inquiry {
   std::vector<int> dissenters() const;
   std::string difference() const;
   std::string sides() const;
-  Failure explain_deadline(const Overdue& overdue) const;
+  std::optional<Failure> explain_deadline(const Overdue& overdue, TimePoint now) const;
 
   Place place_;
   const Collective* collective_;

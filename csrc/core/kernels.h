@@ -51,9 +51,10 @@ inline constexpr auto kMultiply = []<typename T>(T a, T b) {
              (a.real * b.imaginary) + (a.imaginary * b.real)};
   }
 };
-// `a != a` keeps a NaN in either place.
-inline constexpr auto kLeast = [](auto a, auto b) { return (a <= b) | (a != a) ? a : b; };
-inline constexpr auto kGreatest = [](auto a, auto b) { return (a >= b) | (a != a) ? a : b; };
+// NOLINTBEGIN(misc-redundant-expression): `a != a` keeps a NaN in either place.
+inline constexpr auto kLeast = [](auto a, auto b) { return ((a <= b) | (a != a)) ? a : b; };
+inline constexpr auto kGreatest = [](auto a, auto b) { return ((a >= b) | (a != a)) ? a : b; };
+// NOLINTEND(misc-redundant-expression)
 inline constexpr auto kAnd = [](auto a, auto b) { return a & b; };
 inline constexpr auto kOr = [](auto a, auto b) { return a | b; };
 inline constexpr auto kXor = [](auto a, auto b) { return a ^ b; };
@@ -62,8 +63,9 @@ template <typename T, const auto& kFunction>
 struct Combine {
   [[gnu::always_inline]] static void run(std::byte* out, const std::byte* a, const std::byte* b,
                                          size_t bytes) {
+    const size_t count = bytes / sizeof(T);
     PGSDK_INDEPENDENT
-    for (size_t i = 0; i < bytes / sizeof(T); ++i) {
+    for (size_t i = 0; i < count; ++i) {
       store(out, i, static_cast<T>(kFunction(load<T>(a, i), load<T>(b, i))));
     }
   }

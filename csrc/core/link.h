@@ -64,7 +64,7 @@ class Link {
   virtual void refresh() {}
   // Whether the peer's end is gone. Frames may still be left to peek.
   virtual bool ended(Lane lane) const = 0;
-  // Once the mail has ended: whether that is because the peer died or left, for certain.
+  // Once a lane has ended: whether that is because the peer died or left, for certain.
   virtual bool peer_is_dead() { return true; }
   // Says that nothing more will be sent. True once it is safe to destroy the link.
   virtual bool finish() { return true; }

@@ -67,6 +67,7 @@ std::optional<Frame> Mailbox::peek(int peer) {
   while (std::optional<Frame> frame = links_[peer]->peek(Lane::kMail)) {
     const bool last = frame->head.kind != static_cast<uint32_t>(Mail::kFragment);
     if (last && fragments.empty()) return frame;
+    if (!last && frame->body.empty()) throw ProtocolError(peer, "an empty fragment");
     const size_t size = fragments.size() + frame->body.size();
     if (size > kMaxLetterBytes) throw oversized_frame(peer, size, kMaxLetterBytes);
     fragments.insert(fragments.end(), frame->body.begin(), frame->body.end());

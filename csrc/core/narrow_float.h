@@ -52,7 +52,7 @@ struct SmallFloat {
                                                 : (magnitude << kShift) + kRebias;
     if constexpr (kSpecials == Specials::kIeee) {
       bits = magnitude == kInfinity ? kFloatInfinity : bits;
-      bits = magnitude > kInfinity ? kFloatNan : bits;
+      bits = magnitude > kInfinity ? kFloatNan | (magnitude << kShift) : bits;
     } else if constexpr (kSpecials == Specials::kSaturating) {
       bits = magnitude == kTop ? kFloatNan : bits;
     } else {
@@ -76,7 +76,9 @@ struct SmallFloat {
     } else {
       constexpr uint32_t kOverflow = kSpecials == Specials::kIeee ? kInfinity : kTop - 1;
       code = code > kOverflow ? kOverflow : code;
-      return static_cast<Bits>((bits > kFloatInfinity ? kTop : code) | sign);
+      // A float16 NaN keeps its payload, so that the bits are those that F16C gives.
+      const uint32_t nan = kWidth == 16 ? ((bits | kFloatNan) >> kShift) & kTop : kTop;
+      return static_cast<Bits>((bits > kFloatInfinity ? nan : code) | sign);
     }
   }
 };

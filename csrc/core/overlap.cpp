@@ -55,7 +55,7 @@ bool elements_collide(std::span<Extent> cluster, uintptr_t end) {
   if (cluster.size() == 1 && strides_nest(*cluster[0].array)) return false;
   if (std::ranges::none_of(cluster, &Extent::written)) return false;
   const uintptr_t begin = cluster[0].begin;
-  size_t unit = 0;
+  size_t unit = cluster[0].array->dtype.size;
   for (const Extent& extent : cluster) {
     unit = std::gcd(unit, std::gcd<size_t, size_t>(extent.array->dtype.size, extent.begin - begin));
   }

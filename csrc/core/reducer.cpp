@@ -69,7 +69,14 @@ CombineFn for_float(ReduceOp op, InstructionSet set) {
 
 template <typename T>
 CombineFn for_complex(ReduceOp op, InstructionSet set) {
-  if (op == ReduceOp::kProduct) return combining<Complex<T>, kMultiply>(set);
+  if (op == ReduceOp::kProduct) {
+    // No AVX-512: there GCC 12 fuses the multiply and add, whatever -ffp-contract says.
+    using Loop = Combine<Complex<T>, kMultiply>;
+#ifdef __x86_64__
+    if (set != InstructionSet::kBaseline) return &avx2<Loop>;
+#endif
+    return &baseline<Loop>;
+  }
   return op == ReduceOp::kSum || op == ReduceOp::kAvg ? combining<T, kAdd>(set) : nullptr;
 }
 

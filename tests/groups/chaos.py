@@ -168,11 +168,12 @@ def audit(folder, survivors):
     return len(by_step), peaks
 
 
-def run_chaos(faults, seed, folder, url=None):
+def run_chaos(faults, seed, folder):
     with contextlib.ExitStack() as stack:
-        if url is None:
-            server = stack.enter_context(pgsdk.TCPStore("127.0.0.1", 0, is_server=True))
-            url = f"tcp://127.0.0.1:{server.port}/chaos"
+        server = stack.enter_context(pgsdk.TCPStore("127.0.0.1", 0, is_server=True))
+        url = f"tcp://127.0.0.1:{server.port}/chaos"
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1)
         chaos = Chaos(url, folder, seed)
         steps, peaks = audit(folder, chaos.run(faults))
         with pgsdk.open_store(url) as store:
@@ -188,7 +189,6 @@ if __name__ == "__main__":
     parser.add_argument("--faults", type=int, default=500)
     parser.add_argument("--seed", type=int, default=random.randrange(10**6))
     args = parser.parse_args()
-    torch.set_num_threads(1)
     logs = Path(tempfile.mkdtemp(prefix="pgsdk-chaos-"))
     print(f"Seed {args.seed}. If it fails, the workers' logs stay in {logs}.", flush=True)
     print(run_chaos(args.faults, args.seed, logs))

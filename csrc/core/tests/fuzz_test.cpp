@@ -65,8 +65,9 @@ class Target {
   }
 
   void check_ends_cleanly() {
-    for (int timers = 0; run(), engine_.next_timer() != kNever; now_ = engine_.next_timer()) {
-      CHECK(++timers < 10);
+    for (int timers = 0; run(), engine_.next_timer(now_) != kNever;
+         now_ = engine_.next_timer(now_)) {
+      CHECK(++timers < 1000);
     }
     for (const auto& call : calls_) CHECK(call->operation->done());
     if (!engine_.failure()) return;

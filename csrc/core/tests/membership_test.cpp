@@ -33,7 +33,9 @@ class BlockableLink final : public Link {
   size_t max_body() const override { return link_->max_body(); }
   bool can_send(Lane lane, size_t size) override { return link_->can_send(lane, size); }
   void send(Lane lane, const Head& head, Bytes body) override { link_->send(lane, head, body); }
-  std::optional<Frame> peek(Lane lane) override { return open() ? link_->peek(lane) : std::nullopt; }
+  std::optional<Frame> peek(Lane lane) override {
+    return open() ? link_->peek(lane) : std::nullopt;
+  }
   void pop(Lane lane) override { link_->pop(lane); }
   bool flush() override { return link_->flush(); }
   bool flushed(Lane lane) const override { return link_->flushed(lane); }
