@@ -155,7 +155,7 @@ def _compile(sources: dict[str, str], work: Path) -> Path:
     run = subprocess.run([program, "-C", work], capture_output=True, text=True, errors="replace")
     if run.returncode != 0:
         raise Error(
-            "pgsdk could not build its core. It needs GCC 11, Clang 16 or later.\n"
+            "pgsdk could not build its core. It needs a C++20 compiler, such as GCC 12.\n"
             + (run.stdout + run.stderr)[-6000:]
         )
     return work / "extension.so"

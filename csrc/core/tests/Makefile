@@ -2,7 +2,7 @@
 #
 #   make            build and run
 #   make sanitize   run under the address and undefined-behaviour sanitizers, then the thread one
-#   make tidy       run clang-tidy on csrc/core
+#   make tidy       run clang-tidy on csrc/core, and on csrc/torch if TORCH_FLAGS has its includes
 #
 # PGSDK_TEST_SCALE=20 tries 20 times the seeds, PGSDK_TEST_FILTER=text runs the tests whose names
 # hold the text, and PGSDK_TEST_SEED=7 replays one seed.
@@ -37,7 +37,12 @@ unfused: $(OUT)/plain/core/reducer.o
 	@objdump -d $< > $(OUT)/plain/reducer.s
 	@! grep -E '\svfn?m(add|sub)' $(OUT)/plain/reducer.s
 
-tidy: $(CORE:%=tidy-%)
+tidy: $(if $(TORCH_FLAGS),tidy-torch) $(CORE:%=tidy-%)
+# As one unit, the way they are built: torch's headers take most of the time.
+tidy-torch:
+	@mkdir -p $(OUT)
+	@printf '#include "torch/%s"  // NOLINT\n' $(notdir $(wildcard $(CSRC)/torch/*.cpp)) > $(OUT)/bindings.cpp
+	$(CLANG_TIDY) --quiet $(OUT)/bindings.cpp -- $(COMMON) $(TORCH_FLAGS)
 tidy-core/%:
 	$(CLANG_TIDY) --quiet $(CSRC)/core/$*.cpp -- $(COMMON)
 

@@ -1,0 +1,62 @@
+# Each target sets up what it needs in .venv. Only Python and a C++ compiler must be there.
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= 2.13.0
+JOBS ?= $(shell nproc)
+
+BIN := $(abspath $(VENV))/bin
+CORE_TESTS := $(MAKE) --no-print-directory -j$(JOBS) -C csrc/core/tests
+CXX_FILES := $(shell find csrc -name '*.h' -o -name '*.cpp')
+
+.PHONY: run test test-python test-slow test-torch-2.14 sanitize chaos bench lint format
+
+run: $(VENV)/.installed
+	$(BIN)/python examples/train_char_lm.py $(ARGS)
+
+test: test-python
+	$(CORE_TESTS) plain
+
+test-python: $(VENV)/.has-test,bench,torchft
+	tests/fetch_servers.sh
+	$(BIN)/python -m pytest $(ARGS)
+
+test-slow: $(VENV)/.has-test,bench,torchft $(VENV)/.has-slow
+	$(BIN)/python -m pytest -m slow $(ARGS)
+	PGSDK_TEST_SCALE=12 $(CORE_TESTS) plain
+
+test-torch-2.14:
+	$(MAKE) test-python VENV=.venv-2.14 TORCH=2.14.1
+
+sanitize:
+	$(CORE_TESTS) sanitize
+
+chaos: $(VENV)/.has-test,bench,torchft
+	$(BIN)/python tests/groups/chaos.py $(ARGS)
+
+bench: $(VENV)/.has-test,bench,torchft
+	$(BIN)/python -m pgsdk bench $(ARGS)
+	$(BIN)/python benchmarks/startup.py
+	$(BIN)/python benchmarks/recovery.py
+
+lint: $(VENV)/.has-test,bench,torchft $(VENV)/.has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	$(CORE_TESTS) tidy CLANG_TIDY=$(BIN)/clang-tidy TORCH_FLAGS="$$($(BIN)/python -c \
+		'from pgsdk._build import include_flags; print(*include_flags())')"
+
+format: $(VENV)/.has-lint
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CXX_FILES)
+
+# Pinned, as an unpinned torch may bring gigabytes of CUDA. The package itself takes a range.
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet torch==$(TORCH) numpy --editable .
+	$(BIN)/python -c "import pgsdk._native"
+	touch $@
+
+$(VENV)/.has-%: $(VENV)/.installed
+	$(BIN)/pip install --quiet torch==$(TORCH) --editable ".[$*]"
+	touch $@
