@@ -3,7 +3,12 @@
 from collections.abc import Mapping
 from datetime import timedelta
 
+import torch
+from torch._C._distributed_c10d import GradBucket
+from torch.futures import Future
+
 try:
+    import torchft
     from torchft.process_group import ProcessGroupWrapper
 except ImportError as error:
     raise ImportError(
@@ -12,10 +17,10 @@ except ImportError as error:
 
 from pgsdk import _group
 from pgsdk._deadline import Timeout, to_seconds
-from pgsdk._errors import Error, UsageError
+from pgsdk._errors import AbortedError, UsageError
 from pgsdk.stores import MemoryStore, Store, TCPStore
 
-__all__ = ["ProcessGroup"]
+__all__ = ["DistributedDataParallel", "ProcessGroup"]
 
 
 class ProcessGroup(ProcessGroupWrapper):
@@ -34,7 +39,8 @@ class ProcessGroup(ProcessGroupWrapper):
         self._group = _group.ProcessGroup(
             MemoryStore(), 0, 1, timeout=timeout, secret=secret, options=options
         )
-        super().__init__(timedelta(seconds=to_seconds(timeout)), self._group)
+        super().__init__(timedelta(seconds=to_seconds(timeout)))
+        self._pg = self._group
         self._client: TCPStore | None = None
 
     def configure(
@@ -48,25 +54,30 @@ class ProcessGroup(ProcessGroupWrapper):
         group_world_size: int | None = None,
         global_ranks: list[int] | None = None,
     ) -> None:
-        """Forms the group anew at `store_addr`, which is `host:port/prefix`."""
+        """Forms the group anew at `store_addr`, which is `host:port/prefix`.
+
+        Pending work is aborted. If it raises, the group stays failed until the next `configure`.
+        """
         server, _, prefix = store_addr.partition("/")
         host, _, port = server.rpartition(":")
-        previous = self._client
+        client = None
         try:
             if not (host and port.isascii() and port.isdigit()):
                 raise UsageError(f"store_addr must be host:port/prefix, not {store_addr!r}.")
-            self._client = TCPStore(host, int(port), timeout=self._timeout)
-        except Error:
+            client = TCPStore(host, int(port), timeout=self._timeout)
+            store: Store = client
+            for name in filter(None, prefix.split("/")):
+                store = store.prefix(name)
+            self._group.reconfigure(store, rank, world_size)
+            client, self._client = self._client, client
+        except AbortedError:
+            raise  # Aborting again would also cut short the configure that overtook this one.
+        except BaseException:
             self._group.abort()  # The old ranks must not pass for the new quorum.
             raise
-        store: Store = self._client
-        for name in filter(None, prefix.split("/")):
-            store = store.prefix(name)
-        try:
-            self._group.reconfigure(store, rank, world_size)
         finally:
-            if previous is not None:
-                previous.close()
+            if client is not None:
+                client.close()
 
     def rank(self) -> int:
         return self._group.rank()
@@ -88,3 +99,18 @@ class ProcessGroup(ProcessGroupWrapper):
         self._group.close()
         if self._client is not None:
             self._client.close()
+
+
+class DistributedDataParallel(torchft.DistributedDataParallel):
+    """torchft's wrapper, except that a failed allreduce only drops the step.
+
+    torchft 0.2's own raises from `backward` then, whatever the process group.
+    """
+
+    @staticmethod
+    def _comm_hook(state: torchft.Manager, bucket: GradBucket) -> Future[torch.Tensor]:
+        gradients = bucket.buffer()
+        state.allreduce(gradients).wait()  # The manager keeps any error for `should_commit`.
+        done: Future[torch.Tensor] = Future()
+        done.set_result(gradients)
+        return done

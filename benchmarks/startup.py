@@ -1,0 +1,60 @@
+"""Times making a group and passing a first barrier, beside Gloo.
+
+Each library gets a connected TCPStore client of its own kind, and a fresh prefix for each trial.
+"""
+
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+
+import harness
+from harness import HOST, SIZE
+from torch._C import _distributed_c10d as c10d
+
+import pgsdk
+from pgsdk import ProcessGroup
+
+TIMEOUT = timedelta(seconds=60)
+
+
+def start_groups(rank: int, port: int, trials: int) -> Iterator[float | None]:
+    ours = pgsdk.TCPStore(HOST, port, timeout=TIMEOUT)
+    theirs = c10d.TCPStore(HOST, port, timeout=TIMEOUT)
+    yield None
+    for trial, library in harness.interleaved(trials):
+        prefix = f"{library}-{trial}"
+        pg: Any
+        start = time.monotonic()
+        if library == "pgsdk":
+            pg = ProcessGroup(ours.prefix(prefix), rank, SIZE, timeout=TIMEOUT)
+        else:
+            pg = c10d.ProcessGroupGloo(c10d.PrefixStore(prefix, theirs), rank, SIZE, TIMEOUT)
+        pg.barrier().wait()
+        yield time.monotonic() - start
+        harness.check_sum(pg, rank, range(SIZE))
+        yield None
+        pg.shutdown()
+        del pg  # Gloo closes its sockets only now.
+        yield None
+
+
+def main() -> None:
+    trials = harness.parse_trials(__doc__, 100)
+    seconds = defaultdict(list)
+    server = harness.torch_server()
+    with contextlib.closing(harness.Ranks(["pgsdk._group"])) as ranks:
+        ranks.start(start_groups, server.port, trials)
+        ranks.step()
+        for _, library in harness.interleaved(trials):
+            seconds[library].append(max(ranks.step()))
+            ranks.step()  # The check.
+            ranks.step()  # The teardown.
+    harness.print_header(trials)
+    harness.print_row("new group and barrier, median", seconds, min_ratio=3)
+
+
+if __name__ == "__main__":
+    main()
