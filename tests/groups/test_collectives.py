@@ -308,12 +308,12 @@ def test_parameters_inference_tensors_lazy_views_and_padded_op_names(transport):
 
 
 def past_two_gib(pg):
-    period = torch.arange(251, dtype=torch.uint8) % 100
-    tensor = period.repeat((1 << 31) // 251 + 1000)
-    rows = tensor.view(-1, 251)
+    period = (torch.arange(251 << 12) % 251 % 100).byte()
+    tensor = period.repeat((1 << 31) // len(period) + 2)
 
     def holds(expected):
-        return torch.equal(rows.amin(0), expected) and torch.equal(rows.amax(0), expected)
+        rows = tensor.view(torch.int64).view(-1, len(period) // 8)
+        return all(torch.equal(row, expected.view(torch.int64)) for row in rows)
 
     pg.allreduce(tensor).wait()
     assert holds(2 * period)
