@@ -43,18 +43,14 @@ def local_ray(cpus: int) -> Iterator[Any]:
     import ray
 
     # Even with usage stats off, Ray asks the clouds' metadata services where it runs, unless it
-    # finds a cluster file in its home folder. The actors get the real home back.
+    # finds a cluster file in its home folder. The actors still find pgsdk's built core.
     home = str(Path.home())
+    os.environ.setdefault("XDG_CACHE_HOME", f"{home}/.cache")
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
         os.environ["HOME"] = folder
         try:
-            ray.init(
-                address="local",
-                num_cpus=cpus,
-                include_dashboard=False,
-                runtime_env={"env_vars": {"HOME": home}},
-            )
+            ray.init(address="local", num_cpus=cpus, include_dashboard=False)
             yield ray
         finally:
             ray.shutdown()
