@@ -5,7 +5,7 @@ import threading
 import torch.distributed as dist
 
 from pgsdk._deadline import Deadline
-from pgsdk._errors import Error
+from pgsdk._errors import Error, RendezvousError
 from pgsdk._rendezvous import join_group
 from pgsdk._settings import Settings
 from pgsdk.stores._introspect import prefix_name
@@ -28,8 +28,10 @@ class Connection:
             self.communicator = membership.mesh.start(
                 self.name, membership.crowded, settings.heartbeat_timeout
             )
-        except BaseException:
+        except BaseException as error:
             membership.release()
+            if type(error) is RuntimeError:  # No descriptor or thread was left for it.
+                raise RendezvousError(f'group "{self.name}": {error}.') from error
             raise
 
     def shrink(self, minimum: int, timeout: float) -> list[int]:

@@ -34,8 +34,8 @@ class Lifetime:
         if os.getpid() != self._pid:
             return
         self.closed = True
-        self._finalizer.detach()
         try:
+            self._finalizer.detach()
             self.connection.close(patience)
         finally:
             self._handles.close()

@@ -263,6 +263,20 @@ void Collective::reduce_scatter(Array output, Arrays wide, ReduceOp op) {
   check_overlap(plan, place_.rank);
 }
 
+void Collective::check_fused_overlap() const {
+  if (plans_.size() < 2) return;
+  Arrays outputs;
+  Arrays inputs;
+  for (const Plan& plan : plans_) {
+    outputs.insert(outputs.end(), plan.outputs.begin(), plan.outputs.end());
+    for (const Array& input : plan.inputs) {
+      // Within one plan, an overlap that was let through is an operation in place.
+      if (!overlaps(plan.outputs, {&input, 1})) inputs.push_back(input);
+    }
+  }
+  if (overlaps(outputs, inputs)) refuse_overlap();
+}
+
 void Collective::send_piece(Plan& plan, int peer, const Piece& piece) {
   pairs_.resize(place_.size);
   pairs_[peer].sent = piece.digest;

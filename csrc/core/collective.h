@@ -29,6 +29,8 @@ class Collective final : public Operation {
   void reduce(Arrays arrays, int64_t root, ReduceOp op);
   void allgather(Arrays wide, Array input);
   void reduce_scatter(Array output, Arrays wide, ReduceOp op);
+  // After repeated calls of those two: refuses an output that overlaps another call's arrays.
+  void check_fused_overlap() const;
   // `wide` is empty off the root.
   void gather(Arrays wide, Array input, int64_t root);
   void scatter(Array output, Arrays wide, int64_t root);

@@ -201,7 +201,7 @@ bool Communicator::watch(Operation& operation) {
   check_process();
   const Turn turn(*this);
   if (operation.done()) return false;
-  operation.watcher = Notifier::next_watcher();
+  operation.watcher = notifier_.next_watcher();
   summon_progress();
   return true;
 }

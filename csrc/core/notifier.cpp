@@ -19,6 +19,7 @@ struct Notifier::Queue {
   std::condition_variable changed;
   std::deque<std::shared_ptr<Operation>> operations;
   bool stopping = false;
+  std::atomic<bool> in_callback = false;
 };
 
 Notifier::Notifier() = default;
@@ -30,15 +31,24 @@ Notifier::~Notifier() {
   }
 }
 
-int Notifier::next_watcher() { return (current_notifier + 1) % kThreads; }
+int Notifier::next_watcher() {
+  if (current_notifier < 0) return 0;
+  const std::scoped_lock lock(mutex_);
+  int index = (current_notifier + 1) % kThreads;
+  while (std::cmp_less(index, queues_.size()) && queues_[index] && queues_[index]->in_callback) {
+    index = std::max(index + 1, kThreads);
+  }
+  return index;
+}
 
 void Notifier::post(std::shared_ptr<Operation> operation) {
   const int index = std::max(0, operation->watcher);
   const std::scoped_lock lock(mutex_);
+  if (std::cmp_greater_equal(index, queues_.size())) queues_.resize(index + 1);
   std::shared_ptr<Queue>& queue = queues_[index];
   if (!queue) {
     queue = std::make_shared<Queue>();
-    threads_[index] = start_thread("pgsdk-notify", [queue, index] { serve(queue, index); });
+    threads_.push_back(start_thread("pgsdk-notify", [queue, index] { serve(queue, index); }));
   }
   const std::scoped_lock queue_lock(queue->mutex);
   queue->operations.push_back(std::move(operation));
@@ -54,11 +64,14 @@ void Notifier::serve(const std::shared_ptr<Queue>& queue, int index) {
     const std::shared_ptr<Operation> operation = std::move(queue->operations.front());
     queue->operations.pop_front();
     lock.unlock();
-    if (operation->watcher >= 0) operation->attachment->notify(operation->failure());
+    if (operation->watcher < 0) continue;
+    queue->in_callback = true;
+    operation->attachment->notify(operation->failure());
+    queue->in_callback = false;
   }
 }
 
-std::array<std::thread, Notifier::kThreads> Notifier::stop() {
+std::vector<std::thread> Notifier::stop() {
   const std::scoped_lock lock(mutex_);
   for (const std::shared_ptr<Queue>& queue : std::exchange(queues_, {})) {
     if (!queue) continue;
@@ -66,7 +79,7 @@ std::array<std::thread, Notifier::kThreads> Notifier::stop() {
     queue->stopping = true;
     queue->changed.notify_one();
   }
-  return std::move(threads_);
+  return std::exchange(threads_, {});
 }
 
 void Notifier::drain() {

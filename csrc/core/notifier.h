@@ -1,10 +1,10 @@
 #pragma once
 
-#include <array>
 #include <functional>
 #include <memory>
 #include <mutex>
 #include <thread>
+#include <vector>
 
 #include "core/operation.h"
 
@@ -14,7 +14,7 @@ namespace pgsdk {
 // need the GIL or run users' callbacks, which must never hold up progress. Thread-safe.
 //
 // A callback may wait for an operation that it issues. So whatever is watched from one of these
-// threads is reported by the next one.
+// threads is reported by the next one, or by a spare if that one is in a callback too.
 class Notifier {
  public:
   Notifier();
@@ -23,7 +23,7 @@ class Notifier {
   ~Notifier();
 
   // The thread that should report an operation that the calling thread watches.
-  static int next_watcher();
+  int next_watcher();
   void post(std::shared_ptr<Operation> operation);
   // Waits until all that was posted is done with, and ends the threads.
   void drain();
@@ -33,11 +33,11 @@ class Notifier {
   struct Queue;
 
   static void serve(const std::shared_ptr<Queue>& queue, int index);
-  std::array<std::thread, kThreads> stop();
+  std::vector<std::thread> stop();
 
   std::mutex mutex_;
-  std::array<std::shared_ptr<Queue>, kThreads> queues_;
-  std::array<std::thread, kThreads> threads_;  // started on first use
+  std::vector<std::shared_ptr<Queue>> queues_;
+  std::vector<std::thread> threads_;  // started on first use
 };
 
 // Starts a named thread that takes no signals, so that they reach the program's own threads.

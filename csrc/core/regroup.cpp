@@ -58,10 +58,9 @@ bool Outcasts::tend() {
     link->refresh();
     try {
       if (link->peek(Lane::kMail)) link->pop(Lane::kMail);
-      if (link->ended(Lane::kMail)) link.reset();
-    } catch (const ProtocolError&) {
-      link.reset();
+    } catch (const ProtocolError&) {  // NOLINT(bugprone-empty-catch): it has no say any more
     }
+    if (link->ended(Lane::kMail)) link.reset();
     any_left |= link != nullptr;
   }
   return any_left;

@@ -22,7 +22,15 @@ ReduceOp op_of(const Options& options) {
   return reduce_op_from_torch(options.reduceOp);
 }
 
-std::vector<at::TensorList> as_lists(const std::vector<TensorVector>& lists) {
+// A list of one tensor would otherwise be taken for a wide tensor, and cut up.
+void check_by_rank(const std::vector<TensorVector>& lists, int size) {
+  for (const TensorVector& list : lists) {
+    check_one_for_each_rank("a list of tensors", list.size(), size);
+  }
+}
+
+std::vector<at::TensorList> as_lists(const std::vector<TensorVector>& lists, int size) {
+  check_by_rank(lists, size);
   return {lists.begin(), lists.end()};
 }
 
@@ -31,9 +39,12 @@ std::vector<at::TensorList> each_alone(const TensorVector& tensors) {
 }
 
 // torch passes no list at all off the root.
-at::TensorList root_list(const std::vector<TensorVector>& lists, const TensorVector& own) {
+at::TensorList root_list(const std::vector<TensorVector>& lists, const TensorVector& own,
+                         int size) {
   if (lists.size() > 1 || own.size() != 1) refuse("expected one tensor, and at most one list.");
-  return lists.empty() ? at::TensorList() : at::TensorList(lists[0]);
+  if (lists.empty() || lists[0].empty()) return {};
+  check_by_rank(lists, size);
+  return lists[0];
 }
 
 class NativeBackend final : public c10d::Backend {
@@ -100,7 +111,7 @@ class NativeBackend final : public c10d::Backend {
 
   Result allgather(std::vector<TensorVector>& outputs, TensorVector& inputs,
                    const c10d::AllgatherOptions& options) override {
-    return session_->allgather(as_lists(outputs), inputs, timeout_of(options));
+    return session_->allgather(as_lists(outputs, session_->size()), inputs, timeout_of(options));
   }
 
   Result _allgather_base(at::Tensor& output, at::Tensor& input,
@@ -127,7 +138,8 @@ class NativeBackend final : public c10d::Backend {
 
   Result reduce_scatter(TensorVector& outputs, std::vector<TensorVector>& inputs,
                         const c10d::ReduceScatterOptions& options) override {
-    return session_->reduce_scatter(outputs, as_lists(inputs), op_of(options), timeout_of(options));
+    return session_->reduce_scatter(outputs, as_lists(inputs, session_->size()), op_of(options),
+                                    timeout_of(options));
   }
 
   Result _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
@@ -144,13 +156,13 @@ class NativeBackend final : public c10d::Backend {
 
   Result gather(std::vector<TensorVector>& outputs, TensorVector& inputs,
                 const c10d::GatherOptions& options) override {
-    const at::TensorList wide = root_list(outputs, inputs);
+    const at::TensorList wide = root_list(outputs, inputs, session_->size());
     return session_->gather(wide, inputs[0], options.rootRank, timeout_of(options));
   }
 
   Result scatter(TensorVector& outputs, std::vector<TensorVector>& inputs,
                  const c10d::ScatterOptions& options) override {
-    const at::TensorList wide = root_list(inputs, outputs);
+    const at::TensorList wide = root_list(inputs, outputs, session_->size());
     return session_->scatter(outputs[0], wide, options.rootRank, timeout_of(options));
   }
 

@@ -224,8 +224,8 @@ PyObject* translating_errors(const Body& body) {
 
 py::object call_torch_overload(const char* name, PyObject* self, PyObject* const* values,
                                Py_ssize_t positional, PyObject* keywords) {
-  const py::object method =
-      py::type::of<c10d::ProcessGroup>().attr(name).attr("__get__")(py::handle(self));
+  const py::handle super(reinterpret_cast<PyObject*>(&PySuper_Type));
+  const py::object method = super(py::type::of<Group>(), py::handle(self)).attr(name);
   PyObject* work = PyObject_Vectorcall(method.ptr(), values, positional, keywords);
   if (work == nullptr) throw py::error_already_set();
   return py::reinterpret_steal<py::object>(work);

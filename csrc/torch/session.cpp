@@ -95,6 +95,7 @@ WorkPointer Session::allgather(c10::ArrayRef<List> wides, List inputs, Timeout t
     for (size_t i = 0; i < inputs.size(); ++i) {
       call.allgather(kept.outputs(wides[i]), kept.input(inputs[i]));
     }
+    call.check_fused_overlap();
   });
 }
 
@@ -105,6 +106,7 @@ WorkPointer Session::reduce_scatter(List outputs, c10::ArrayRef<List> wides, Red
     for (size_t i = 0; i < outputs.size(); ++i) {
       call.reduce_scatter(kept.output(outputs[i]), kept.inputs(wides[i]), op);
     }
+    call.check_fused_overlap();
   });
 }
 

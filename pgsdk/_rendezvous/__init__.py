@@ -38,18 +38,18 @@ def join_group(
 ) -> Membership:
     key = ClaimKey(store, settings.secret)
     try:
+        address = own_address(store, settings, deadline)
         with in_rendezvous(store):
-            address = own_address(store, settings, deadline)
             presence = Presence(rank, size, settings.backend, address, settings.shares_memory)
             try:
                 formed = _claim_or_join(Applicant(key, settings.secret, presence, deadline))
                 presence.stop_accepting()
             except BaseException:
-                presence.close()
+                key.retire(presence.close)
                 raise
     except Error:
         raise
-    except OSError as error:
+    except (OSError, RuntimeError) as error:  # The core's system errors are RuntimeErrors.
         raise RendezvousError(f"{error}. A rank needs two descriptors for each peer.") from error
     return Membership(formed, key, settings.secret, presence)
 

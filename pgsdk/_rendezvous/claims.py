@@ -1,5 +1,6 @@
 """The store's side of a rendezvous: atomic changes to the one key that claims a prefix."""
 
+import _thread
 import contextlib
 import threading
 from collections.abc import Callable, Sequence
@@ -19,6 +20,14 @@ T = TypeVar("T")
 _RELEASE_SECONDS = 2.0
 
 
+def _start(function: Callable[[], None]) -> None:
+    # Not `Thread.start`: Ctrl-C inside it can come out as a RuntimeError, with the thread running.
+    try:
+        _thread.start_new_thread(function, ())
+    except RuntimeError:  # Some versions of Python start no threads while exiting.
+        function()
+
+
 def within(deadline: Deadline, what: str, function: Callable[[], T]) -> T:
     """Calls `function` on a thread, as name lookups and torch's stores ignore time and Ctrl-C."""
     outcome: list[Any] = []
@@ -32,10 +41,7 @@ def within(deadline: Deadline, what: str, function: Callable[[], T]) -> T:
             outcome.extend((None, error))
         finished.release()
 
-    try:
-        threading.Thread(target=call, name="pgsdk-store", daemon=True).start()
-    except RuntimeError:  # Some versions of Python start no threads while exiting.
-        call()
+    _start(call)
     while not finished.acquire(timeout=deadline.next_wait()):
         if deadline.expired():
             raise DeadlineError(f"{what} did not answer within {deadline.seconds:g} s.")
@@ -48,6 +54,8 @@ class ClaimKey:
     def __init__(self, store: dist.Store, secret: bytes) -> None:
         self._store: Any = store  # torch's stubs take only str.
         self._secret = secret
+        self._deleting = threading.Lock()
+        self._retired = False
 
     def swap(self, expected: bytes, desired: bytes, deadline: Deadline) -> bytes:
         """What the key holds afterwards; empty if it is missing."""
@@ -78,11 +86,25 @@ class ClaimKey:
             while held in records:
                 records.remove(held)
                 held = self._swap(held, mark)
-            if held == mark:
-                self._delete()
+            with self._deleting:
+                if held == mark and not self._retired:
+                    self._delete()
 
         with contextlib.suppress(RuntimeError, OSError):
             within(Deadline(_RELEASE_SECONDS), "the store", delete)
+
+    def retire(self, vanish: Callable[[], None]) -> None:
+        """Calls `vanish` once no delete can follow, as others may then take the key over."""
+
+        def after_delete() -> None:
+            with self._deleting:
+                vanish()
+
+        self._retired = True
+        if self._deleting.locked():
+            _start(after_delete)
+        else:
+            vanish()
 
     def _swap(self, expected: bytes, desired: bytes) -> bytes:
         try:

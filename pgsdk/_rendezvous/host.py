@@ -72,7 +72,7 @@ class Host:
         self._loop.spawn(self._attend(channel))
 
     async def _attend(self, channel: Channel) -> None:
-        with contextlib.suppress(*BROKEN):
+        try:
             while True:
                 message = await channel.receive()
                 raise_if_error(message)
@@ -80,7 +80,10 @@ class Host:
                     await channel.send(self._roster())
                 elif "connected" in message:
                     self._unconnected.discard(channel)
-        channel.sock.close()
+        except Error:  # A guest's DeadlineError is an OSError too.
+            raise
+        except BROKEN:
+            channel.sock.close()
         member = self._guests.pop(channel)
         if self._unconnected is not None:
             ranks = [] if member.rank is None else [member.rank]

@@ -57,4 +57,4 @@ class Membership:
         try:
             self._key.release(claims, self.presence.member)
         finally:
-            self.presence.close()
+            self._key.retire(self.presence.close)

@@ -16,14 +16,14 @@ import torch
 
 import pgsdk
 from pgsdk._deadline import Deadline, Timeout
-from pgsdk._errors import Error, UsageError
+from pgsdk._errors import AbortedError, Error, PeerError, UsageError
 
 # Once a rank has failed, how long the others get to end by themselves.
 _GRACE_SECONDS = 3.0
 
 
 class RankError(Error):
-    """Ranks raised, died or ran out of time. `__cause__` is the first exception, if any."""
+    """Ranks raised, died or ran out of time. `__cause__` is the exception that began it."""
 
 
 @dataclass
@@ -91,7 +91,11 @@ def launch(
 def _rank_error(failed: dict[int, _Outcome]) -> RankError:
     text = "\n".join(f"rank {rank} {outcome.trouble}" for rank, outcome in failed.items())
     error = RankError(text, sorted(failed))
-    error.__cause__ = next((o.error for o in failed.values() if o.error is not None), None)
+    # A rank's peers may report what its failure did to them before it reports the failure.
+    raised = [outcome.error for outcome in failed.values() if outcome.error is not None]
+    error.__cause__ = min(
+        raised, key=lambda each: isinstance(each, PeerError | AbortedError), default=None
+    )
     return error
 
 

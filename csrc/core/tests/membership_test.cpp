@@ -22,13 +22,12 @@ constexpr DType kInt64{Element::kInt64, 8, "int64"};
 struct Route {
   Cable cable;
   TimePoint blocked_until{};
-  int ends_alive = 2;
 };
 
 class BlockableLink final : public Link {
  public:
-  BlockableLink(Route& route, int side) : route_(route), link_(make_sim_link(route.cable, side)) {}
-  ~BlockableLink() override { --route_.ends_alive; }
+  BlockableLink(Route& route, int side, const std::unique_ptr<Engine>& peer)
+      : route_(route), link_(make_sim_link(route.cable, side)), peer_(peer) {}
 
   size_t max_body() const override { return link_->max_body(); }
   bool can_send(Lane lane, size_t size) override { return link_->can_send(lane, size); }
@@ -41,13 +40,14 @@ class BlockableLink final : public Link {
   bool flushed(Lane lane) const override { return link_->flushed(lane); }
   void refresh() override { open() ? link_->refresh() : void(); }
   bool ended(Lane lane) const override { return open() && link_->ended(lane); }
-  bool peer_is_dead() override { return open() && route_.ends_alive == 1; }
+  bool peer_is_dead() override { return open() && !peer_; }
 
  private:
   bool open() const { return route_.cable.network.now >= route_.blocked_until; }
 
   Route& route_;
   std::unique_ptr<Link> link_;
+  const std::unique_ptr<Engine>& peer_;
 };
 
 struct Worker {
@@ -74,8 +74,8 @@ class Job {
       links[rank].resize(size);
       for (int peer = 0; peer < rank; ++peer) {
         Route& route = routes_.emplace_back(Route{Cable(network_)});
-        links[peer][rank] = std::make_unique<BlockableLink>(route, 0);
-        links[rank][peer] = std::make_unique<BlockableLink>(route, 1);
+        links[peer][rank] = std::make_unique<BlockableLink>(route, 0, workers_[rank].engine);
+        links[rank][peer] = std::make_unique<BlockableLink>(route, 1, workers_[peer].engine);
       }
     }
     for (int rank = 0; rank < size; ++rank) {
