@@ -18,6 +18,7 @@ class Connection:
     ) -> None:
         self.store = store
         self.name = printable(prefix_name(store)) or "unnamed"
+        self.released = False
         self._claiming = threading.RLock()
         try:
             self.membership = membership = join_group(store, rank, size, settings, deadline)
@@ -43,6 +44,7 @@ class Connection:
     def release(self) -> None:
         with self._claiming:
             self.membership.release()
+            self.released = True
 
     def close(self, patience: float | None) -> None:
         """Pending work is aborted after `patience` seconds, or else runs to its own deadline."""

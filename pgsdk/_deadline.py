@@ -18,7 +18,7 @@ def to_seconds(timeout: object) -> float:
     """Checks a timeout given as seconds or as a `timedelta`."""
     if isinstance(timeout, timedelta):
         seconds = timeout.total_seconds()
-    elif isinstance(timeout, numbers.Real) and not isinstance(timeout, bool):
+    elif isinstance(timeout, (float, numbers.Real)) and not isinstance(timeout, bool):
         seconds = float(timeout)
     else:
         raise UsageError(f"timeout must be seconds or a timedelta, not {timeout!r}.")

@@ -136,9 +136,7 @@ class ProcessGroup(Group):
         self._lifetime.connection.communicator.failure()  # Refuses a forked child.
         with self._reconfiguring:
             check()
-            old = self._lifetime.connection
-            old.communicator.retire("called reconfigure()")
-            old.close(0)
+            self._lifetime.abandon(store)
             self._adopt(Connection(*arguments, deadline))
             if self._latest_request is not request:
                 self._lifetime.connection.communicator.abort("called abort()")

@@ -1,13 +1,16 @@
 """Ends a group in good order: on `close`, when it is collected, or when the process exits."""
 
-import _thread
 import atexit
 import os
 import weakref
 
+import torch.distributed as dist
+
 from pgsdk._connection import Connection
 from pgsdk._errors import ClosedError
 from pgsdk._handles import Handles
+from pgsdk._rendezvous.claims import start
+from pgsdk.stores._introspect import surely_apart
 
 # How long an exiting process lets pending work go on, such as a send that nobody waited for.
 _EXIT_PATIENCE_SECONDS = 2.0
@@ -17,11 +20,24 @@ class Lifetime:
     def __init__(self, owner: object, connection: Connection, handles: Handles) -> None:
         self.connection = connection
         self.closed = False
+        self._abandoned: list[Connection] = []
         self._handles = handles
         self._pid = os.getpid()
         self._finalizer = weakref.finalize(owner, self._collected)
         self._finalizer.atexit = False
         atexit.register(self._exiting)
+
+    def abandon(self, next_store: dist.Store) -> None:
+        """Closes the connection at once. Its store may be frozen, so only a prefix that may be
+        `next_store`'s is freed before this returns, and any other in the background."""
+        self.connection.communicator.retire("called reconfigure()")
+        self._abandoned = [old for old in (*self._abandoned, self.connection) if not old.released]
+        if surely_apart(self.connection.store, next_store):
+            start(self.connection.release)
+        for old in self._abandoned:
+            if not surely_apart(old.store, next_store):
+                old.release()
+        self.connection.communicator.close(0)
 
     def replace(self, connection: Connection) -> Connection:
         old, self.connection = self.connection, connection
@@ -37,6 +53,8 @@ class Lifetime:
         try:
             self._finalizer.detach()
             self.connection.close(patience)
+            for old in self._abandoned:
+                old.release()
         finally:
             self._handles.close()
             atexit.unregister(self._exiting)
@@ -49,4 +67,4 @@ class Lifetime:
             return
         # The prefix is free when `del` returns, but the collector must not wait for peers.
         self.connection.release()
-        _thread.start_new_thread(self.close, (None,))
+        start(lambda: self.close(None))

@@ -123,13 +123,13 @@ class Group(dist.ProcessGroup):
     def alltoall(
         self, output_tensors: list[Tensor], input_tensors: list[Tensor], opts: c10d.AllToAllOptions
     ) -> Work: ...
-    @overload  # type: ignore[override]
+    @overload
     def barrier(self, timeout: Timeout | None = None) -> Work: ...
     @overload
     def barrier(self, opts: c10d.BarrierOptions) -> Work: ...
-    def send(  # type: ignore[override]
+    def send(
         self, tensor: _Tensors, dst: int, tag: int = 0, timeout: Timeout | None = None
     ) -> Work: ...
-    def recv(  # type: ignore[override]
+    def recv(
         self, tensor: _Tensors, src: int | None = None, tag: int = 0, timeout: Timeout | None = None
     ) -> Work: ...

@@ -1,5 +1,6 @@
 """A process group for torchft's Manager. It needs the `torchft` extra."""
 
+import contextlib
 from collections.abc import Mapping
 from datetime import timedelta
 
@@ -17,8 +18,9 @@ except ImportError as error:
 
 from pgsdk import _group
 from pgsdk._deadline import Timeout, to_seconds
-from pgsdk._errors import AbortedError, UsageError
-from pgsdk.stores import MemoryStore, Store, TCPStore
+from pgsdk._errors import AbortedError, StoreError, UsageError
+from pgsdk.stores import MemoryStore, TCPStore
+from pgsdk.stores._prefix import View
 
 __all__ = ["DistributedDataParallel", "ProcessGroup"]
 
@@ -60,24 +62,27 @@ class ProcessGroup(ProcessGroupWrapper):
         """
         server, _, prefix = store_addr.partition("/")
         host, _, port = server.rpartition(":")
-        client = None
         try:
             if not (host and port.isascii() and port.isdigit()):
                 raise UsageError(f"store_addr must be host:port/prefix, not {store_addr!r}.")
-            client = TCPStore(host, int(port), timeout=self._timeout)
-            store: Store = client
-            for name in filter(None, prefix.split("/")):
-                store = store.prefix(name)
+            store = View(self._client_of(host, int(port)), *filter(None, prefix.split("/")))
             self._group.reconfigure(store, rank, world_size)
-            client, self._client = self._client, client
         except AbortedError:
             raise  # Aborting again would also cut short the configure that overtook this one.
         except BaseException:
             self._group.abort()  # The old ranks must not pass for the new quorum.
             raise
-        finally:
-            if client is not None:
-                client.close()
+
+    def _client_of(self, host: str, port: int) -> TCPStore:
+        """Most quorums meet where the last did. A replaced client closes once it is unused."""
+        client = self._client
+        if client is not None and (client.host, client.port) == (host.strip("[]"), port):
+            with contextlib.suppress(StoreError):  # Its server may have been restarted.
+                client.set_timeout(self._timeout)
+                client.check(["pgsdk"])
+                return client
+        self._client = TCPStore(host, port, timeout=self._timeout)
+        return self._client
 
     def rank(self) -> int:
         return self._group.rank()

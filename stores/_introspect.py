@@ -25,6 +25,12 @@ def prefix_name(store: _torch.Store) -> str:
     return "/".join(name for view in reversed(views) for name in view.names)
 
 
+def surely_apart(first: _torch.Store, second: _torch.Store) -> bool:
+    """Whether two stores cannot have the same prefix, as far as the ends of their chains tell."""
+    names = [store.names[::-1] if isinstance(store, View) else () for store in (first, second)]
+    return any(one != other for one, other in zip(*names, strict=False))
+
+
 @contextmanager
 def in_rendezvous(store: _torch.Store) -> Iterator[None]:
     """Meanwhile, a closing `TCPStore` server waits briefly for this client. Never raises."""

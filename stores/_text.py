@@ -11,7 +11,9 @@ def printable(text: object, secrets: Iterable[str] = ()) -> str:
     for secret in secrets:
         if secret:
             whole = whole.replace(secret, "***")
-    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in whole[:_MAX_SHOWN])
+    shown = whole[:_MAX_SHOWN]
+    if not shown.isprintable():
+        shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in shown)
     return shown + "..." if len(whole) > _MAX_SHOWN else shown
 
 

@@ -19,7 +19,10 @@ def rows_of(script):
 
 
 def test_startup():
-    assert rows_of("startup.py") == {"new group and barrier, median": "3x"}
+    assert rows_of("startup.py") == {
+        "store client, group and barrier": "3x",
+        "group and barrier": "3x",
+    }
 
 
 def test_recovery():

@@ -2,10 +2,13 @@
 
 #include <pthread.h>
 
+#include <algorithm>
 #include <condition_variable>
 #include <csignal>
 #include <deque>
 #include <utility>
+
+#include "core/text.h"
 
 namespace pgsdk {
 namespace {
@@ -18,7 +21,9 @@ struct Notifier::Queue {
   std::mutex mutex;
   std::condition_variable changed;
   std::deque<std::shared_ptr<Operation>> operations;
+  std::condition_variable backed_up;
   bool stopping = false;
+  bool has_guard = false;
   std::atomic<bool> in_callback = false;
 };
 
@@ -51,6 +56,13 @@ void Notifier::post(std::shared_ptr<Operation> operation) {
     threads_.push_back(start_thread("pgsdk-notify", [queue, index] { serve(queue, index); }));
   }
   const std::scoped_lock queue_lock(queue->mutex);
+  if (operation->watcher >= 0 && (queue->in_callback || !queue->operations.empty())) {
+    if (!std::exchange(queue->has_guard, true)) {
+      threads_.push_back(start_thread("pgsdk-guard", [queue] { guard(queue); }));
+    }
+    queue->backed_up.notify_one();
+  }
+  operation->deadline = Clock::now() + operation->timeout;
   queue->operations.push_back(std::move(operation));
   queue->changed.notify_one();
 }
@@ -60,14 +72,42 @@ void Notifier::serve(const std::shared_ptr<Queue>& queue, int index) {
   while (true) {
     std::unique_lock lock(queue->mutex);
     queue->changed.wait(lock, [&] { return queue->stopping || !queue->operations.empty(); });
-    if (queue->operations.empty()) return;
+    if (queue->operations.empty()) return queue->backed_up.notify_one();
     const std::shared_ptr<Operation> operation = std::move(queue->operations.front());
     queue->operations.pop_front();
+    queue->in_callback = operation->watcher >= 0;
     lock.unlock();
     if (operation->watcher < 0) continue;
-    queue->in_callback = true;
     operation->attachment->notify(operation->failure());
     queue->in_callback = false;
+  }
+}
+
+// Reporting out of turn would let callbacks issue collectives in another order on each rank. So a
+// future that is stuck behind a callback gets an error instead, which may be what frees it.
+void Notifier::guard(const std::shared_ptr<Queue>& queue) {
+  current_notifier = 0;
+  std::unique_lock lock(queue->mutex);
+  while (!queue->stopping || !queue->operations.empty()) {
+    const auto due = [](const auto& each) { return each->watcher < 0 ? kNever : each->deadline; };
+    const auto next = std::ranges::min_element(queue->operations, {}, due);
+    if (next == queue->operations.end() || due(*next) == kNever) {
+      queue->backed_up.wait(lock);
+    } else if (const TimePoint until = due(*next); Clock::now() < until) {
+      queue->backed_up.wait_until(lock, until);
+    } else {
+      std::shared_ptr<Operation> operation = std::move(*next);
+      queue->operations.erase(next);
+      lock.unlock();
+      operation->attachment->notify(std::make_shared<const Failure>(
+          Cause::kDeadline, operation->describe() +
+                                " has ended, but an earlier future's callback held its future up "
+                                "for " +
+                                format_seconds(operation->timeout) +
+                                ". In a callback, wait for the Work instead."));
+      operation.reset();
+      lock.lock();
+    }
   }
 }
 
@@ -77,6 +117,7 @@ std::vector<std::thread> Notifier::stop() {
     if (!queue) continue;
     const std::scoped_lock queue_lock(queue->mutex);
     queue->stopping = true;
+    queue->backed_up.notify_one();
     queue->changed.notify_one();
   }
   return std::exchange(threads_, {});

@@ -33,6 +33,7 @@ class Notifier {
   struct Queue;
 
   static void serve(const std::shared_ptr<Queue>& queue, int index);
+  static void guard(const std::shared_ptr<Queue>& queue);
   std::vector<std::thread> stop();
 
   std::mutex mutex_;

@@ -141,8 +141,9 @@ class Crew:
     def _leave(self) -> None:
         self._members = []
         self._close_former()
-        for part in filter(None, (self._door, self._presence)):
-            part.close()
+        for part in (self._door, self._presence):
+            if part is not None:
+                part.close()
         self._door = self._presence = None
 
     def _close_former(self) -> None:

@@ -72,7 +72,8 @@ class Knock:
     def __init__(self, own: Member, host: Member, key: bytes) -> None:
         self._invitation: dict[str, Any] | None = None
         self._loop = Loop()
-        self._task = self._loop.spawn(self._visit(own, host, key))
+        self._task = self._visit(own, host, key)
+        self._loop.spawn(self._task)
 
     def wait(self, still_right: Callable[[], bool]) -> dict[str, Any] | None:
         """The invitation, or None once the host is lost or `still_right` says no."""

@@ -20,7 +20,7 @@ T = TypeVar("T")
 _RELEASE_SECONDS = 2.0
 
 
-def _start(function: Callable[[], None]) -> None:
+def start(function: Callable[[], None]) -> None:
     # Not `Thread.start`: Ctrl-C inside it can come out as a RuntimeError, with the thread running.
     try:
         _thread.start_new_thread(function, ())
@@ -41,7 +41,7 @@ def within(deadline: Deadline, what: str, function: Callable[[], T]) -> T:
             outcome.extend((None, error))
         finished.release()
 
-    _start(call)
+    start(call)
     while not finished.acquire(timeout=deadline.next_wait()):
         if deadline.expired():
             raise DeadlineError(f"{what} did not answer within {deadline.seconds:g} s.")
@@ -102,7 +102,7 @@ class ClaimKey:
 
         self._retired = True
         if self._deleting.locked():
-            _start(after_delete)
+            start(after_delete)
         else:
             vanish()
 

@@ -52,7 +52,8 @@ class Host:
         return {"present": present, "seen": sorted(self._applicant.seen)}
 
     def _gather(self) -> None:
-        door = self._loop.spawn(serve(self._loop, self._lobby, self._own.size, self._admit))
+        door = serve(self._loop, self._lobby, self._own.size, self._admit)
+        self._loop.spawn(door)
         if not self._loop.run(self._full, self._applicant.deadline):
             raise self._applicant.overdue([member.rank for member in self._members()])
         self._loop.cancel(door)

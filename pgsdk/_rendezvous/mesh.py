@@ -4,17 +4,24 @@ import contextlib
 import fcntl
 import os
 import socket
+import struct
 from collections.abc import Iterator, Sequence
+from hmac import compare_digest
 
 from pgsdk._errors import RendezvousError
 from pgsdk._native import Mesh, shm_segment_bytes
 from pgsdk._rendezvous.channel import BROKEN, Channel
 from pgsdk._rendezvous.presence import Presence
-from pgsdk._rendezvous.records import Malformed, Member, checked
+from pgsdk._rendezvous.records import Member, checked, sign
 from pgsdk._rendezvous.sockets import Socket, connect, serve
 from pgsdk._rendezvous.tasks import Loop, pause, readable
 
 _TCP_LANES = 2
+_RANKS = struct.Struct("<HH")
+_TICKET_BYTES = _RANKS.size + 32
+# A peer hangs up on unfinished handshakes when strangers crowd its listener.
+_CROWDED_OUT = (ConnectionResetError, BrokenPipeError)
+_RETRY_SECONDS = 0.01
 _SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
 
 REACH_ADVICE = 'If that is the wrong address, set PGSDK_HOST or options={"host": ...} there.'
@@ -30,8 +37,8 @@ class MeshBuilder:
         self.missing = set(range(len(members))) - {self.rank}
         self._key = key
         self._lanes: dict[int, dict[int, Socket]] = {}
-        for listener in (presence.tcp, presence.unix):
-            loop.spawn(serve(loop, listener, _TCP_LANES * len(members), self._accept))
+        loop.spawn(serve(loop, presence.tcp, _TCP_LANES * len(members), self._accept_by_tcp))
+        loop.spawn(serve(loop, presence.unix, len(members), self._accept_locally))
         for peer in range(self.rank):
             loop.spawn(self._reach(peer))
 
@@ -65,60 +72,64 @@ class MeshBuilder:
             with sock, _shared_memory(len(self.members)) as memory:
                 if not sock.peer_is_same_user():
                     return False
-                if await self._introduce(sock, peer, 0, memory):
+                with contextlib.suppress(*_CROWDED_OUT):
+                    socket.send_fds(sock, [self._ticket(self.rank, peer)], [memory])
                     self.mesh.add_shm(peer, sock.fileno(), memory)
                     self.missing.discard(peer)
                     return True
+            await pause(_RETRY_SECONDS)
+
+    def _ticket(self, connector: int, listener: int) -> bytes:
+        """Nobody can overhear a Unix socket, so a proof that is good once needs no challenge."""
+        ranks = _RANKS.pack(connector, listener)
+        return ranks + sign(self._key, b"shared memory", ranks)
+
+    async def _accept_locally(self, sock: Socket) -> None:
+        with sock, contextlib.suppress(OSError), contextlib.ExitStack() as received:
+            if not sock.peer_is_same_user():
+                return
+            await readable(sock)
+            ticket, fds, _, _ = socket.recv_fds(sock, _TICKET_BYTES, 1)
+            for fd in fds:
+                received.callback(os.close, fd)
+            peer, _ = _RANKS.unpack_from(ticket.ljust(_RANKS.size))
+            if peer not in self.missing or not compare_digest(
+                ticket, self._ticket(peer, self.rank)
+            ):
+                return
+            # A file that could shrink would let a peer crash this process.
+            if not fds or fcntl.fcntl(fds[0], fcntl.F_GET_SEALS) & _SEALS != _SEALS:
+                raise RendezvousError(
+                    f"rank {self.rank} got no usable shared memory from rank {peer}. "
+                    "It may have run out of descriptors.",
+                    [self.rank],
+                )
+            self.mesh.add_shm(peer, sock.fileno(), fds[0])
+            self.missing.discard(peer)
 
     async def _reach_by_tcp(self, peer: int, lane: int) -> None:
         while True:
-            with await connect(self.members[peer].tcp) as sock:
-                if await self._introduce(sock, peer, lane, None):
-                    return self._add_lane(peer, lane, sock)
+            with await connect(self.members[peer].tcp) as sock, contextlib.suppress(*_CROWDED_OUT):
+                channel = Channel(sock)
+                await channel.introduce(
+                    self._key, f"rank {peer}", {"rank": self.rank, "lane": lane}
+                )
+                await channel.receive()
+                return self._add_lane(peer, lane, sock)
+            await pause(_RETRY_SECONDS)
 
-    async def _introduce(self, sock: Socket, peer: int, lane: int, memory: int | None) -> bool:
-        """False if the peer hung up, as it does when strangers crowd its listener."""
-        channel = Channel(sock)
-        try:
-            await channel.introduce(self._key, f"rank {peer}", {"rank": self.rank, "lane": lane})
-            if memory is not None:
-                socket.send_fds(sock, [b"m"], [memory])
-            await channel.receive()
-        except (ConnectionResetError, BrokenPipeError):
-            await pause(0.01)
-            return False
-        return True
-
-    async def _accept(self, sock: Socket) -> None:
-        local = sock.family == socket.AF_UNIX
-        with sock, contextlib.suppress(*BROKEN):
-            if local and not sock.peer_is_same_user():
-                return
+    async def _accept_by_tcp(self, sock: Socket) -> None:
+        with sock:
             channel = Channel(sock)
-            message = await channel.admit(self._key, f"rank {self.rank}")
-            peer = checked(message.get("rank"), int, range(self.rank, len(self.members)))
-            lane = checked(message.get("lane"), int, range(_TCP_LANES))
-            if peer not in self.missing or lane in self._lanes.get(peer, ()):
+            try:
+                message = await channel.admit(self._key, f"rank {self.rank}")
+                peer = checked(message.get("rank"), int, range(self.rank, len(self.members)))
+                lane = checked(message.get("lane"), int, range(_TCP_LANES))
+            except BROKEN:
                 return
-            if local:
-                await self._accept_memory(sock, peer)
-            else:
+            if peer in self.missing and lane not in self._lanes.get(peer, ()):
+                channel.send_last({})
                 self._add_lane(peer, lane, sock)
-            await channel.send({})
-
-    async def _accept_memory(self, sock: Socket, peer: int) -> None:
-        await readable(sock)
-        _, fds, _, _ = socket.recv_fds(sock, 1, 1)
-        if not fds:
-            raise Malformed("no shared memory came")
-        try:
-            # A file that could shrink would let a peer crash this process.
-            if fcntl.fcntl(fds[0], fcntl.F_GET_SEALS) & _SEALS != _SEALS:
-                raise Malformed("the shared memory is not sealed")
-            self.mesh.add_shm(peer, sock.fileno(), fds[0])
-            self.missing.discard(peer)
-        finally:
-            os.close(fds[0])
 
     def _add_lane(self, peer: int, lane: int, sock: Socket) -> None:
         lanes = self._lanes.setdefault(peer, {})

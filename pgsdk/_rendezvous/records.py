@@ -1,11 +1,10 @@
 """What ranks tell each other about themselves, and the record that claims a prefix."""
 
 import dataclasses
-import hashlib
 import hmac
-import ipaddress
 import json
 import re
+import socket
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,36 +20,46 @@ FORMING, LIVE, RELEASING = "forming", "live", "releasing"
 # The states of an elastic job, before and after it first has enough workers.
 GATHERING, RUNNING = "gathering", "running"
 
+_BACKEND = re.compile(r"[ -~]{1,200}")
+_NONCE = re.compile(r"[0-9a-f]{32}")
+_BOOT = re.compile(r"[0-9a-f-]{0,36}")
+_CPUS = re.compile(r"[0-9a-f]{1,1024}")
+_STATE = re.compile(f"{FORMING}|{LIVE}|{RELEASING}|{GATHERING}|{RUNNING}")
+
 
 class Malformed(ValueError):
     """Bytes from a peer or a store are not what they should be."""
 
 
 def sign(key: bytes, *parts: bytes) -> bytes:
-    return hmac.digest(key, b"".join(b"%d:%s" % (len(p), p) for p in parts), hashlib.sha256)
+    return hmac.digest(key, b"".join([b"%d:%s" % (len(p), p) for p in parts]), "sha256")
 
 
 def dump_json(value: object) -> bytes:
-    return json.dumps(value, separators=(",", ":")).encode()
+    return json.dumps(value).encode()
 
 
 def load_json(data: bytes) -> dict[str, Any]:
     try:
-        value = json.loads(data)
+        value = json.loads(data.decode())
     except (ValueError, RecursionError):
         raise Malformed("it is not JSON") from None
     return checked(value, dict)  # type: ignore[no-any-return]
 
 
-def checked(value: Any, kind: type, allowed: range | str | None = None) -> Any:
+def checked(value: Any, kind: type, allowed: range | re.Pattern[str] | None = None) -> Any:
     """`value`, if it is a `kind`, and lies in the range or matches the pattern."""
     if type(value) is not kind:
         raise Malformed(f"a field is not of type {kind.__name__}")
-    if isinstance(allowed, range) and value not in allowed:
+    if allowed is None:
+        return value
+    if isinstance(allowed, range):
+        if value in allowed:
+            return value
         raise Malformed(f"a number is outside the limits of {allowed[0]} to {allowed[-1]}")
-    if isinstance(allowed, str) and not re.fullmatch(allowed, value):  # type: ignore[call-overload]
-        raise Malformed("a field has the wrong form")
-    return value
+    if allowed.fullmatch(value):  # type: ignore[call-overload]
+        return value
+    raise Malformed("a field has the wrong form")
 
 
 def checked_list(value: Any) -> list[Any]:
@@ -84,24 +93,25 @@ class Member:
     def parse(cls, fields: Any) -> "Member":
         get = checked(fields, dict).get
         size = checked(get("size"), int, range(1, MAX_RANKS + 1))
+        address = checked(get("address"), str)
         try:
-            address = str(ipaddress.ip_address(checked(get("address"), str, r"[0-9a-f.:]{2,45}")))
-        except ValueError:
+            socket.inet_pton(socket.AF_INET6 if ":" in address else socket.AF_INET, address)
+        except (OSError, ValueError):
             raise Malformed("an address has the wrong form") from None
         return cls(
             rank=None if get("rank") is None else checked(get("rank"), int, range(size)),
             size=size,
-            backend=checked(get("backend"), str, r"[ -~]{1,200}"),
+            backend=checked(get("backend"), str, _BACKEND),
             protocol=checked(get("protocol"), int, range(1 << 31)),
-            nonce=checked(get("nonce"), str, r"[0-9a-f]{32}"),
+            nonce=checked(get("nonce"), str, _NONCE),
             address=address,
             port=checked(get("port"), int, range(1, 65536)),
             shares_memory=checked(get("shares_memory"), bool),
             hostname=printable(checked(get("hostname"), str)[:80]),
             pid=checked(get("pid"), int, range(1 << 31)),
-            boot=checked(get("boot"), str, r"[0-9a-f-]{0,36}"),
+            boot=checked(get("boot"), str, _BOOT),
             network=checked(get("network"), int, range(1 << 64)),
-            cpus=checked(get("cpus"), str, r"[0-9a-f]{1,1024}"),
+            cpus=checked(get("cpus"), str, _CPUS),
         )
 
     def fields(self) -> dict[str, Any]:
@@ -155,8 +165,8 @@ class Claim:
         signature, _, body = match[2].partition(b" ")
         get = load_json(body).get
         claim = cls(
-            state=checked(get("state"), str, f"{FORMING}|{LIVE}|{RELEASING}|{GATHERING}|{RUNNING}"),
-            nonce=checked(get("nonce"), str, r"[0-9a-f]{32}"),
+            state=checked(get("state"), str, _STATE),
+            nonce=checked(get("nonce"), str, _NONCE),
             members=tuple(map(Member.parse, checked_list(get("members")))),
             lobby_port=checked(get("lobby_port"), int, range(65536)),
         )

@@ -88,7 +88,8 @@ async def serve(
             with contextlib.suppress(BlockingIOError, ConnectionError):
                 sock = Socket(listener.family, listener.accept()[0].detach())
                 pending = [entry for entry in pending if loop.running(entry[0])]
-                pending.append((loop.spawn(handshake(sock)), sock))
+                pending.append((handshake(sock), sock))
+                loop.spawn(pending[-1][0])
             if len(pending) > expected + _MAX_STRANGERS:
                 _drop(loop, *pending.pop(0))
     finally:

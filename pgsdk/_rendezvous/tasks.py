@@ -4,22 +4,22 @@ asyncio will not do: it refuses to run inside a running loop, as in a notebook o
 and cannot pass descriptors.
 """
 
-import math
 import select
 import socket
 import time
 import types
 from collections.abc import Callable, Coroutine, Generator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from pgsdk._deadline import Deadline
 
+_TROUBLE = select.POLLERR | select.POLLHUP | select.POLLNVAL
 
-@dataclass(frozen=True)
-class _Wish:
+
+class _Wish(NamedTuple):
     sock: socket.socket | None
     events: int = 0
-    until: float = math.inf
+    until: float = 0  # With no socket, or a closed one, this is all that counts.
 
 
 Task = Coroutine[_Wish, None, None]
@@ -46,9 +46,8 @@ class Loop:
     def __init__(self) -> None:
         self._tasks: dict[Task, _Wish] = {}
 
-    def spawn(self, task: Task) -> Task:
-        self._tasks[task] = _Wish(None, until=0)
-        return task
+    def spawn(self, task: Task) -> None:
+        self._tasks[task] = _Wish(None)
 
     def running(self, task: Task) -> bool:
         return task in self._tasks
@@ -83,23 +82,21 @@ class Loop:
         return bool(ready)
 
     def _ready(self, seconds: float) -> list[Task]:
-        wanted: dict[int, int] = {}
-        wake = time.monotonic() + seconds
-        for wish in self._tasks.values():
-            if wish.sock is None or wish.sock.fileno() < 0:
-                wake = min(wake, wish.until if wish.sock is None else 0)
-            else:
-                wanted[wish.sock.fileno()] = wanted.get(wish.sock.fileno(), 0) | wish.events
+        now = time.monotonic()
+        wake, wanted = now + seconds, dict[int, int]()
+        waits = [(task, w.sock.fileno() if w.sock else -1, w) for task, w in self._tasks.items()]
+        for _, fd, wish in waits:
+            if fd >= 0:
+                wanted[fd] = wanted.get(fd, 0) | wish.events
+            elif wish.until < wake:
+                wake = wish.until
         poller = select.poll()
         for fd, events in wanted.items():
             poller.register(fd, events)
-        happened = dict(poller.poll(max(0, wake - time.monotonic()) * 1000))
-        happened[-1] = select.POLLNVAL
-        trouble = select.POLLERR | select.POLLHUP | select.POLLNVAL
+        happened = dict(poller.poll(max(0, wake - now) * 1000))
         now = time.monotonic()
         return [
             task
-            for task, wish in self._tasks.items()
-            if wish.until <= now
-            or (wish.sock and happened.get(wish.sock.fileno(), 0) & (wish.events | trouble))
+            for task, fd, wish in waits
+            if (wish.until <= now if fd < 0 else happened.get(fd, 0) & (wish.events | _TROUBLE))
         ]

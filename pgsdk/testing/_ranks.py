@@ -159,7 +159,7 @@ def _processes(function: Callable[..., Any], job: _Job, size: int) -> Iterator[_
     # Forking from a server that has imported torch saves each rank a second or two.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["pgsdk._group", __name__])
-    processes = []
+    processes: list[multiprocessing.process.BaseProcess] = []
     pipes: dict[Any, int] = {}
 
     def next_outcome(seconds: float) -> tuple[int, _Outcome] | None:
@@ -201,7 +201,8 @@ def _main(task: bytes, rank: int, pipe: Any, environment: dict[str, str]) -> Non
     torch.set_num_threads(1)
     threading.Thread(target=_die_with_parent, daemon=True).start()
     try:
-        outcome = _call(*pickle.loads(task), rank)
+        function, job = pickle.loads(task)
+        outcome = _call(function, job, rank)
         if outcome.error is not None and not _survives_pickling(outcome.error):
             outcome.error = None
         data = pickle.dumps(outcome)

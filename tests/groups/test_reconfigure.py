@@ -105,6 +105,22 @@ def test_a_waiting_reconfigure_is_cut_short(interruption, error):
     assert store.num_keys() == 0
 
 
+def test_a_store_that_does_not_answer_holds_up_only_its_own_prefix():
+    class Stuck(pgsdk.MemoryStore):
+        def _swap(self, key, old, new, call):
+            assert old is None or b"forming" in old or answer.wait(30)
+            return super()._swap(key, old, new, call)
+
+    answer, old = threading.Event(), Stuck()
+    with pgsdk.ProcessGroup(old.prefix("a"), 0, 1) as pg:
+        first = pg._lifetime.connection
+        pg.reconfigure(pgsdk.MemoryStore().prefix("b"), 0, 1)
+        assert not first.released
+        answer.set()
+        pg.reconfigure(old.prefix("a"), 0, 1)
+    assert old.num_keys() == 0
+
+
 def reconfigure_often(store, rank, size):
     counts = []
     with pgsdk.ProcessGroup(store, rank, size) as pg:

@@ -144,23 +144,24 @@ def waits_on_a_sibling(store, rank, size, wait):
     with group(store, rank, size) as pg:
         if rank == 1:
             store.wait(["issued"])
-        first, second = (pg.allreduce(torch.ones(1)) for _ in range(2))
+        first, second = pg.allreduce(torch.ones(1)), pg.allreduce(torch.ones(1), timeout=3)
+        if rank == 1:
+            return
         futures = first.get_future(), second.get_future()
         if wait == "future":
-            both = futures[0].then(lambda _: until(futures[1].done, 1))
+            both = futures[0].then(lambda _: futures[1].wait())
         else:
             both = futures[0].then(lambda _: second.wait() and futures[1].done())
         store.set("issued", "")
-        assert both.wait()
+        if wait == "future":
+            with fails(RuntimeError, "DeadlineError", "wait for the Work instead"):
+                both.wait()
+        else:
+            assert both.wait()
 
 
-IN_ORDER = pytest.mark.xfail(
-    strict=True, reason="futures complete in order on one thread, which the callback holds"
-)
-
-
-@pytest.mark.parametrize("wait", ["work", pytest.param("future", marks=IN_ORDER)])
-def test_a_callback_may_wait_for_an_operation_that_was_issued_outside_it(wait):
+@pytest.mark.parametrize("wait", ["work", "future"])
+def test_a_callback_that_waits_for_an_operation_from_outside_never_hangs(wait):
     launch(waits_on_a_sibling, 2, args=(wait,), timeout=20)
 
 
