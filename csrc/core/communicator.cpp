@@ -57,6 +57,12 @@ class Communicator::Turn {
 
   ~Turn() {
     if (!owner_.engine_) return;
+    // Most turns end one operation, and need not allocate for it.
+    Operations& ended = owner_.engine_->ended();
+    if (ended.size() == 1 && ended[0]->watcher < 0 && owner_.sleepers_ == 0) {
+      only_one_ = std::move(ended[0]);
+      ended.clear();
+    }
     owner_.hand_over_ended(&unwatched_);
     // It went to sleep on a state that this turn may have changed.
     if (owner_.parked_) owner_.wake_progress();
@@ -64,6 +70,7 @@ class Communicator::Turn {
 
  private:
   Communicator& owner_;
+  std::shared_ptr<Operation> only_one_;
   Operations unwatched_;
   std::unique_lock<std::mutex> lock_;
 };

@@ -2,12 +2,17 @@
 
 #include <algorithm>
 
+#include "core/copy.h"
+
 namespace pgsdk {
 namespace {
 
 // A frame's kind. Its tag is 1 if `first` and `second` hold a greeting.
 constexpr uint32_t kTerms = 1;
 constexpr uint32_t kData = 2;
+
+// Set by `python -m pgsdk bench --ops allreduce`.
+constexpr size_t kReplyBlock = 4 * kKiB;
 
 // Only the last chunk may end inside a cache line, so none ends inside an element.
 void check_chunk(int peer, size_t size, size_t remaining) {
@@ -23,7 +28,8 @@ Exchange::Exchange(int rank, const Links& links)
       links_(links),
       scratch_(std::make_unique_for_overwrite<std::byte[]>(2 * kMaxChunk)),
       terms_(links.size()),
-      term_frame_sizes_(links.size()) {}
+      term_frame_sizes_(links.size()),
+      replies_(links.size()) {}
 
 void Exchange::start(Plan& plan, Greeting greeting) {
   plan_ = &plan;
@@ -127,6 +133,7 @@ void Exchange::reduce(const Reducer& reducer) {
 
   terms_[rank_] = plan_->own.read(length, scratch_.get()).data();
   if (std::byte* out = result.direct(length)) {
+    if (reduce_and_send_back(reducer, out, length)) return;
     reducer(out, terms_, length);
     result.skip(length);
   } else {
@@ -141,6 +148,31 @@ void Exchange::reduce(const Reducer& reducer) {
     link.pop(Lane::kCollective);
   });
   moved_ = true;
+}
+
+// Overwrites each peer's terms with the result while both are in the first-level cache, which
+// saves a pass over the chunk. False if that cannot be done for every peer.
+bool Exchange::reduce_and_send_back(const Reducer& reducer, std::byte* out, size_t length) {
+  bool possible = links_.size() > 1;
+  each_peer([&](int peer, Route& route, Link& link) {
+    possible = possible && route.greeted && route.data.remaining() == plan_->result.remaining() &&
+               term_frame_sizes_[peer] == length &&
+               (replies_[peer] = link.reusable_body(Lane::kCollective)) != nullptr;
+  });
+  if (!possible) return false;
+  for (size_t at = 0; at < length; at += kReplyBlock) {
+    const size_t block = std::min(kReplyBlock, length - at);
+    reducer(out + at, terms_, block);
+    each_peer([&](int peer, Route&, Link&) { copy_chunk(replies_[peer] + at, out + at, block); });
+    for (const std::byte*& term : terms_) term += block;
+  }
+  plan_->result.skip(length);
+  each_peer([&](int, Route& route, Link& link) {
+    route.data.skip(length);
+    link.send_back(Lane::kCollective, Head{kData});
+  });
+  moved_ = true;
+  return true;
 }
 
 bool Exchange::finished() const {

@@ -63,6 +63,7 @@ class Exchange {
   void hear(int peer, Route& route, Link& link);
   void copy_own();
   void reduce(const Reducer& reducer);
+  bool reduce_and_send_back(const Reducer& reducer, std::byte* out, size_t length);
   void land(int peer, Route& route, Link& link);
   bool finished() const;
 
@@ -71,6 +72,7 @@ class Exchange {
   std::unique_ptr<std::byte[]> scratch_;
   std::vector<const std::byte*> terms_;
   std::vector<size_t> term_frame_sizes_;
+  std::vector<std::byte*> replies_;
 
   Plan* plan_ = nullptr;
   Greeting greeting_;

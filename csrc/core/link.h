@@ -55,6 +55,10 @@ class Link {
   // The oldest frame, valid until pop. Throws ProtocolError.
   virtual std::optional<Frame> peek(Lane lane) = 0;
   virtual void pop(Lane lane) = 0;
+  // The body of the frame just peeked, if it can be overwritten and sent back as it lies.
+  virtual std::byte* reusable_body(Lane /*lane*/) { return nullptr; }
+  // Pops that frame, and sends its body. Only after reusable_body.
+  virtual void send_back(Lane /*lane*/, const Head& /*head*/) {}
   // Ends a batch of sends and pops. True if it moved bytes that were held back.
   virtual bool flush() = 0;
   // Whether all that was sent would arrive even if this process ended now.

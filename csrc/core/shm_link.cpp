@@ -106,11 +106,7 @@ class LaneEnd {
   }
 
   bool can_send(size_t size) {
-    if (sent_ - taken_by_peer_ >= slots_) {
-      // Acquire: the peer is done with the slots that this counts.
-      taken_by_peer_ = peers_.frames.load(std::memory_order_acquire);
-      if (sent_ - taken_by_peer_ >= slots_) return false;
-    }
+    if (!has_free_slot()) return false;
     if (is_inline(size) || free_count_ > 0) return true;
     if (peers_.buffers_returned.load() == 0) return false;
     const uint32_t returned = peers_.buffers_returned.exchange(0);
@@ -121,18 +117,26 @@ class LaneEnd {
   }
 
   void send(const Head& head, Bytes body) {
-    Slot& slot = out_[sent_ & (slots_ - 1)];
     const uint32_t buffer = is_inline(body.size()) ? 0 : free_[--free_count_];
-    if (!body.empty()) copy_chunk(body_of(slot, buffer, body.size()), body.data(), body.size());
-    slot.size = body.size();
-    slot.buffer = buffer;
-    slot.head = head;
-    slot.number.store(++sent_, std::memory_order_release);  // publishes the frame
+    if (!body.empty())
+      copy_chunk(body_of(next_out(), buffer, body.size()), body.data(), body.size());
+    publish(head, buffer, body.size());
+  }
+
+  std::byte* reusable_body() {
+    if (is_inline(peeked_size_) || !has_free_slot() || !may_keep()) return nullptr;
+    return buffers_ + (peeked_buffer_ * buffer_bytes_);
+  }
+
+  void send_back(const Head& head) {
+    count_as_kept();
+    publish(head, peeked_buffer_, peeked_size_);
+    count_as_taken();
   }
 
   std::optional<Frame> peek(int peer) {
     Slot& slot = in_[taken_ & (slots_ - 1)];
-    // Acquire: pairs with the store in send.
+    // Acquire: pairs with the store in publish.
     if (slot.number.load(std::memory_order_acquire) != taken_ + 1) return std::nullopt;
     peeked_size_ = slot.size;
     peeked_buffer_ = slot.buffer % kBuffers;
@@ -142,7 +146,7 @@ class LaneEnd {
 
   void pop() {
     if (!is_inline(peeked_size_)) keep_or_return(peeked_buffer_);
-    own_.frames.store(++taken_, std::memory_order_release);  // pairs with the load in can_send
+    count_as_taken();
   }
 
  private:
@@ -160,14 +164,40 @@ class LaneEnd {
     if (free_count_ < kBuffers) free_[free_count_++] = buffer;
   }
 
-  bool may_keep() const { return (kBuffers / 2) + kept_ - kept_by_peer_ < kMostBuffersHeld; }
+  Slot& next_out() const { return out_[sent_ & (slots_ - 1)]; }
+
+  bool has_free_slot() {
+    // Acquire: the peer is done with the slots that this counts.
+    if (sent_ - taken_by_peer_ >= slots_)
+      taken_by_peer_ = peers_.frames.load(std::memory_order_acquire);
+    return sent_ - taken_by_peer_ < slots_;
+  }
+
+  void publish(const Head& head, uint32_t buffer, size_t size) {
+    Slot& slot = next_out();
+    slot.size = size;
+    slot.buffer = buffer;
+    slot.head = head;
+    slot.number.store(++sent_, std::memory_order_release);  // pairs with the load in peek
+  }
+
+  // Release: pairs with the load in has_free_slot.
+  void count_as_taken() { own_.frames.store(++taken_, std::memory_order_release); }
+  // Relaxed, here and below: a stale count only makes a side give back what it might have kept.
+  void count_as_kept() { own_.buffers_kept.store(++kept_, std::memory_order_relaxed); }
+
+  bool may_keep() {
+    const auto below_limit = [&] {
+      return (kBuffers / 2) + kept_ - kept_by_peer_ < kMostBuffersHeld;
+    };
+    if (!below_limit()) kept_by_peer_ = peers_.buffers_kept.load(std::memory_order_relaxed);
+    return below_limit();
+  }
 
   void keep_or_return(uint32_t buffer) {
-    // Relaxed, here and below: a stale count only makes a side give back what it might have kept.
-    if (!may_keep()) kept_by_peer_ = peers_.buffers_kept.load(std::memory_order_relaxed);
     if (may_keep()) {
       add_free(buffer);
-      own_.buffers_kept.store(++kept_, std::memory_order_relaxed);
+      count_as_kept();
     } else {
       own_.buffers_returned.fetch_or(1U << buffer);
     }
@@ -215,6 +245,13 @@ class ShmLink final : public Link {
 
   void pop(Lane lane) override {
     lanes_[index(lane)].pop();
+    active_lanes_ |= bit(lane);
+  }
+
+  std::byte* reusable_body(Lane lane) override { return lanes_[index(lane)].reusable_body(); }
+
+  void send_back(Lane lane, const Head& head) override {
+    lanes_[index(lane)].send_back(head);
     active_lanes_ |= bit(lane);
   }
 
