@@ -35,6 +35,7 @@ chaos: $(VENV)/.has-test,bench,torchft
 
 bench: $(VENV)/.has-test,bench,torchft
 	$(BIN)/python -m pgsdk bench $(ARGS)
+	$(BIN)/python benchmarks/footprint.py
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/recovery.py
 

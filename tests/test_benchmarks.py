@@ -34,3 +34,11 @@ def test_recovery():
         "configure alone, median": "5x",
         "configure and allreduce, median": "",
     }
+
+
+def test_footprint():
+    command = [sys.executable, BENCHMARKS / "footprint.py", "--mib", "1", "--seconds", "0.01"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=150)
+    assert done.returncode == 0, done.stderr
+    rows = re.findall(r"^(\w+) +(\d+)(?: +[-\d.]+){3}$", done.stdout, re.M)
+    assert rows == [("auto", "2"), ("auto", "8"), ("tcp", "2"), ("tcp", "8")]

@@ -213,13 +213,13 @@ def reports():
     return json.loads(run_isolated(__file__))
 
 
-ALGORITHMS = ["ddp", "local_sgd", "diloco"]
+ALGORITHMS = ["ddp", "torchfts_own_ddp", "local_sgd", "diloco"]
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
-def test_a_replica_killed_in_an_allreduce_heals(reports, algorithm):
+def test_a_killed_replica_heals(reports, algorithm):
     survivor, restarted = reports[algorithm]
-    assert survivor["dropped"] >= 1
+    assert survivor["dropped"] >= 1 or algorithm == "torchfts_own_ddp"
     assert restarted["received"][0] > DEATH_STEP
     assert restarted["received"][0] in survivor["sent"]
     assert restarted["step"] == survivor["step"] > restarted["received"][0]
@@ -264,11 +264,18 @@ def train(shared, role, algorithm, lighthouse):
         model.load_state_dict(state[0])
         optimizer.load_state_dict(state[1])
 
+    def die_if_due():
+        if role == "victim" and manager.current_step() >= DEATH_STEP and pg.size() == 2:
+            shared.set("died", "")
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    # torchft's own wrapper cannot take a failed allreduce, so there the death is between steps.
+    between_steps = algorithm == "torchfts_own_ddp"
+
     class Mortal(ProcessGroup):
         def allreduce(self, tensors, opts):
-            if role == "victim" and manager.current_step() >= DEATH_STEP and self.size() == 2:
-                shared.set("died", "")
-                os.kill(os.getpid(), signal.SIGKILL)
+            if not between_steps:
+                die_if_due()
             return super().allreduce(tensors, opts)
 
     store = pgsdk.TCPStore("127.0.0.1", 0, is_server=True)
@@ -291,9 +298,10 @@ def train(shared, role, algorithm, lighthouse):
         timeout=TIMEOUT,
     )
     module, stepper, local_steps, context = model, optimizer, 2, contextlib.nullcontext()
-    if algorithm == "ddp":
+    if algorithm.endswith("ddp"):
+        wrapper = torchft.DistributedDataParallel if between_steps else DistributedDataParallel
         # Small buckets, so that more allreduces follow the one that fails.
-        module = DistributedDataParallel(manager, model, bucket_cap_mb=1e-5)
+        module = wrapper(manager, model, bucket_cap_mb=1e-5)
         stepper, local_steps = torchft.Optimizer(manager, optimizer), 1
     elif algorithm == "local_sgd":
         context = LocalSGD(manager, model, optimizer, local_steps)
@@ -304,6 +312,8 @@ def train(shared, role, algorithm, lighthouse):
     first_loss, dropped, together, alone = loss_of(model).item(), 0, 0, role == "successor"
     with context:
         while together < STEPS_AFTER_HEALING:
+            if between_steps:
+                die_if_due()
             step = manager.current_step()
             for _ in range(local_steps):
                 stepper.zero_grad()
@@ -313,7 +323,7 @@ def train(shared, role, algorithm, lighthouse):
                 dropped += 1
             elif alone:
                 together += manager.num_participants() == 2
-            elif dropped and shared.check(["died"]):
+            elif pg.size() == 1 and shared.check(["died"]):
                 alone = True
                 shared.set("alone", "")
     manager.shutdown()
@@ -346,7 +356,7 @@ def kill_and_heal(algorithm):
 
 
 if __name__ == "__main__":
-    # Or each of the nine ranks would spend seconds on these.
+    # Or each rank would spend seconds on these.
     multiprocessing.set_forkserver_preload(["pgsdk.torchft", "pytest", "torch._dynamo"])
     multiprocessing.forkserver.ensure_running()
     print(json.dumps({algorithm: kill_and_heal(algorithm) for algorithm in ALGORITHMS}))

@@ -19,9 +19,10 @@ constexpr Duration kHandOverTime = 50us;
 constexpr Duration kTick = 1ms;
 constexpr Duration kTickingTime = 20ms;
 constexpr Duration kInterruptInterval = 50ms;
-// How long `close` waits for its last words to be taken, in a sound group and in a failed one.
+// How long `close` waits for its last words to be taken. After a failure, or with no patience,
+// a peer may well be frozen.
 constexpr Duration kLingerTime = 5s;
-constexpr Duration kFailedLingerTime = 100ms;
+constexpr Duration kShortLingerTime = 100ms;
 
 void relax() {
 #ifdef __x86_64__
@@ -274,7 +275,8 @@ void Communicator::close(std::optional<Duration> patience, const Interrupt& inte
   const char* const how = "closed the group with work still pending";
   try {
     if (!drive_until(drained, patience ? Clock::now() + *patience : kNever, interrupt)) abort(how);
-    const TimePoint limit = Clock::now() + (failure() ? kFailedLingerTime : kLingerTime);
+    const TimePoint limit =
+        Clock::now() + (failure() || patience == Duration() ? kShortLingerTime : kLingerTime);
     // Nothing ends meanwhile that would wake a sleeper, so look again at short intervals.
     const auto finished = [&] { return engine_->patrol(Clock::now()), engine_->finish(); };
     while (!drive_until(finished, Clock::now() + kTick, nullptr) && Clock::now() < limit) {

@@ -31,8 +31,8 @@ class Door:
         self._waiting: dict[Member, Channel] = {}
 
     def waiting(self, seconds: float = 0) -> list[Member]:
-        """Those who wait, in order of arrival. It gives the first up to `seconds` to come."""
-        if self._loop.turn(0 if self._waiting else seconds):
+        """Those who wait, in order of arrival. It waits up to `seconds` for one more."""
+        if self._loop.turn(seconds):
             budget = Deadline(_HANDSHAKE_SECONDS)
             while not budget.expired() and self._loop.turn(_REPLY_SECONDS):
                 pass

@@ -25,6 +25,7 @@ _NONCE = re.compile(r"[0-9a-f]{32}")
 _BOOT = re.compile(r"[0-9a-f-]{0,36}")
 _CPUS = re.compile(r"[0-9a-f]{1,1024}")
 _STATE = re.compile(f"{FORMING}|{LIVE}|{RELEASING}|{GATHERING}|{RUNNING}")
+_ENCODER = json.JSONEncoder(separators=(",", ":"))
 
 
 class Malformed(ValueError):
@@ -36,7 +37,7 @@ def sign(key: bytes, *parts: bytes) -> bytes:
 
 
 def dump_json(value: object) -> bytes:
-    return json.dumps(value).encode()
+    return _ENCODER.encode(value).encode()
 
 
 def load_json(data: bytes) -> dict[str, Any]:

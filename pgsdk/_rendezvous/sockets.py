@@ -126,6 +126,8 @@ def choose_address(host: str | None, store_host: str | None) -> str:
 
 
 def _resolve(host: str) -> str:
+    with contextlib.suppress(ValueError):
+        return str(ipaddress.ip_address(host))
     found = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
     return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
 

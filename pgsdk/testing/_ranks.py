@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import multiprocessing.connection
+import multiprocessing.context
 import os
 import pickle
 import queue
@@ -159,7 +160,7 @@ def _processes(function: Callable[..., Any], job: _Job, size: int) -> Iterator[_
     # Forking from a server that has imported torch saves each rank a second or two.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["pgsdk._group", __name__])
-    processes: list[multiprocessing.process.BaseProcess] = []
+    processes: list[multiprocessing.context.ForkServerProcess] = []
     pipes: dict[Any, int] = {}
 
     def next_outcome(seconds: float) -> tuple[int, _Outcome] | None:

@@ -261,6 +261,8 @@ def forking_meanwhile(store, rank, size):
             assert_works(pg)
         return len(shared_segments())
 
+    # torch sets each kernel up on first use, under a lock that a child would inherit for good.
+    assert torch.ones(50_000).eq(1).all() and torch.full((5,), 1).tolist()
     churning = background(churn)
     while not churning.done():
         assert in_child(child) == 0

@@ -159,7 +159,7 @@ def past_the_limit(store, rank, size):
 
     class Tapped(mesh.Mesh):
         def add_tcp(self, peer, *lanes):
-            links.extend(map(os.dup, lanes))
+            links.extend(map(os.dup, lanes[:2]))
             add_tcp(self, peer, *lanes)
 
     mesh.Mesh = Tapped

@@ -1,0 +1,63 @@
+"""Measures what a group costs beside its tensors: staging memory, and CPU while it is idle."""
+
+import argparse
+import time
+from pathlib import Path
+
+import torch
+
+import pgsdk
+import pgsdk.testing
+
+MIB = 2**20
+
+
+def resident_mib() -> float:
+    """Anonymous and shared memory. Code that is paged in does not count."""
+    lines = Path("/proc/self/status").read_text().splitlines()
+    fields = dict(line.split(":", 1) for line in lines)
+    return sum(int(fields[name].split()[0]) for name in ("RssAnon", "RssShmem")) / 1024
+
+
+def measure(
+    store: pgsdk.Store, rank: int, size: int, transport: str, mib: int, seconds: float
+) -> tuple[float, float, float]:
+    tensor, incoming = torch.ones(mib * MIB // 4), torch.ones(mib * MIB // 4)
+    before = resident_mib()
+    with pgsdk.ProcessGroup(store, rank, size, options={"transport": transport}) as pg:
+        pg.barrier().wait()
+        unused = resident_mib() - before
+        pg.allreduce(tensor)
+        pg.allreduce(tensor.view(1024, -1).T).wait()
+        for distance in range(1, size):
+            pg.send(tensor, (rank + distance) % size)
+            pg.recv(incoming, (rank - distance) % size).wait()
+        pg.barrier().wait()
+        used = resident_mib() - before
+        if float(incoming.min()) != size**2 or float(incoming.max()) != size**2:
+            raise RuntimeError("the result is wrong")
+        start = time.process_time()
+        time.sleep(seconds)
+        idle = (time.process_time() - start) / seconds
+        pg.barrier().wait()
+    return unused, used, 100 * idle
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--mib", type=int, default=128, help="tensor size (default: %(default)s)")
+    parser.add_argument("--seconds", type=float, default=2, help="idling (default: %(default)s)")
+    args = parser.parse_args()
+    print(f"The most on any rank, with tensors of {args.mib} MiB")
+    print(
+        f"{'transport':10}{'ranks':>6}{'MiB when new':>14}{'MiB after use':>15}{'idle CPU %':>12}"
+    )
+    for transport in ("auto", "tcp"):
+        for size in (2, 8):
+            results = pgsdk.testing.launch(measure, size, args=(transport, args.mib, args.seconds))
+            unused, used, idle = map(max, zip(*results, strict=True))
+            print(f"{transport:10}{size:6}{unused:14.1f}{used:15.1f}{idle:12.3f}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
