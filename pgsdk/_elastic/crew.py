@@ -35,7 +35,7 @@ from pgsdk._rendezvous.claims import ClaimKey
 from pgsdk._rendezvous.presence import Presence
 from pgsdk._rendezvous.records import RUNNING, Claim, Member, checked, dump_json, load_json
 from pgsdk._settings import Settings
-from pgsdk.stores import MemoryStore, PrefixStore
+from pgsdk.stores import MemoryStore
 
 log = logging.getLogger("pgsdk.elastic")
 
@@ -131,7 +131,7 @@ class Crew:
         presence = self._presence
         self._leave()
         if presence is not None:
-            self._roster.tidy(presence)
+            self._roster.tidy(presence.member)
 
     @property
     def _own(self) -> Member:
@@ -227,7 +227,7 @@ class Crew:
     def _connect(
         self, ticket: int, rank: int, size: int, check: Callable[[], None]
     ) -> tuple[Connection, Group]:
-        store = PrefixStore(f"{ticket:x}", self._store)
+        store = self._roster.admission(ticket)
         silence = self._settings.heartbeat_timeout or self._settings.timeout
         try:
             connection = Connection(store, rank, size, self._settings, Deadline(2 * silence, check))

@@ -5,23 +5,28 @@ worker that was voted out without hearing of it.
 """
 
 import contextlib
+import re
 import secrets
+import time
 from collections.abc import Callable, Sequence, Set
 
 import torch.distributed as dist
 
 from pgsdk._deadline import Deadline
-from pgsdk._errors import Error, RendezvousError
+from pgsdk._errors import RendezvousError
 from pgsdk._rendezvous import in_use, read_claim
-from pgsdk._rendezvous.claims import ClaimKey
+from pgsdk._rendezvous.claims import ClaimKey, within
 from pgsdk._rendezvous.presence import Presence
-from pgsdk._rendezvous.records import GATHERING, RUNNING, Claim, Member
+from pgsdk._rendezvous.records import GATHERING, RELEASING, RUNNING, Claim, Member
+from pgsdk.stores._prefix import CLAIM_KEY, PrefixStore
 
+_ADMISSION = "pgsdk-admission-"
 _TIDY_SECONDS = 1.0
 
 
 class Roster:
     def __init__(self, store: dist.Store, secret: bytes) -> None:
+        self._store = store
         self._key = ClaimKey(store, secret)
         self._secret = secret
 
@@ -33,6 +38,10 @@ class Roster:
         while record:
             claim, trusted = read_claim(record, self._secret)
             host = next((m for m in claim.members if not presence.sees_gone(m, trusted)), None)
+            if host is not None and claim.state == RELEASING and not deadline.expired():
+                time.sleep(0.001)
+                record = self._key.read(deadline)
+                continue
             if host is not None:
                 if not trusted or claim.state not in (GATHERING, RUNNING):
                     raise in_use(claim, trusted)
@@ -76,12 +85,30 @@ class Roster:
                 return True
         return False
 
-    def tidy(self, presence: Presence) -> None:
-        """For a worker that has closed its presence: the last to leave deletes the record."""
-        with contextlib.suppress(Error):
-            record, job = self.find_host(presence, Deadline(_TIDY_SECONDS))
-            if record and job is None:
-                self._key.release([read_claim(record, self._secret)[0]], presence.member)
+    def tidy(self, own: Member) -> None:
+        """For a worker that has closed its presence: the last to leave deletes the job's keys."""
+        with contextlib.suppress(RuntimeError, OSError):
+            # It must show that it is alive while it deletes, or it might delete the next job's.
+            presence = Presence(None, own.size, own.backend, own.address, False)
+            try:
+                deadline = Deadline(_TIDY_SECONDS)
+                record, job = self.find_host(presence, deadline)
+                if record and job is None:
+                    with contextlib.suppress(RuntimeError):  # Not every store lists its keys.
+                        within(deadline, "the store", self._delete_admissions)
+                    self._key.release([read_claim(record, self._secret)[0]], presence.member)
+            finally:
+                self._key.retire(presence.close)
+
+    def admission(self, ticket: int) -> dist.Store:
+        """Where the group that takes newcomers in is formed."""
+        return PrefixStore(f"{_ADMISSION}{ticket:x}", self._store)
+
+    def _delete_admissions(self) -> None:
+        """A worker that wakes up late may claim one that is over, and then be killed."""
+        for key in self._store.list_keys():
+            if re.fullmatch(f"{_ADMISSION}[0-9a-f]+/{re.escape(CLAIM_KEY)}", key):
+                self._store.delete_key(key)
 
     def _listing(self, record: bytes, own: Member) -> Claim | None:
         if not record:

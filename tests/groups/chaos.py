@@ -177,7 +177,7 @@ def run_chaos(faults, seed, folder):
         chaos = Chaos(url, folder, seed)
         steps, peaks = audit(folder, chaos.run(faults))
         with pgsdk.open_store(url) as store:
-            assert store.list_keys() == []
+            assert not (keys := store.list_keys()), f"keys were left: {keys}"
     return (
         f"{dict(chaos.counts)}: {steps} steps equal their replay. At most {peaks[0]} descriptors, "
         f"{peaks[1]} threads and {peaks[2]} shared segments in a worker."

@@ -181,6 +181,14 @@ def test_sizes_are_kept_and_the_store_is_left_clean():
         count(store.prefix("job"), 9, timeout=0.2, **hold)
 
 
+def test_the_last_worker_deletes_what_a_killed_newcomer_left():
+    job = pgsdk.MemoryStore().prefix("job")
+    job.prefix("pgsdk-admission-1f").set(CLAIM, "left behind")
+    job.prefix("mine").set(CLAIM, "not the job's")
+    assert count(job, 1) == 1
+    assert job.list_keys() == [f"mine/{CLAIM}"]
+
+
 def test_a_newcomer_with_other_state_is_refused_and_harms_nobody():
     store = pgsdk.MemoryStore()
     first = background(count, store, 3, min_size=2)
