@@ -265,7 +265,9 @@ def train(shared, role, algorithm, lighthouse):
         optimizer.load_state_dict(state[1])
 
     def die_if_due():
-        if role == "victim" and manager.current_step() >= DEATH_STEP and pg.size() == 2:
+        # Only joint steps count: the victim may have run alone before the survivor came.
+        together = manager.batches_committed() - manager.current_step()
+        if role == "victim" and together >= DEATH_STEP and pg.size() == 2:
             shared.set("died", "")
             os.kill(os.getpid(), signal.SIGKILL)
 

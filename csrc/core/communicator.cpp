@@ -17,6 +17,8 @@ constexpr Duration kYieldTime = 800us;
 // A call is often followed at once by its wait, so the progress thread leaves it alone this long.
 constexpr Duration kHandOverTime = 50us;
 constexpr Duration kTick = 1ms;
+// Each look takes a core from a busy caller, and shows in the tail of its latency.
+constexpr Duration kLongestNap = 4ms;
 constexpr Duration kTickingTime = 20ms;
 constexpr Duration kInterruptInterval = 50ms;
 // How long `close` waits for its last words to be taken. After a failure, or with no patience,
@@ -337,12 +339,15 @@ void Communicator::sleep_on(std::vector<pollfd>& events, TimePoint until) {
 void Communicator::run_progress() {
   std::vector<pollfd> events;
   TimePoint last_moved;
+  Duration nap = kTick;
   while (!stopping_) {
     const TimePoint now = Clock::now();
     if (should_stand_back(now)) {
-      sleep_on(events, now + kTick);
+      sleep_on(events, now + nap);
+      nap = std::min(2 * nap, kLongestNap);
       continue;
     }
+    nap = kTick;
     if (queueing_ > 0) sched_yield();
     std::unique_lock lock(mutex_);
     parked_ = false;

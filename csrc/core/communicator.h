@@ -18,7 +18,7 @@ namespace pgsdk {
 // Gives an engine threads and a clock. Thread-safe.
 //
 // Whoever calls or waits runs the engine, so the fast path has no thread hop. The progress thread
-// takes over when nobody does. While calls keep coming it looks in once a millisecond, since
+// takes over when nobody does. While calls keep coming it looks in every 1 to 4 ms, since
 // waking it would cost more than a small collective; otherwise it sleeps until something arrives.
 class Communicator {
  public:
