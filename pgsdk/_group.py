@@ -94,8 +94,7 @@ class ProcessGroup(Group):
         minimum = 0 if min_size is None else checked_integer("min_size", min_size)
         if min_size is not None and not 1 <= minimum <= self.size():
             raise UsageError(f"min_size is {minimum}, but must be from 1 to {self.size()}.")
-        connection = self._lifetime.connection
-        survivors = connection.shrink(minimum, self._seconds(timeout))
+        survivors = self._lifetime.connection.shrink(minimum, self._seconds(timeout))
         self._follow_membership(self._lifetime.connection.store)
         return survivors
 
@@ -133,7 +132,7 @@ class ProcessGroup(Group):
                 raise AbortedError("abort() or another reconfigure() cut this reconfigure short.")
 
         deadline = Deadline(self._seconds(timeout), check)
-        self._lifetime.connection.communicator.failure()  # Refuses a forked child.
+        self.errored()  # Refuses a forked child.
         with self._reconfiguring:
             check()
             self._lifetime.abandon(store)

@@ -102,10 +102,10 @@ class Crew:
                     f"{deadline.seconds:g} s to reach min_size={self._sizes.start}."
                 )
 
-    def agree(self, flag: bool) -> bool:
-        """The members' AND of `flag`, after which the group is sound or this worker is out."""
+    def commit(self) -> bool:
+        """Whether all finished the step. Afterwards the group is sound, or this worker is out."""
         try:
-            agreed = bool(self._group.agree(flag).result())
+            agreed = bool(self._group.agree(True).result())
         except PeerError as error:
             return self._drop_out(error)
         return (self._group.errored() is None or self.recover()) and agreed

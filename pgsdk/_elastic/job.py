@@ -52,7 +52,7 @@ class Step:
             return False
         if failure is not None:
             self._crew.recover()  # To those who did finish the step, this is a no.
-        elif self._crew.agree(True):
+        elif self._crew.commit():
             self.committed = True
             self._crew.step += 1
         return True

@@ -81,7 +81,8 @@ class Roster:
         held = self._key.read(deadline)
         while claim := self._listing(held, own):
             record = change(claim).encode(self._secret)
-            if record in (held, held := self._key.swap(held, record, deadline)):
+            before, held = held, self._key.swap(held, record, deadline)
+            if record in (before, held):
                 return True
         return False
 
