@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from datetime import timedelta
 
 import torch
-from torch._C._distributed_c10d import GradBucket
 from torch.futures import Future
 
 try:
@@ -19,6 +18,7 @@ except ImportError as error:
 from pgsdk import _group
 from pgsdk._deadline import Timeout, to_seconds
 from pgsdk._errors import AbortedError, StoreError, UsageError
+from pgsdk._torch_private import GradBucket
 from pgsdk.stores import MemoryStore, TCPStore
 from pgsdk.stores._prefix import View
 

@@ -5,10 +5,9 @@ Python, but not the Python half, and fail with an internal assert once that is c
 store looks at the C++ reference count, and is parked here until C++ has let go too.
 """
 
-import ctypes
-import functools
 import sys
 
+from pgsdk._torch_private import cpp_references
 from pgsdk.stores import _torch
 
 _parked: dict[int, _torch.Store] = {}
@@ -17,25 +16,9 @@ _parked: dict[int, _torch.Store] = {}
 _anchors: dict[int, tuple[object, ...]] = {}
 
 
-def _cpp_references(store: _torch.Store) -> int:
-    # A pybind11 instance starts with its C++ pointer, and a c10 target's count follows its vtable.
-    address = ctypes.c_void_p.from_address(id(store) + object.__basicsize__).value
-    if not address:
-        return 0
-    return ctypes.c_uint32.from_address(address + ctypes.sizeof(ctypes.c_void_p)).value
-
-
-@functools.cache
-def _count_is_readable() -> bool:
-    probe = _torch.HashStore()
-    alone = _cpp_references(probe)
-    _holder = _torch.PrefixStore("probe", probe)
-    return (alone, _cpp_references(probe)) == (1, 2)
-
-
 def _held_by_cpp(store: _torch.Store) -> bool:
-    # Under an unknown layout, leaking is the safe answer.
-    return not _count_is_readable() or _cpp_references(store) > 1
+    count = cpp_references(store)
+    return count is None or count > 1  # Under an unknown layout, leaking is the safe answer.
 
 
 def anchor(store: _torch.Store, *parts: object) -> None:

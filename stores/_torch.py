@@ -1,10 +1,5 @@
-"""torch's store classes, under names that a type checker can follow."""
+"""torch's store classes, kept apart from ours of the same names."""
 
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from torch._C._distributed_c10d import HashStore, PrefixStore, Store, TCPStore
-else:
-    from torch.distributed import HashStore, PrefixStore, Store, TCPStore
+from pgsdk._torch_private import HashStore, PrefixStore, Store, TCPStore
 
 __all__ = ["HashStore", "PrefixStore", "Store", "TCPStore"]
