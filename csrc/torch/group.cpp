@@ -22,6 +22,22 @@ ReduceOp op_of(const Options& options) {
   return reduce_op_from_torch(options.reduceOp);
 }
 
+bool premultiplies(const c10d::ReduceOp& op) { return op.op_ == c10d::ReduceOp::PREMUL_SUM; }
+
+// Scaled copies, so that a call that fails or is refused leaves its tensors as they were.
+TensorVector premultiplied(at::TensorList tensors, const c10d::ReduceOp& op) {
+  const auto* factor = static_cast<const c10d::NCCLPreMulSumSupplement*>(op.supplement_.get());
+  if (factor == nullptr) refuse("PREMUL_SUM has no factor.");
+  const c10::NoGradGuard no_grad;
+  TensorVector scaled;
+  for (const at::Tensor& tensor : tensors) {
+    if (!tensor.is_floating_point()) refuse("PREMUL_SUM needs floating-point tensors.");
+    scaled.push_back(factor->tensor_factor.defined() ? tensor * factor->tensor_factor.reshape({})
+                                                     : tensor * factor->double_factor);
+  }
+  return scaled;
+}
+
 // A list of one tensor would otherwise be taken for a wide tensor, and cut up.
 void check_by_rank(const std::vector<TensorVector>& lists, int size) {
   for (const TensorVector& list : lists) {
@@ -88,7 +104,35 @@ class NativeBackend final : public c10d::Backend {
     return session_->barrier(timeout_of(options));
   }
 
+  // An overdue barrier names the missing ranks, on every rank.
+  void monitoredBarrier(const c10d::BarrierOptions& options, bool /*wait_all_ranks*/) override {
+    barrier(options)->wait();
+  }
+
+  void setSequenceNumberForGroup() override {}  // all ranks count from zero
+  uint64_t getSequenceNumberForGroup() override { return session_->communicator()->issued(); }
+
+  bool supportsCoalescing() const override { return true; }
+  void startCoalescing() override { session_->batches().open(); }
+  Result endCoalescing() override { return session_->batches().close(); }
+
+  c10d::ErrorType getError() override {
+    const SharedFailure failure = session_->communicator()->failure();
+    if (!failure) return c10d::ErrorType::SUCCESS;
+    return failure->cause() == Cause::kDeadline ? c10d::ErrorType::TIMEOUT
+                                                : c10d::ErrorType::COMM_ERROR;
+  }
+
   Result allreduce(TensorVector& tensors, const c10d::AllreduceOptions& options) override {
+    if (premultiplies(options.reduceOp)) {
+      // Each rank sums all the scaled copies into its tensor.
+      std::vector<TensorVector> terms;
+      for (const at::Tensor& scaled : premultiplied(tensors, options.reduceOp)) {
+        terms.emplace_back(session_->size(), scaled);
+      }
+      return session_->reduce_scatter(tensors, as_lists(terms, session_->size()), ReduceOp::kSum,
+                                      timeout_of(options));
+    }
     return session_->allreduce(tensors, op_of(options), timeout_of(options));
   }
 
@@ -138,20 +182,17 @@ class NativeBackend final : public c10d::Backend {
 
   Result reduce_scatter(TensorVector& outputs, std::vector<TensorVector>& inputs,
                         const c10d::ReduceScatterOptions& options) override {
-    return session_->reduce_scatter(outputs, as_lists(inputs, session_->size()), op_of(options),
-                                    timeout_of(options));
+    return reduce_and_scatter(outputs, as_lists(inputs, session_->size()), options);
   }
 
   Result _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
                               const c10d::ReduceScatterOptions& options) override {
-    return session_->reduce_scatter(output, {at::TensorList(input)}, op_of(options),
-                                    timeout_of(options));
+    return reduce_and_scatter(output, {at::TensorList(input)}, options);
   }
 
   Result reduce_scatter_tensor_coalesced(TensorVector& outputs, TensorVector& inputs,
                                          const c10d::ReduceScatterOptions& options) override {
-    return session_->reduce_scatter(outputs, each_alone(inputs), op_of(options),
-                                    timeout_of(options));
+    return reduce_and_scatter(outputs, each_alone(inputs), options);
   }
 
   Result gather(std::vector<TensorVector>& outputs, TensorVector& inputs,
@@ -190,6 +231,17 @@ class NativeBackend final : public c10d::Backend {
   }
 
  private:
+  Result reduce_and_scatter(at::TensorList outputs, c10::ArrayRef<at::TensorList> wides,
+                            const c10d::ReduceScatterOptions& options) {
+    if (!premultiplies(options.reduceOp)) {
+      return session_->reduce_scatter(outputs, wides, op_of(options), timeout_of(options));
+    }
+    std::vector<TensorVector> scaled;
+    for (const at::TensorList wide : wides) scaled.push_back(premultiplied(wide, options.reduceOp));
+    const std::vector<at::TensorList> lists(scaled.begin(), scaled.end());
+    return session_->reduce_scatter(outputs, lists, ReduceOp::kSum, timeout_of(options));
+  }
+
   template <typename Value, typename... Values>
   Value call_owner(const char* method, const Values&... values) const {
     const pybind11::gil_scoped_acquire gil;

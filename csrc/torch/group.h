@@ -24,6 +24,9 @@ class Group final : public c10d::ProcessGroup {
   int getRank() const override { return session_->place().rank; }
   int getSize() const override { return session_->place().size; }
   const std::string getBackendName() const override;  // NOLINT(*-const-return-type): torch's
+  // torch's own refuse any backend that it does not know by name.
+  void setSequenceNumberForGroup() override {}
+  uint64_t getSequenceNumberForGroup() override { return session_->communicator()->issued(); }
 
  private:
   std::shared_ptr<Session> session_;

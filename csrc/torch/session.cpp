@@ -24,7 +24,11 @@ void check_paired(size_t outputs, size_t inputs) {
 
 ReduceOp reduce_op_from_torch(c10d::ReduceOp::RedOpType op) {
   static_assert(static_cast<int>(ReduceOp::kBxor) == c10d::ReduceOp::BXOR, "the same order");
-  if (op >= kReduceOpCount) refuse("PREMUL_SUM is not supported. Scale the tensor, then sum.");
+  if (op >= kReduceOpCount) {
+    refuse(
+        "PREMUL_SUM works only through torch's all_reduce and reduce_scatter functions. Scale the "
+        "tensor, then sum.");
+  }
   return static_cast<ReduceOp>(op);
 }
 
@@ -46,7 +50,7 @@ WorkPointer Session::submit(OpType type, Timeout timeout, const Make& make) {
   operation->attachment = std::move(tensors);
   operation->timeout = timeout.value_or(timeout_);
   current->submit(operation);
-  return c10::make_intrusive<Work>(std::move(current), std::move(operation), type);
+  return batches_.note(c10::make_intrusive<Work>(std::move(current), std::move(operation), type));
 }
 
 template <typename Plan>

@@ -8,6 +8,7 @@
 #include <optional>
 
 #include "core/communicator.h"
+#include "torch/batch.h"
 #include "torch/work.h"
 
 namespace pgsdk {
@@ -30,6 +31,7 @@ class Session {
   int size() const { return place().size; }
   Duration timeout() const { return timeout_; }
   void set_timeout(Duration timeout) { timeout_ = timeout; }
+  Batches& batches() { return batches_; }
 
   WorkPointer barrier(Timeout timeout);
   WorkPointer agree(bool flag, Timeout timeout);
@@ -56,6 +58,7 @@ class Session {
   mutable std::mutex mutex_;
   std::shared_ptr<Communicator> communicator_;
   std::atomic<Duration> timeout_;
+  Batches batches_;
 };
 
 }  // namespace pgsdk
