@@ -252,6 +252,17 @@ void Communicator::retire(const std::string& how) {
   if (engine_ && !engine_->drained()) engine_->abort(how);
 }
 
+uint64_t Communicator::issued() {
+  check_process();
+  const Turn turn(*this);
+  return engine_ ? engine_->issued() : 0;
+}
+
+void Communicator::fail(const Failure& failure, uint64_t epoch) {
+  const Turn turn(*this);
+  if (engine_ && engine_->place().epoch == epoch) engine_->report(failure);
+}
+
 SharedFailure Communicator::failure() {
   check_process();
   const Turn turn(*this);

@@ -46,7 +46,11 @@ class Communicator {
   // the vote stands, and a later call takes it up.
   std::vector<int> shrink(int minimum, Duration timeout, const Interrupt& interrupt);
 
+  // How many collectives this membership has been given.
+  uint64_t issued();
   SharedFailure failure();
+  // Fails the membership of that epoch, for a cause that the engine cannot see.
+  void fail(const Failure& failure, uint64_t epoch);
   // `how` completes "rank 3 ...".
   void abort(const std::string& how);
   // Refuses all later operations, as the group has a new communicator. Pending ones are aborted.

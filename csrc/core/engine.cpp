@@ -347,6 +347,10 @@ void Engine::loom(const Failure& failure, uint64_t sequence, TimePoint now) {
 void Engine::abort(const std::string& how) {
   const Failure failure(Cause::kAborted, name_rank(place_.rank) + " " + how + ".", {place_.rank});
   parts_->council.give_up_all(std::make_shared<const Failure>(named(failure)));
+  report(failure);
+}
+
+void Engine::report(const Failure& failure) {
   guarded([&]() -> bool { throw Failure(failure); });
 }
 

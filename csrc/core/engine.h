@@ -45,6 +45,7 @@ class Engine {
   void expire(Operation& operation, Duration waited, TimePoint now);
   // `how` completes "rank 3 ...".
   void abort(const std::string& how);
+  void report(const Failure& failure);
 
   // Promises that nothing more will be submitted.
   void leave();
@@ -55,6 +56,7 @@ class Engine {
   Operations& ended() { return ended_; }
   const SharedFailure& failure() const { return failure_; }
   Place place() const { return place_; }
+  uint64_t issued() const { return issued_; }
   // The ranks that the members had before the last shrink.
   const std::vector<int>& survivors() const { return survivors_; }
   bool idle() const { return !working() && !parts_->council.active(); }
