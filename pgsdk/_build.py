@@ -17,56 +17,103 @@ from pgsdk._errors import Error
 
 MODULE_NAME = "_pgsdk_native"
 _BUILDS_KEPT = 4
+_PACKAGE = Path(__file__).resolve().parent
+_PREBUILT = _PACKAGE / "_prebuilt"
+_CACHE_ADVICE = "Set PGSDK_CACHE_DIR to a folder that can be written."
 
 
 def built_extension() -> Path:
-    """The extension's path, after building it if the cache lacks it."""
-    if sys.platform != "linux":
-        raise Error(f"pgsdk runs only on Linux, and this is {sys.platform}.")
+    """The extension's path, after building it if neither the package nor the cache has it."""
     sources = _read_sources()
-    folder = _cache_root() / _digest(*_toolchain())
-    target = folder / f"{_digest(*(f'{name}:{text}' for name, text in sources.items()))}.so"
-    if target.exists():
-        return target
+    if found := _find(sources):
+        return found
+    target = cache_root().joinpath(*_key(sources))
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = (folder / "lock").open("w")
+        _build(sources, target)
     except OSError as error:
-        raise Error(
-            f"pgsdk cannot write its build cache: {error}. Set PGSDK_CACHE_DIR to a folder "
-            "that can be written."
-        ) from None
-    # The kernel drops the lock with its holder, so a killed build never blocks the next.
-    with lock:
+        raise Error(f"pgsdk cannot write its build cache: {error}. {_CACHE_ADVICE}") from None
+    return target
+
+
+def find_extension() -> Path | None:
+    """The extension's path, if it is built already."""
+    return _find(_read_sources())
+
+
+def copy_into_package() -> Path:
+    """Puts the extension where every user of this install finds it, with no cache or compiler."""
+    built, target = built_extension(), _PREBUILT.joinpath(*_key(_read_sources()))
+    if built == target:
+        return target
+    partial = target.with_suffix(f".{os.getpid()}")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(built, partial).replace(target)
+    except OSError as error:
+        raise Error(f"pgsdk cannot write to its own folder: {error}.") from None
+    return target
+
+
+def cache_root() -> Path:
+    if chosen := os.environ.get("PGSDK_CACHE_DIR", "").strip():
+        folder = os.path.expanduser(chosen)
+    else:
+        base = os.environ.get("XDG_CACHE_HOME", "").strip() or "~/.cache"
+        folder = os.path.join(os.path.expanduser(base), "pgsdk")
+    if folder.startswith("~"):
+        raise Error(f"pgsdk finds no home folder for its build cache. {_CACHE_ADVICE}")
+    return Path(folder).absolute()
+
+
+def _key(sources: dict[str, str]) -> tuple[str, str]:
+    """A build's folder and file."""
+    texts = (f"{name}:{text}" for name, text in sources.items())
+    return _digest(*_toolchain()), f"{_digest(*texts)}.so"
+
+
+def _find(sources: dict[str, str]) -> Path | None:
+    key = _key(sources)
+    if os.access(prebuilt := _PREBUILT.joinpath(*key), os.R_OK):
+        return prebuilt
+    cached = cache_root().joinpath(*key)
+    return cached if os.access(cached, os.R_OK) else None
+
+
+def _build(sources: dict[str, str], target: Path) -> None:
+    folder = target.parent
+    folder.mkdir(parents=True, exist_ok=True)
+    # The kernel drops the lock with its holders, so a killed build never blocks the next.
+    with (folder / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if not target.exists():
+        try:
+            if target.exists():
+                return
             print(
                 f"pgsdk: building its core for torch {torch.__version__}; "
                 "this happens once, and takes a minute or two.",
                 file=sys.stderr,
                 flush=True,
             )
-            _compile(sources, folder / "work").replace(target)
+            _compile(sources, folder / "work", lock.fileno()).replace(target)
             for old in sorted(folder.glob("*.so"), key=os.path.getmtime)[:-_BUILDS_KEPT]:
                 old.unlink()
-    return target
-
-
-def _cache_root() -> Path:
-    if chosen := os.environ.get("PGSDK_CACHE_DIR", "").strip():
-        return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "pgsdk"
+        finally:
+            fcntl.flock(lock, fcntl.LOCK_UN)  # A compiler's daemon may have kept the descriptor.
 
 
 def _digest(*parts: str) -> str:
     return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:16]
 
 
+def source_root() -> Path:
+    """`csrc`, which is inside an installed package and beside a checkout's."""
+    return _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
+
+
 def _read_sources() -> dict[str, str]:
-    package = Path(__file__).resolve().parent
-    root = package / "csrc" if (package / "csrc").is_dir() else package.parent / "csrc"
-    paths = sorted(path for path in root.glob("*/*") if path.suffix in (".h", ".cpp"))
-    return {str(path.relative_to(root)): path.read_text(encoding="utf-8") for path in paths}
+    root = source_root()
+    names = sorted(p.relative_to(root) for p in root.rglob("*") if p.suffix in (".h", ".cpp"))
+    return {str(n): (root / n).read_text(encoding="utf-8") for n in names if "tests" not in n.parts}
 
 
 def _toolchain() -> list[str]:
@@ -80,6 +127,13 @@ def _toolchain() -> list[str]:
     ]
 
 
+def _words_of(variable: str) -> list[str]:
+    try:
+        return shlex.split(os.environ.get(variable, ""))
+    except ValueError as error:
+        raise Error(f"{variable} cannot be split into words: {error}.") from None
+
+
 def compile_flags() -> list[str]:
     return [
         "-std=c++20",
@@ -91,7 +145,7 @@ def compile_flags() -> list[str]:
         "-ffp-contract=off",
         "-fno-trapping-math",
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
-        *shlex.split(os.environ.get("PGSDK_CXXFLAGS", "")),
+        *_words_of("PGSDK_CXXFLAGS"),
     ]
 
 
@@ -104,20 +158,20 @@ def include_flags() -> list[str]:
     return [f"-isystem{folder}" for folder in (*folders, sysconfig.get_path("include"))]
 
 
-def _compiler() -> list[str]:
-    chosen = shlex.split(os.environ.get("CXX", ""))
+def find_compiler() -> list[str]:
+    chosen = _words_of("CXX")
     for command in [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]:
         if shutil.which(command[0]):
             return command
     raise Error(
-        f"pgsdk needs a C++20 compiler to build its core, and found no {chosen or 'c++'}. "
+        f"pgsdk needs a C++20 compiler to build its core, and found no {(chosen or ['c++'])[0]}. "
         "Install one (on Debian or Ubuntu: apt-get install g++), or set CXX."
     )
 
 
 def _ninja_file(units: list[str]) -> str:
     libraries = Path(torch.__file__).parent / "lib"
-    compiler = _compiler()
+    compiler = find_compiler()
     compile_command = [*compiler, *compile_flags(), "-iquote.", *include_flags()]
     link_flags = ["-shared", f"-L{libraries}", "-lc10", "-ltorch_cpu", "-ltorch_python"]
 
@@ -136,7 +190,7 @@ def _ninja_file(units: list[str]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _compile(sources: dict[str, str], work: Path) -> Path:
+def _compile(sources: dict[str, str], work: Path, lock: int) -> Path:
     import ninja
 
     if not (Path(sysconfig.get_path("include")) / "Python.h").exists():
@@ -152,7 +206,10 @@ def _compile(sources: dict[str, str], work: Path) -> Path:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(text.encode())
     program = shutil.which("ninja", path=ninja.BIN_DIR) or "ninja"
-    run = subprocess.run([program, "-C", work], capture_output=True, text=True, errors="replace")
+    # ninja holds the lock too: if this process is killed, the next must not build beside it.
+    run = subprocess.run(
+        [program, "-C", work], capture_output=True, text=True, errors="replace", pass_fds=[lock]
+    )
     if run.returncode != 0:
         raise Error(
             "pgsdk could not build its core. It needs a C++20 compiler, such as GCC 12.\n"

@@ -3,13 +3,20 @@
 import importlib.util
 from types import ModuleType
 
+from pgsdk import _errors
 from pgsdk._build import MODULE_NAME, built_extension
 
 
 def _load() -> ModuleType:
     spec = importlib.util.spec_from_file_location(MODULE_NAME, built_extension())
     assert spec is not None and spec.loader is not None
-    module = importlib.util.module_from_spec(spec)
+    try:
+        module = importlib.util.module_from_spec(spec)
+    except ImportError as error:
+        raise _errors.Error(
+            f"pgsdk cannot load its core: {error}. Delete that file to have it built again. If its "
+            "folder is mounted noexec, set PGSDK_CACHE_DIR to another."
+        ) from None
     spec.loader.exec_module(module)
     return module
 

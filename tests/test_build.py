@@ -1,5 +1,6 @@
 """The builder's cache and its errors, with a compiler that only makes empty files."""
 
+import importlib
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 
 import pgsdk
+from pgsdk import _build
 from pgsdk._build import built_extension
 
 
@@ -42,6 +44,7 @@ def test_another_torch_gets_another_build(links, monkeypatch):
     ("name", "value", "advice"),
     [
         ("CXX", "no-such-compiler", "apt-get install g\\+\\+"),
+        ("CXX", "'g++", "CXX cannot be split"),
         ("CXX", "false", "could not build its core"),
         ("PGSDK_CACHE_DIR", "/dev/null/cache", "Set PGSDK_CACHE_DIR"),
     ],
@@ -52,7 +55,36 @@ def test_what_is_missing_is_named(links, monkeypatch, name, value, advice):
         built_extension()
 
 
-def test_other_platforms_are_told(monkeypatch):
-    monkeypatch.setattr(sys, "platform", "darwin")
-    with pytest.raises(pgsdk.Error, match="only on Linux"):
+def test_a_missing_home_is_named(links, monkeypatch):
+    monkeypatch.setenv("PGSDK_CACHE_DIR", "~no-such-user/cache")
+    with pytest.raises(pgsdk.Error, match=r"no home folder.*Set PGSDK_CACHE_DIR"):
         built_extension()
+
+
+def test_a_build_in_the_package_needs_no_cache_and_serves_one_torch(links, tmp_path, monkeypatch):
+    monkeypatch.setattr(_build, "_PREBUILT", tmp_path / "package")
+    copied = _build.copy_into_package()
+    monkeypatch.setenv("PGSDK_CACHE_DIR", "/dev/null/cache")
+    assert built_extension() == copied == _build.copy_into_package()
+    assert copied.is_relative_to(tmp_path / "package") and links() == 1
+    monkeypatch.setattr(torch, "__version__", "2.99.0")
+    assert _build.find_extension() is None
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "value", "advice"),
+    [
+        (sys, "platform", "darwin", "only on Linux, and this is darwin"),
+        (sys, "platform", "win32", "Use WSL 2"),
+        (sys, "maxsize", 2**31 - 1, "64-bit"),
+        (torch, "__version__", "2.9.1+cpu", "torch 2.13 or later, and this is 2.9.1"),
+        (torch.distributed, "is_available", lambda: False, "USE_DISTRIBUTED"),
+    ],
+)
+def test_other_platforms_are_told_by_the_import(monkeypatch, owner, name, value, advice):
+    with monkeypatch.context() as patch, pytest.raises(ImportError, match=advice):
+        for module in [m for m in sys.modules if m.split(".")[0] == "pgsdk"]:
+            patch.delitem(sys.modules, module)
+        patch.setitem(sys.modules, "fcntl", None)  # As on Windows, where the stores would fail.
+        patch.setattr(owner, name, value)
+        importlib.import_module("pgsdk")
