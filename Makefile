@@ -52,7 +52,7 @@ format: $(VENV)/.has-lint
 	$(BIN)/clang-format -i $(CXX_FILES)
 
 # Pinned, as an unpinned torch may bring gigabytes of CUDA. The package itself takes a range.
-$(VENV)/.installed: pyproject.toml
+$(VENV)/.installed: pyproject.toml setup.py
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet torch==$(TORCH) numpy --editable .
 	$(BIN)/python -c "import pgsdk._native"

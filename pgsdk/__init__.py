@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from pgsdk import _platform  # noqa: F401  (refuses other platforms, so it comes first)
 from pgsdk._errors import (
     AbortedError,
     ClosedError,
