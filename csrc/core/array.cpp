@@ -106,6 +106,11 @@ std::byte* Cursor::direct(size_t length) const {
   return whole ? array_->data + position_ : nullptr;
 }
 
+Cursor Cursor::slice(size_t offset, size_t length) const {
+  if (offset >= remaining_) return {};
+  return {array_, position_ + offset, std::min(length, remaining_ - offset)};
+}
+
 void Cursor::skip(size_t length) {
   position_ += length;
   remaining_ -= length;

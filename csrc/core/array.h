@@ -33,6 +33,7 @@ enum class Element : uint8_t {
   kComplex32,
   kComplex64,
   kComplex128,
+  kScaledInt8,  // only on the wire
 };
 
 struct DType {
@@ -42,6 +43,8 @@ struct DType {
 
   bool operator==(const DType& other) const { return name == other.name; }
 };
+
+class Region;
 
 // Borrowed memory. Its bytes are its elements in row-major order, whatever the strides.
 struct Array {
@@ -57,11 +60,18 @@ struct Array {
   DType dtype;
   size_t bytes;
   std::vector<int64_t> shape;
-  std::vector<int64_t> strides;  // in elements; empty if contiguous
+  std::vector<int64_t> strides;    // in elements; empty if contiguous
+  const Region* region = nullptr;  // if peers can read it where it lies
 };
 
 using Arrays = std::vector<Array>;
 using Bytes = std::span<const std::byte>;
+
+inline size_t bytes_in(const Arrays& arrays) {
+  size_t bytes = 0;
+  for (const Array& array : arrays) bytes += array.bytes;
+  return bytes;
+}
 
 // The shape without its dimensions of one. All empty shapes are the same.
 std::vector<int64_t> squeezed(std::span<const int64_t> shape);
@@ -72,14 +82,26 @@ class Cursor {
   Cursor() = default;
   Cursor(const Array* arrays, size_t offset, size_t length);
   explicit Cursor(const Array& array) : Cursor(&array, 0, array.bytes) {}
+  explicit Cursor(const Arrays& arrays) : Cursor(arrays.data(), 0, bytes_in(arrays)) {}
 
   size_t remaining() const { return remaining_; }
   // The address of the next `length` bytes, or null unless they lie side by side.
   std::byte* direct(size_t length) const;
+  // The region that the next byte lies in, if any.
+  const Region* region() const { return remaining_ > 0 ? array_->region : nullptr; }
+  // Up to `length` of the bytes from `offset` on.
+  Cursor slice(size_t offset, size_t length) const;
   void skip(size_t length);
   // Takes the next bytes, packed into `scratch` only if they must be.
   Bytes read(size_t length, std::byte* scratch);
   void write(Bytes bytes);
+  // Has `make` write the next bytes, in place or else by way of `scratch`.
+  template <typename Make>
+  void fill(size_t length, std::byte* scratch, const Make& make) {
+    std::byte* out = direct(length);
+    make(out != nullptr ? out : scratch);
+    out != nullptr ? skip(length) : write({scratch, length});
+  }
 
  private:
   template <bool kWrite>

@@ -4,7 +4,8 @@
 #include <memory>
 #include <vector>
 
-#include "core/exchange.h"
+#include "core/array.h"
+#include "core/limits.h"
 
 namespace pgsdk {
 
@@ -12,13 +13,9 @@ namespace pgsdk {
 // ones may still write to them, and in chunks, so that no call is held up for long.
 class Backup {
  public:
-  explicit Backup(const std::vector<Plan>& plans) {
-    for (const Plan& plan : plans) {
-      size_t size = 0;
-      for (const Array& array : plan.outputs) size += array.bytes;
-      const Cursor all(plan.outputs.data(), 0, size);
-      parts_.push_back({all, all, std::make_unique_for_overwrite<std::byte[]>(size)});
-    }
+  void add(const Arrays& arrays) {
+    const Cursor all(arrays);
+    parts_.push_back({all, all, std::make_unique_for_overwrite<std::byte[]>(all.remaining())});
   }
 
   bool save_some() {

@@ -9,9 +9,8 @@
 namespace pgsdk {
 namespace {
 
-// Up to this many bytes sent a rank, allreduce takes one trip, with every rank reducing it all.
-// Past it, each rank reduces a slice and shares it. Set by `python -m pgsdk bench --ops allreduce`.
-constexpr size_t kOneTripBytes = 32 * kKiB;
+constexpr DType kBf16Wire{Element::kBfloat16, 2, "bf16"};
+constexpr DType kInt8Wire{Element::kScaledInt8, 1, "int8"};
 constexpr size_t kArraysDescribed = 8;
 
 uint64_t mix(uint64_t digest, uint64_t value) {
@@ -64,19 +63,19 @@ void check_one_dtype(const Arrays& arrays, const Array& sample) {
 }
 
 // A rank's own piece may be the very memory that it would be copied or reduced to.
-void check_overlap(Plan& plan, int rank) {
-  const size_t length = plan.own.remaining();
-  const Array& input = plan.inputs[plan.inputs.size() > 1 ? rank : 0];
-  const Array& output = plan.outputs[plan.outputs.size() > 1 ? rank : 0];
+void check_overlap(Collective::Part& part, int rank) {
+  const size_t length = part.own.remaining();
+  const Array& input = part.inputs[part.inputs.size() > 1 ? rank : 0];
+  const Array& output = part.outputs[part.outputs.size() > 1 ? rank : 0];
   const bool same_view =
       input.data == output.data && input.shape == output.shape && input.strides == output.strides;
-  const std::byte* own = plan.own.direct(length);
-  const bool same_bytes = own != nullptr && own == plan.result.direct(length);
+  const std::byte* own = part.own.direct(length);
+  const bool same_bytes = own != nullptr && own == part.result.direct(length);
   // Between two single arrays, the pieces of other ranks could still be overwritten.
   const bool rest_apart = input.bytes == length || output.bytes == length;
   const bool in_place = (same_view || same_bytes) && rest_apart;
-  if (overlaps(plan.outputs, plan.inputs, in_place ? &input : nullptr)) refuse_overlap();
-  if (in_place && !plan.reducer) plan.result = {};
+  if (overlaps(part.outputs, part.inputs, in_place ? &input : nullptr)) refuse_overlap();
+  if (in_place && !part.reducer) part.result = {};
 }
 
 std::vector<Piece> cut_rows(const Array& array, std::span<const int64_t> splits, int size) {
@@ -114,34 +113,38 @@ std::vector<Piece> each_whole(const Arrays& arrays, int size) {
 
 }  // namespace
 
-void Collective::begin(const char* name, const Array* sample, int64_t root) {
+void Collective::begin(const char* name, Pattern pattern, const Array* sample, int64_t root) {
   name_ = name;
+  pattern_ = pattern;
   root_ = root;
   greeting_.digest = mix(mix(greeting_.digest, name), root);
   if (sample != nullptr) greeting_.digest = mix(greeting_.digest, sample->dtype.name);
 }
 
-void Collective::begin_reducing(const char* name, const Array* sample, ReduceOp op, int64_t root) {
-  begin(name, sample, root);
+void Collective::set_op(ReduceOp op) {
   op_ = op;
   greeting_.digest = mix(greeting_.digest, static_cast<uint64_t>(op));
 }
 
-Plan& Collective::add_plan(Arrays outputs, Arrays inputs) {
-  Plan& plan = plans_.emplace_back();
-  plan.outputs = std::move(outputs);
-  plan.inputs = std::move(inputs);
-  plan.routes.resize(place_.size);
-  return plan;
+Collective::Part& Collective::add_part(Arrays outputs, Arrays inputs) {
+  Part& part = parts_.emplace_back();
+  part.outputs = std::move(outputs);
+  part.inputs = std::move(inputs);
+  if (op_) part.reducer.emplace(part.outputs[0].dtype, *op_);
+  return part;
 }
 
-// Adds a plan for each dtype. `fill` gets the plan and the number of bytes in its outputs.
-template <typename Fill>
-void Collective::add_fused(Arrays arrays, bool written, const Fill& fill) {
+// Adds a part for each dtype.
+void Collective::add_fused(Arrays arrays, bool written) {
   if (arrays.empty()) refuse("the list of tensors is empty.");
   if (written && overlaps(arrays)) refuse_overlap();
+  const DType* last = nullptr;
   for (const Array& array : arrays) {
-    greeting_.digest = mix(mix(greeting_.digest, array.dtype.name), array.shape);
+    if (last == nullptr || *last != array.dtype) {
+      greeting_.digest = mix(greeting_.digest, array.dtype.name);
+    }
+    greeting_.digest = mix(greeting_.digest, array.shape);
+    last = &array.dtype;
   }
   while (!arrays.empty()) {
     const auto alike = [dtype = arrays[0].dtype](const Array& a) { return a.dtype == dtype; };
@@ -151,66 +154,41 @@ void Collective::add_fused(Arrays arrays, bool written, const Fill& fill) {
       rest.assign(others.begin(), others.end());
       arrays.erase(others.begin(), others.end());
     }
-    Plan& plan = add_plan(std::exchange(arrays, std::move(rest)), {});
-    size_t bytes = 0;
-    for (const Array& array : plan.outputs) bytes += array.bytes;
-    fill(plan, bytes);
+    Part& part = add_part(std::exchange(arrays, std::move(rest)), {});
+    part.result = Cursor(part.outputs);
   }
 }
 
-void Collective::barrier() {
-  begin("barrier", nullptr);
-  add_plan({}, {});
+void Collective::barrier() { announce("barrier"); }
+
+void Collective::announce(const char* name, int64_t root) {
+  begin(name, Pattern::kNothing, nullptr, root);
 }
 
-void Collective::allreduce(Arrays arrays, ReduceOp op) {
-  begin_reducing("allreduce", nullptr, op);
-  add_fused(std::move(arrays), true, [&](Plan& plan, size_t bytes) {
-    plan.reducer.emplace(plan.outputs[0].dtype, op);
-    if (bytes * (place_.size - 1) <= kOneTripBytes) {
-      plan.own = plan.result = Cursor(plan.outputs.data(), 0, bytes);
-      for (Route& route : plan.routes) route.terms = plan.own;
-      plan.result_overwrites_terms = true;
-      return;
-    }
-    const size_t slice_bytes = round_up((bytes + place_.size - 1) / place_.size, kCacheLine);
-    const auto slice = [&](int rank) {
-      const size_t offset = std::min(bytes, rank * slice_bytes);
-      return Cursor(plan.outputs.data(), offset, std::min(slice_bytes, bytes - offset));
-    };
-    plan.own = plan.result = slice(place_.rank);
-    for (int peer = 0; peer < place_.size; ++peer) {
-      plan.routes[peer].terms = plan.routes[peer].landing = slice(peer);
-      plan.routes[peer].data = plan.result;
-    }
-  });
+void Collective::allreduce(Arrays arrays, ReduceOp op, Compression compression) {
+  begin("allreduce", Pattern::kAllreduce, nullptr);
+  set_op(op);
+  add_fused(std::move(arrays), true);
+  if (compression == Compression::kNone || (op != ReduceOp::kSum && op != ReduceOp::kAvg)) return;
+  for (Part& part : parts_) {
+    if (part.outputs[0].dtype.element != Element::kFloat32) continue;
+    part.wire = compression == Compression::kBf16 ? &kBf16Wire : &kInt8Wire;
+    extras_ = ", compression=" + std::string(part.wire->name);
+    greeting_.digest = mix(greeting_.digest, part.wire->name);
+  }
 }
 
 void Collective::broadcast(Arrays arrays, int64_t root) {
   place_.check("root", root);
-  begin("broadcast", nullptr, root);
-  add_fused(std::move(arrays), place_.rank != root, [&](Plan& plan, size_t bytes) {
-    const Cursor all(plan.outputs.data(), 0, bytes);
-    if (place_.rank != root) {
-      plan.routes[root].landing = all;
-      return;
-    }
-    for (Route& route : plan.routes) route.data = all;
-  });
+  begin("broadcast", Pattern::kBroadcast, nullptr, root);
+  add_fused(std::move(arrays), place_.rank != root);
 }
 
 void Collective::reduce(Arrays arrays, int64_t root, ReduceOp op) {
   place_.check("root", root);
-  begin_reducing("reduce", nullptr, op, root);
-  add_fused(std::move(arrays), place_.rank == root, [&](Plan& plan, size_t bytes) {
-    plan.reducer.emplace(plan.outputs[0].dtype, op);
-    const Cursor all(plan.outputs.data(), 0, bytes);
-    if (place_.rank == root) {
-      plan.own = plan.result = all;
-    } else {
-      plan.routes[root].terms = all;
-    }
-  });
+  begin("reduce", Pattern::kReduce, nullptr, root);
+  set_op(op);
+  add_fused(std::move(arrays), place_.rank == root);
 }
 
 std::vector<Piece> Collective::cut_evenly(const Arrays& wide, const Array& narrow) const {
@@ -236,59 +214,66 @@ std::vector<Piece> Collective::cut_evenly(const Arrays& wide, const Array& narro
 }
 
 void Collective::allgather(Arrays wide, Array input) {
-  begin("allgather", &input);
-  Plan& plan = add_plan(std::move(wide), only(std::move(input)));
-  const std::vector<Piece> pieces = cut_evenly(plan.outputs, plan.inputs[0]);
-  plan.own = Cursor(plan.inputs[0]);
-  plan.result = pieces[place_.rank].bytes;
-  for (int peer = 0; peer < place_.size; ++peer) {
-    greeting_.digest = mix(greeting_.digest, pieces[peer].digest);
-    plan.routes[peer].data = plan.own;
-    plan.routes[peer].landing = pieces[peer].bytes;
-  }
-  check_overlap(plan, place_.rank);
+  begin("allgather", Pattern::kAllgather, &input);
+  Part& part = add_part(std::move(wide), only(std::move(input)));
+  part.expected = cut_evenly(part.outputs, part.inputs[0]);
+  part.own = Cursor(part.inputs[0]);
+  part.result = part.expected[place_.rank].bytes;
+  for (const Piece& piece : part.expected) greeting_.digest = mix(greeting_.digest, piece.digest);
+  check_overlap(part, place_.rank);
 }
 
 void Collective::reduce_scatter(Array output, Arrays wide, ReduceOp op) {
-  begin_reducing("reduce_scatter", &output, op);
-  Plan& plan = add_plan(only(std::move(output)), std::move(wide));
-  const std::vector<Piece> pieces = cut_evenly(plan.inputs, plan.outputs[0]);
-  plan.reducer.emplace(plan.outputs[0].dtype, op);
-  plan.own = pieces[place_.rank].bytes;
-  plan.result = Cursor(plan.outputs[0]);
-  for (int peer = 0; peer < place_.size; ++peer) {
-    greeting_.digest = mix(greeting_.digest, pieces[peer].digest);
-    plan.routes[peer].terms = pieces[peer].bytes;
-  }
-  check_overlap(plan, place_.rank);
+  begin("reduce_scatter", Pattern::kReduceScatter, &output);
+  set_op(op);
+  Part& part = add_part(only(std::move(output)), std::move(wide));
+  part.sent = cut_evenly(part.inputs, part.outputs[0]);
+  part.own = part.sent[place_.rank].bytes;
+  part.result = Cursor(part.outputs[0]);
+  for (const Piece& piece : part.sent) greeting_.digest = mix(greeting_.digest, piece.digest);
+  check_overlap(part, place_.rank);
 }
 
 void Collective::check_fused_overlap() const {
-  if (plans_.size() < 2) return;
+  if (parts_.size() < 2) return;
   Arrays outputs;
   Arrays inputs;
-  for (const Plan& plan : plans_) {
-    outputs.insert(outputs.end(), plan.outputs.begin(), plan.outputs.end());
-    for (const Array& input : plan.inputs) {
-      // Within one plan, an overlap that was let through is an operation in place.
-      if (!overlaps(plan.outputs, {&input, 1})) inputs.push_back(input);
+  for (const Part& part : parts_) {
+    outputs.insert(outputs.end(), part.outputs.begin(), part.outputs.end());
+    for (const Array& input : part.inputs) {
+      // Within one part, an overlap that was let through is an operation in place.
+      if (!overlaps(part.outputs, {&input, 1})) inputs.push_back(input);
     }
   }
   if (overlaps(outputs, inputs)) refuse_overlap();
 }
 
-void Collective::send_piece(Plan& plan, int peer, const Piece& piece) {
-  pairs_.resize(place_.size);
-  pairs_[peer].sent = piece.digest;
-  greeting_.balance += mix(mix(piece.digest, place_.rank), peer);
-  (peer == place_.rank ? plan.own : plan.routes[peer].data) = piece.bytes;
+void Collective::restore_on_failure() {
+  backup_ = std::make_unique<Backup>();
+  for (const Part& part : parts_) backup_->add(part.outputs);
 }
 
-void Collective::expect_piece(Plan& plan, int peer, const Piece& piece) {
-  pairs_.resize(place_.size);
-  pairs_[peer].expected = piece.digest;
-  greeting_.balance -= mix(mix(piece.digest, peer), place_.rank);
-  (peer == place_.rank ? plan.result : plan.routes[peer].landing) = piece.bytes;
+// No digest can cover pieces that only two ranks know of, so they go into the balance.
+void Collective::weigh_pieces(Part& part) {
+  part.sent.resize(place_.size);
+  part.expected.resize(place_.size);
+  for (int peer = 0; peer < place_.size; ++peer) {
+    greeting_.balance += mix(mix(part.sent[peer].digest, place_.rank), peer);
+    greeting_.balance -= mix(mix(part.expected[peer].digest, peer), place_.rank);
+  }
+  part.own = part.sent[place_.rank].bytes;
+  part.result = part.expected[place_.rank].bytes;
+}
+
+Collective::Pair Collective::pair_with(int peer) const {
+  if (parts_.empty() || parts_[0].sent.empty() || parts_[0].expected.empty()) return {};
+  return {parts_[0].sent[peer].digest, parts_[0].expected[peer].digest};
+}
+
+std::vector<Piece> Collective::only_for_root(const Array& array) const {
+  std::vector<Piece> pieces(place_.size);
+  pieces[root_] = whole(array);
+  return pieces;
 }
 
 void Collective::check_root_only(const Arrays& wide) const {
@@ -300,50 +285,44 @@ void Collective::check_root_only(const Arrays& wide) const {
 
 void Collective::gather(Arrays wide, Array input, int64_t root) {
   place_.check("root", root);
-  begin("gather", &input, root);
+  begin("gather", Pattern::kPieces, &input, root);
   check_root_only(wide);
-  Plan& plan = add_plan(std::move(wide), only(std::move(input)));
-  send_piece(plan, static_cast<int>(root), whole(plan.inputs[0]));
-  if (place_.rank != root) return;
-  const std::vector<Piece> pieces = cut_evenly(plan.outputs, plan.inputs[0]);
-  for (int peer = 0; peer < place_.size; ++peer) expect_piece(plan, peer, pieces[peer]);
-  check_overlap(plan, place_.rank);
+  Part& part = add_part(std::move(wide), only(std::move(input)));
+  part.sent = only_for_root(part.inputs[0]);
+  if (place_.rank == root) part.expected = cut_evenly(part.outputs, part.inputs[0]);
+  weigh_pieces(part);
+  if (place_.rank == root) check_overlap(part, place_.rank);
 }
 
 void Collective::scatter(Array output, Arrays wide, int64_t root) {
   place_.check("root", root);
-  begin("scatter", &output, root);
+  begin("scatter", Pattern::kPieces, &output, root);
   check_root_only(wide);
-  Plan& plan = add_plan(only(std::move(output)), std::move(wide));
-  expect_piece(plan, static_cast<int>(root), whole(plan.outputs[0]));
-  if (place_.rank != root) {
-    if (overlaps(plan.outputs)) refuse_overlap();
-    return;
-  }
-  const std::vector<Piece> pieces = cut_evenly(plan.inputs, plan.outputs[0]);
-  for (int peer = 0; peer < place_.size; ++peer) send_piece(plan, peer, pieces[peer]);
-  check_overlap(plan, place_.rank);
+  Part& part = add_part(only(std::move(output)), std::move(wide));
+  part.expected = only_for_root(part.outputs[0]);
+  if (place_.rank == root) part.sent = cut_evenly(part.inputs, part.outputs[0]);
+  weigh_pieces(part);
+  if (place_.rank == root) return check_overlap(part, place_.rank);
+  if (overlaps(part.outputs)) refuse_overlap();
 }
 
-void Collective::trade(Plan& plan, const std::vector<Piece>& expected,
-                       const std::vector<Piece>& sent) {
-  begin("alltoall", plan.inputs.data());
-  check_one_dtype(plan.inputs, plan.inputs[0]);
-  check_one_dtype(plan.outputs, plan.inputs[0]);
-  if (expected[place_.rank].digest != sent[place_.rank].digest) {
+void Collective::trade(Part& part) {
+  begin("alltoall", Pattern::kPieces, part.inputs.data());
+  check_one_dtype(part.inputs, part.inputs[0]);
+  check_one_dtype(part.outputs, part.inputs[0]);
+  if (part.expected[place_.rank].digest != part.sent[place_.rank].digest) {
     refuse("what this rank sends to itself does not fit what it expects from itself, in " +
            describe() + ".");
   }
-  for (int peer = 0; peer < place_.size; ++peer) {
-    send_piece(plan, peer, sent[peer]);
-    expect_piece(plan, peer, expected[peer]);
-  }
-  check_overlap(plan, place_.rank);
+  weigh_pieces(part);
+  check_overlap(part, place_.rank);
 }
 
 void Collective::alltoall(Arrays outputs, Arrays inputs) {
-  Plan& plan = add_plan(std::move(outputs), std::move(inputs));
-  trade(plan, each_whole(plan.outputs, place_.size), each_whole(plan.inputs, place_.size));
+  Part& part = add_part(std::move(outputs), std::move(inputs));
+  part.expected = each_whole(part.outputs, place_.size);
+  part.sent = each_whole(part.inputs, place_.size);
+  trade(part);
 }
 
 void Collective::alltoall(Array output, Array input, std::span<const int64_t> output_splits,
@@ -353,12 +332,21 @@ void Collective::alltoall(Array output, Array input, std::span<const int64_t> ou
     greeting_.digest = mix(greeting_.digest, shape.subspan(shape.empty() ? 0 : 1));
   }
   if (!output_splits.empty() || !input_splits.empty()) {
-    splits_ = ", output_splits=" + format_shape(output_splits) +
+    extras_ = ", output_splits=" + format_shape(output_splits) +
               ", input_splits=" + format_shape(input_splits);
   }
-  Plan& plan = add_plan(only(std::move(output)), only(std::move(input)));
-  trade(plan, cut_rows(plan.outputs[0], output_splits, place_.size),
-        cut_rows(plan.inputs[0], input_splits, place_.size));
+  Part& part = add_part(only(std::move(output)), only(std::move(input)));
+  part.expected = cut_rows(part.outputs[0], output_splits, place_.size);
+  part.sent = cut_rows(part.inputs[0], input_splits, place_.size);
+  trade(part);
+}
+
+Summary Collective::summary() const {
+  if (parts_.empty()) return {name_};
+  size_t bytes = 0;
+  for (const Part& part : parts_) bytes += std::max(bytes_in(part.inputs), bytes_in(part.outputs));
+  const Part& first = parts_[0];
+  return {name_, (first.inputs.empty() ? first.outputs : first.inputs).data(), bytes};
 }
 
 std::string Collective::describe() const {
@@ -366,19 +354,19 @@ std::string Collective::describe() const {
   const auto add = [&](const std::string& text) {
     arguments += (arguments.empty() ? "" : ", ") + text;
   };
-  for (size_t i = 0; i < std::min(plans_.size(), kArraysDescribed); ++i) {
-    if (!plans_[i].outputs.empty()) add(describe_all(plans_[i].outputs));
-    if (!plans_[i].inputs.empty()) add(describe_all(plans_[i].inputs));
+  for (size_t i = 0; i < std::min(parts_.size(), kArraysDescribed); ++i) {
+    if (!parts_[i].outputs.empty()) add(describe_all(parts_[i].outputs));
+    if (!parts_[i].inputs.empty()) add(describe_all(parts_[i].inputs));
   }
   if (root_ >= 0) add("root=" + std::to_string(root_));
   if (op_) add("op=" + std::string(name_of(*op_)));
-  return std::string(name_) + "(" + arguments + splits_ + ")";
+  return std::string(name_) + "(" + arguments + extras_ + ")";
 }
 
 Collective::Aspects Collective::aspects() const {
   Aspects aspects{name_, "", op_ ? std::string(name_of(*op_)) : "", std::to_string(root_)};
-  for (const Plan& plan : plans_) {
-    const Arrays& arrays = plan.outputs.empty() ? plan.inputs : plan.outputs;
+  for (const Part& part : parts_) {
+    const Arrays& arrays = part.outputs.empty() ? part.inputs : part.outputs;
     if (!arrays.empty()) aspects.dtypes += arrays[0].dtype.name;
   }
   return aspects;

@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "core/backup.h"
-#include "core/exchange.h"
 #include "core/operation.h"
+#include "core/plan.h"
 
 namespace pgsdk {
 
@@ -16,15 +16,42 @@ struct Piece {
   uint64_t digest = 0;  // of what both ends must agree on
 };
 
-// Checks a collective's arguments, refusing bad ones, and turns them into plans. Call one of the
-// eight methods once; `allgather` and `reduce_scatter` may be repeated, to fuse several. The wide
-// side is one array for each rank, or a single array that is cut into equal parts.
+// The form in which float32 sums may cross between hosts.
+enum class Compression : uint8_t { kNone, kBf16, kInt8 };
+
+// Checks a collective's arguments, refusing bad ones, and says which bytes go where. Call one of
+// the eight methods once; `allgather` and `reduce_scatter` may be repeated, to fuse several. The
+// wide side is one array for each rank, or a single array that is cut into equal parts.
 class Collective final : public Operation {
  public:
+  enum class Pattern : uint8_t {
+    kNothing,
+    kAllreduce,
+    kBroadcast,
+    kReduce,
+    kAllgather,
+    kReduceScatter,
+    kPieces,
+  };
+  // The arrays of one dtype, or one of several fused calls.
+  struct Part {
+    Arrays inputs;  // the cursors point into these two
+    Arrays outputs;
+    // What this rank gives itself, and where that goes. With no wide side, `result` is all of it.
+    Cursor own;
+    Cursor result;
+    std::vector<Piece> sent;  // by rank; if empty, each gets `own`
+    std::vector<Piece> expected;
+    std::optional<Reducer> reducer;
+    const DType* wire = nullptr;  // if it may be compressed
+  };
+
   explicit Collective(Place place) : Operation(Type::kCollective, place), place_(place) {}
 
   void barrier();
-  void allreduce(Arrays arrays, ReduceOp op);
+  // A barrier under another name, which must outlive it, with a root or else -1.
+  void announce(const char* name, int64_t root = -1);
+  void allreduce(Arrays arrays, ReduceOp op, Compression compression = Compression::kNone);
   void broadcast(Arrays arrays, int64_t root);
   void reduce(Arrays arrays, int64_t root, ReduceOp op);
   void allgather(Arrays wide, Array input);
@@ -39,8 +66,10 @@ class Collective final : public Operation {
   void alltoall(Array output, Array input, std::span<const int64_t> output_splits,
                 std::span<const int64_t> input_splits);
 
+  // After the call: the ranks only compare it, and no data is read or written.
+  void check_only() { pattern_ = Pattern::kNothing; }
   // Asks that a failure leave the outputs as they were, at the cost of a copy of them.
-  void restore_on_failure() { backup_ = std::make_unique<Backup>(plans_); }
+  void restore_on_failure();
   // Copies a chunk of the outputs aside. False once there is none left to copy.
   bool save_some() { return backup_ && backup_->save_some(); }
   // Ends the operation, and frees the copy.
@@ -51,42 +80,44 @@ class Collective final : public Operation {
   }
 
   std::string describe() const override;
+  Summary summary() const override;
   // What the ranks differ in, if these are the words for two of their calls.
   struct Aspects {
     std::string name, dtypes, op, root;
   };
   Aspects aspects() const;
 
-  std::vector<Plan>& plans() { return plans_; }
+  Pattern pattern() const { return pattern_; }
+  int root() const { return static_cast<int>(root_); }
+  const std::vector<Part>& parts() const { return parts_; }
   Greeting greeting() const { return greeting_; }
   // Digests of the pieces that go to a peer and come from it; zero where only the digest counts.
   struct Pair {
     uint64_t sent = 0;
     uint64_t expected = 0;
   };
-  Pair pair_with(int peer) const { return pairs_.empty() ? Pair{} : pairs_[peer]; }
+  Pair pair_with(int peer) const;
 
   uint64_t sequence = 0;
 
  private:
-  void begin(const char* name, const Array* sample, int64_t root = -1);
-  void begin_reducing(const char* name, const Array* sample, ReduceOp op, int64_t root = -1);
-  Plan& add_plan(Arrays outputs, Arrays inputs);
-  template <typename Fill>
-  void add_fused(Arrays arrays, bool written, const Fill& fill);
+  void begin(const char* name, Pattern pattern, const Array* sample, int64_t root = -1);
+  void set_op(ReduceOp op);
+  Part& add_part(Arrays outputs, Arrays inputs);
+  void add_fused(Arrays arrays, bool written);
   std::vector<Piece> cut_evenly(const Arrays& wide, const Array& narrow) const;
-  void send_piece(Plan& plan, int peer, const Piece& piece);
-  void expect_piece(Plan& plan, int peer, const Piece& piece);
+  std::vector<Piece> only_for_root(const Array& array) const;
   void check_root_only(const Arrays& wide) const;
-  void trade(Plan& plan, const std::vector<Piece>& expected, const std::vector<Piece>& sent);
+  void weigh_pieces(Part& part);
+  void trade(Part& part);
 
   Place place_;
+  Pattern pattern_ = Pattern::kNothing;
   const char* name_ = "";
   std::optional<ReduceOp> op_;
   int64_t root_ = -1;
-  std::string splits_;
-  std::vector<Plan> plans_;
-  std::vector<Pair> pairs_;
+  std::string extras_;  // further arguments, as `describe` shows them
+  std::vector<Part> parts_;
   Greeting greeting_;
   std::unique_ptr<Backup> backup_;
 };

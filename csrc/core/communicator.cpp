@@ -79,20 +79,22 @@ class Communicator::Turn {
 };
 
 std::shared_ptr<Communicator> Communicator::create(std::string name, int rank, Links links,
-                                                   bool crowded, Liveness liveness) {
+                                                   bool crowded, Liveness liveness,
+                                                   const std::vector<int>& hosts) {
   // A forked child has neither the threads nor the descriptors, and must touch nothing.
-  return {new Communicator(std::move(name), rank, std::move(links), crowded, liveness),
+  return {new Communicator(std::move(name), rank, std::move(links), crowded, liveness, hosts),
           [](const Communicator* communicator) {
             if (!communicator->in_forked_child()) delete communicator;
           }};
 }
 
-Communicator::Communicator(std::string name, int rank, Links links, bool crowded, Liveness liveness)
+Communicator::Communicator(std::string name, int rank, Links links, bool crowded, Liveness liveness,
+                           const std::vector<int>& hosts)
     : name_(std::move(name)),
       places_{{rank, static_cast<int>(links.size())}},
       place_(&places_.back()),
       crowded_(crowded),
-      engine_(std::make_unique<Engine>(name_, rank, std::move(links), liveness)),
+      engine_(std::make_unique<Engine>(name_, rank, std::move(links), liveness, hosts)),
       wakeup_(checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "making an eventfd")),
       last_call_(Clock::now()),
       progress_(start_thread("pgsdk-progress", [this] { run_progress(); })) {}

@@ -27,7 +27,8 @@ class Communicator {
 
   // `crowded` says that this host has more ranks than cores.
   static std::shared_ptr<Communicator> create(std::string name, int rank, Links links, bool crowded,
-                                              Liveness liveness = {});
+                                              Liveness liveness = {},
+                                              const std::vector<int>& hosts = {});
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
 
@@ -62,7 +63,8 @@ class Communicator {
  private:
   class Turn;
 
-  Communicator(std::string name, int rank, Links links, bool crowded, Liveness liveness);
+  Communicator(std::string name, int rank, Links links, bool crowded, Liveness liveness,
+               const std::vector<int>& hosts);
   ~Communicator();
 
   void check_process() const;

@@ -17,6 +17,7 @@ class Vote final : public Operation {
       : Operation(Type::kVote, place), shrink(shrink), flag(flag && !shrink), minimum(minimum) {}
 
   std::string describe() const override { return shrink ? "shrink()" : "agree()"; }
+  Summary summary() const override { return {shrink ? "shrink" : "agree"}; }
 
   const bool shrink;
   const bool flag;

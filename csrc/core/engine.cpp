@@ -30,20 +30,21 @@ std::string encode_failure(const Failure& failure) {
 
 }  // namespace
 
-Engine::Parts::Parts(Engine& engine, Mailbox mail, uint64_t round)
+Engine::Parts::Parts(Engine& engine, Topology topology, Mailbox mail, uint64_t round)
     : mailbox(std::move(mail)),
-      exchange(engine.place_.rank, engine.links_),
+      schedule(engine.place_.rank, std::move(topology), engine.links_),
       courier(engine.place_.rank, engine.links_, mailbox, engine.ended_),
       heartbeat(engine.place_.size, engine.liveness_.silence),
       council(engine.place_, round, engine.links_, mailbox, heartbeat, engine.ended_),
       first_round(round) {}
 
-Engine::Engine(std::string name, int rank, Links links, Liveness liveness)
+Engine::Engine(std::string name, int rank, Links links, Liveness liveness,
+               const std::vector<int>& hosts)
     : name_(std::move(name)),
       place_{rank, static_cast<int>(links.size())},
       links_(std::move(links)),
       liveness_(liveness),
-      parts_(std::make_unique<Parts>(*this, Mailbox(links_), 0)),
+      parts_(std::make_unique<Parts>(*this, Topology(place_.size, hosts), Mailbox(links_), 0)),
       sweeper_(links_.size()),
       peers_(links_.size()) {
   peers_[rank].gone = true;
@@ -98,17 +99,14 @@ void Engine::submit(const std::shared_ptr<Operation>& operation, TimePoint now) 
     }
     collectives_.push_back(std::static_pointer_cast<Collective>(operation));
     collectives_.back()->sequence = issued_++;
-    if (collectives_.size() == 1) start_plan();
+    if (collectives_.size() == 1) start_collective();
     return run_collectives(now);
   });
 }
 
-void Engine::start_plan() {
-  Collective& collective = *collectives_.front();
+void Engine::start_collective() {
   check_leavers();
-  Greeting greeting = collective.greeting();
-  greeting.digest += collective.sequence;
-  parts_->exchange.start(collective.plans()[plan_index_], greeting);
+  parts_->schedule.start(*collectives_.front());
 }
 
 bool Engine::advance(TimePoint now) {
@@ -130,18 +128,15 @@ bool Engine::run_collectives(TimePoint now) {
   if (collectives_.empty() || inquiry_) return false;
   if (!sweeper_.clean()) return sweeper_.sweep(links_) || sweeper_.clean();
   if (collectives_.front()->save_some()) return true;
-  const Exchange::Step step = parts_->exchange.step();
+  const Exchange::Step step = parts_->schedule.step();
   if (step == Exchange::Step::kMismatch) inquire(now);
   if (step != Exchange::Step::kDone) return step != Exchange::Step::kBlocked;
-  if (++plan_index_ == collectives_.front()->plans().size()) {
-    collectives_.front()->conclude(nullptr);
-    ended_.push_back(std::move(collectives_.front()));
-    collectives_.pop_front();
-    plan_index_ = 0;
-    ++completed_;
-    if (looming_) check_timers(now);
-  }
-  if (!collectives_.empty()) start_plan();
+  collectives_.front()->conclude(nullptr);
+  ended_.push_back(std::move(collectives_.front()));
+  collectives_.pop_front();
+  ++completed_;
+  if (looming_) check_timers(now);
+  if (!collectives_.empty()) start_collective();
   return true;
 }
 
@@ -315,7 +310,7 @@ void Engine::expire(Operation& operation, Duration waited, TimePoint now) {
   if (inquiry_) return;
   std::vector<int> awaited;
   if (operation.type == Operation::Type::kCollective) {
-    awaited = parts_->exchange.awaited();
+    awaited = parts_->schedule.awaited();
   } else {
     auto& transfer = static_cast<Transfer&>(operation);
     if (transfer.peer != Transfer::kAnyPeer) awaited = {transfer.peer};
@@ -368,6 +363,9 @@ void Engine::fail(const Failure& failure) {
   inquiry_.reset();
   earliest_deadline_ = TimePoint();  // those of votes may have been passed over meanwhile
   looming_.reset();
+  for (const auto& link : links_) {
+    if (link) link->recall();
+  }
   for (auto& collective : collectives_) {
     collective->conclude(failure_);
     ended_.push_back(std::move(collective));

@@ -10,10 +10,10 @@
 #include "core/collective.h"
 #include "core/council.h"
 #include "core/courier.h"
-#include "core/exchange.h"
 #include "core/inquiry.h"
 #include "core/mailbox.h"
 #include "core/regroup.h"
+#include "core/schedule.h"
 
 namespace pgsdk {
 
@@ -32,8 +32,9 @@ struct Liveness {
 // on then, and a vote to shrink starts the engine afresh with the survivors.
 class Engine {
  public:
-  // `name` is printable, and starts each error message.
-  Engine(std::string name, int rank, Links links, Liveness liveness = {});
+  // `name` is printable, and starts each error message. `hosts` is as `Topology` takes it.
+  Engine(std::string name, int rank, Links links, Liveness liveness = {},
+         const std::vector<int>& hosts = {});
 
   // Throws the group's failure if it has one.
   void submit(const std::shared_ptr<Operation>& operation, TimePoint now);
@@ -59,6 +60,10 @@ class Engine {
   uint64_t issued() const { return issued_; }
   // The ranks that the members had before the last shrink.
   const std::vector<int>& survivors() const { return survivors_; }
+  // The peers that the oldest collective waits for.
+  std::vector<int> awaited() const {
+    return collectives_.empty() ? std::vector<int>() : parts_->schedule.awaited();
+  }
   bool idle() const { return !working() && !parts_->council.active(); }
   // Whether anyone is left to wait. Unlike `idle`, it overlooks votes that were given up.
   bool drained() const { return !working() && parts_->council.waiting().empty(); }
@@ -85,10 +90,10 @@ class Engine {
 
   // What is made anew for each membership.
   struct Parts {
-    Parts(Engine& engine, Mailbox mail, uint64_t round);
+    Parts(Engine& engine, Topology topology, Mailbox mail, uint64_t round);
 
     Mailbox mailbox;
-    Exchange exchange;
+    Schedule schedule;
     Courier courier;
     Heartbeat heartbeat;
     Council council;
@@ -102,7 +107,7 @@ class Engine {
   void check_heartbeats(TimePoint now);
   template <typename Action>
   bool guarded(const Action& action);
-  void start_plan();
+  void start_collective();
   bool run_collectives(TimePoint now);
   bool read_mail(TimePoint now);
   void take_letter(int peer, const Frame& frame, TimePoint now);
@@ -127,7 +132,6 @@ class Engine {
   std::vector<Peer> peers_;
 
   std::deque<std::shared_ptr<Collective>> collectives_;
-  size_t plan_index_ = 0;
   uint64_t issued_ = 0;
   uint64_t completed_ = 0;
   uint64_t fewest_issued_by_leavers_ = UINT64_MAX;

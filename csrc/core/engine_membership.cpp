@@ -69,11 +69,11 @@ void Engine::regroup(const RankSet& members) {
   peers[rank].gone = true;
   peers_ = std::move(peers);
   outcasts_.emplace_back(std::exchange(links_, std::move(kept)), parts_->mailbox).tend();
-  parts_ = std::make_unique<Parts>(*this, Mailbox(links_, parts_->mailbox, survivors_),
+  parts_ = std::make_unique<Parts>(*this, parts_->schedule.topology().among(survivors_),
+                                   Mailbox(links_, parts_->mailbox, survivors_),
                                    parts_->council.round());
   sweeper_.regroup(survivors_, place_.rank);
 
-  plan_index_ = 0;
   issued_ = completed_ = 0;
   fewest_issued_by_leavers_ = UINT64_MAX;
   inquiry_.reset();

@@ -23,41 +23,38 @@ void check_chunk(int peer, size_t size, size_t remaining) {
 
 }  // namespace
 
-Exchange::Exchange(int rank, const Links& links)
-    : rank_(rank),
-      links_(links),
-      scratch_(std::make_unique_for_overwrite<std::byte[]>(2 * kMaxChunk)),
-      terms_(links.size()),
-      term_frame_sizes_(links.size()),
-      replies_(links.size()) {}
+Exchange::Exchange(const Links& links)
+    : links_(links), scratch_(std::make_unique_for_overwrite<std::byte[]>(2 * kMaxChunk)) {}
+
+// Starts after this rank, so that the ranks do not all turn to the same peer at once.
+template <typename Visit>
+void Exchange::each_peer(const Visit& visit) {
+  const size_t count = plan_->routes.size();
+  for (size_t index = plan_->self + 1; index < plan_->self + count; ++index) {
+    Route& route = plan_->routes[index < count ? index : index - count];
+    visit(route, *links_[route.peer]);
+  }
+}
 
 void Exchange::start(Plan& plan, Greeting greeting) {
   plan_ = &plan;
   greeting_ = greeting;
   balance_ = greeting.balance;
-  unheard_ = links_.size() - 1;
-  mismatch_ = false;
-}
-
-// Starts after this rank, so that the ranks do not all turn to the same peer at once.
-template <typename Visit>
-void Exchange::each_peer(const Visit& visit) {
-  const int size = static_cast<int>(links_.size());
-  for (int distance = 1; distance < size; ++distance) {
-    const int peer = rank_ + distance < size ? rank_ + distance : rank_ + distance - size;
-    visit(peer, plan_->routes[peer], *links_[peer]);
-  }
+  unheard_ = 0;
+  each_peer([&](const Route& route, Link&) { unheard_ += route.heard ? 0 : 1; });
+  mismatch_ = spoiled_ = false;
 }
 
 Exchange::Step Exchange::step() {
+  if (spoiled_) return Step::kBlocked;
   moved_ = false;
-  each_peer([&](int, Route& route, Link& link) { send(route, link); });
-  if (unheard_ > 0) each_peer([&](int peer, Route& route, Link& link) { hear(peer, route, link); });
-  if (mismatch_ || (unheard_ == 0 && balance_ != 0)) return Step::kMismatch;
+  each_peer([&](Route& route, Link& link) { send(route, link); });
+  if (unheard_ > 0) each_peer([&](Route& route, Link& link) { hear(route, link); });
+  if (mismatch_ || (unheard_ == 0 && plan_->hears_all && balance_ != 0)) return Step::kMismatch;
   if (unheard_ == 0) {
-    each_peer([&](int peer, Route& route, Link& link) { land(peer, route, link); });
+    each_peer([&](Route& route, Link& link) { land(route, link); });
     if (plan_->result.remaining() > 0) plan_->reducer ? reduce(*plan_->reducer) : copy_own();
-    if (finished()) return Step::kDone;
+    if (!spoiled_ && finished()) return Step::kDone;
   }
   return moved_ ? Step::kMoved : Step::kBlocked;
 }
@@ -75,127 +72,155 @@ void Exchange::send(Route& route, Link& link) {
 
 bool Exchange::send_chunk(uint32_t kind, Cursor& source, size_t available, Route& route,
                           Link& link) {
-  const size_t length = std::min(available, link.max_body());
-  if (!link.can_send(Lane::kCollective, length)) return false;
   const Head head{kind, route.greeted ? 0 : 1, greeting_.digest, greeting_.balance};
-  link.send(Lane::kCollective, head, source.read(length, scratch_.get()));
+  if (plan_->result_overwrites_terms ||
+      !lend_some(link, Lane::kCollective, head, source, available)) {
+    const size_t length = std::min(available, link.max_body());
+    if (!link.can_send(Lane::kCollective, length)) return false;
+    link.send(Lane::kCollective, head, source.read(length, scratch_.get()));
+  }
   route.greeted = moved_ = true;
   return true;
 }
 
-void Exchange::hear(int peer, Route& route, Link& link) {
+void Exchange::hear(Route& route, Link& link) {
   if (route.heard) return;
   const std::optional<Frame> frame = link.peek(Lane::kCollective);
   if (!frame) return;
-  if (frame->head.tag != 1) throw ProtocolError(peer, "data before an operation's header");
+  if (frame->head.tag != 1) throw ProtocolError(route.peer, "data before an operation's header");
   mismatch_ |= frame->head.first != greeting_.digest;
   balance_ += frame->head.second;
-  if (frame->body.empty()) link.pop(Lane::kCollective);
+  if (frame->body.empty() && !frame->borrowed) link.pop(Lane::kCollective);
   route.heard = moved_ = true;
   --unheard_;
 }
 
-void Exchange::land(int peer, Route& route, Link& link) {
+void Exchange::land(Route& route, Link& link) {
   if (route.landing.remaining() == 0) return;
   const std::optional<Frame> frame = link.peek(Lane::kCollective);
   if (!frame || frame->head.kind != kData) return;
-  check_chunk(peer, frame->body.size(), route.landing.remaining());
+  if (frame->borrowed && link.recalled(Lane::kCollective)) return;
+  check_chunk(route.peer, frame->body.size(), route.landing.remaining());
   route.landing.write(frame->body);
+  spoiled_ |= frame->borrowed && link.recalled(Lane::kCollective);
   link.pop(Lane::kCollective);
   moved_ = true;
 }
 
 void Exchange::copy_own() {
+  moved_ = true;
+  if (plan_->codec) return convert(*plan_->codec);
   const size_t length = std::min(plan_->result.remaining(), kMaxChunk);
   plan_->result.write(plan_->own.read(length, scratch_.get()));
-  moved_ = true;
+}
+
+void Exchange::convert(const Codec& codec) {
+  const Cursor& wide = plan_->encodes ? plan_->own : plan_->result;
+  const size_t floats =
+      std::min(wide.remaining() / sizeof(float), codec.whole_units(kMaxChunk / sizeof(float)));
+  size_t taken = floats * sizeof(float);
+  size_t made = codec.bytes_for(floats);
+  if (!plan_->encodes) std::swap(taken, made);
+  const Codec::Function function = plan_->encodes ? codec.encode : codec.decode;
+  const std::byte* in = plan_->own.read(taken, scratch_.get()).data();
+  plan_->result.fill(made, scratch_.get() + kMaxChunk,
+                     [&](std::byte* out) { function(out, in, floats); });
+}
+
+// Points `terms_` at the contributors' next bytes, and says how many all of them have.
+size_t Exchange::collect_terms() {
+  const size_t remaining = plan_->result.remaining();
+  size_t length = std::min(remaining, kMaxChunk);
+  size_t own_index = 0;
+  terms_.clear();
+  for (Route& route : plan_->routes) {
+    if (&route == &plan_->routes[plan_->self]) {
+      own_index = terms_.size();
+      terms_.push_back(nullptr);
+      continue;
+    }
+    if (plan_->result_overwrites_terms && route.terms.remaining() > 0) {
+      length = std::min(length, remaining - route.terms.remaining());
+    }
+    if (!route.contributes) continue;
+    // Even if another peer already holds this chunk up: a link only wakes for what was asked for.
+    Link& link = *links_[route.peer];
+    const std::optional<Frame> frame = link.peek(Lane::kCollective);
+    if (!frame || frame->head.kind != kTerms ||
+        (frame->borrowed && link.recalled(Lane::kCollective))) {
+      length = 0;
+      continue;
+    }
+    check_chunk(route.peer, frame->body.size(), remaining + route.term_bytes_used);
+    terms_.push_back(frame->body.data() + route.term_bytes_used);
+    route.term_bytes = frame->body.size();
+    route.borrowed = frame->borrowed;
+    length = std::min(length, route.term_bytes - route.term_bytes_used);
+  }
+  if (length > 0) terms_[own_index] = plan_->own.read(length, scratch_.get()).data();
+  return length;
 }
 
 void Exchange::reduce(const Reducer& reducer) {
-  Cursor& result = plan_->result;
-  size_t length = std::min(result.remaining(), kMaxChunk);
-  each_peer([&](int peer, Route& route, Link& link) {
-    if (plan_->result_overwrites_terms) {
-      length = std::min(length, result.remaining() - route.terms.remaining());
-    }
-    // Even if another peer already holds this chunk up: a link only wakes for what was asked for.
-    const std::optional<Frame> frame = link.peek(Lane::kCollective);
-    if (!frame || frame->head.kind != kTerms) {
-      length = 0;
-      return;
-    }
-    check_chunk(peer, frame->body.size(), result.remaining() + route.term_bytes_used);
-    terms_[peer] = frame->body.data() + route.term_bytes_used;
-    term_frame_sizes_[peer] = frame->body.size();
-    length = std::min(length, frame->body.size() - route.term_bytes_used);
-  });
+  const size_t length = collect_terms();
   if (length == 0) return;
-
-  terms_[rank_] = plan_->own.read(length, scratch_.get()).data();
-  if (std::byte* out = result.direct(length)) {
-    if (reduce_and_send_back(reducer, out, length)) return;
-    reducer(out, terms_, length);
-    result.skip(length);
-  } else {
-    std::byte* packed = scratch_.get() + kMaxChunk;
-    reducer(packed, terms_, length);
-    result.write({packed, length});
-  }
-  each_peer([&](int peer, Route& route, Link& link) {
+  moved_ = true;
+  std::byte* in_place = plan_->result.direct(length);
+  if (in_place != nullptr && reduce_and_send_back(reducer, in_place, length)) return;
+  plan_->result.fill(length, scratch_.get() + kMaxChunk,
+                     [&](std::byte* out) { reducer(out, terms_, length); });
+  each_peer([&](Route& route, Link& link) {
+    if (!route.contributes) return;
+    spoiled_ |= route.borrowed && link.recalled(Lane::kCollective);
     route.term_bytes_used += length;
-    if (route.term_bytes_used < term_frame_sizes_[peer]) return;
+    if (route.term_bytes_used < route.term_bytes) return;
     route.term_bytes_used = 0;
     link.pop(Lane::kCollective);
   });
-  moved_ = true;
 }
 
 // Overwrites each peer's terms with the result while both are in the first-level cache, which
 // saves a pass over the chunk. False if that cannot be done for every peer.
 bool Exchange::reduce_and_send_back(const Reducer& reducer, std::byte* out, size_t length) {
-  bool possible = links_.size() > 1;
-  each_peer([&](int peer, Route& route, Link& link) {
+  bool possible = plan_->routes.size() > 1;
+  each_peer([&](Route& route, Link& link) {
     possible = possible && route.greeted && route.data.remaining() == plan_->result.remaining() &&
-               term_frame_sizes_[peer] == length &&
-               (replies_[peer] = link.reusable_body(Lane::kCollective)) != nullptr;
+               route.term_bytes == length &&
+               (route.reply = link.reusable_body(Lane::kCollective)) != nullptr;
   });
   if (!possible) return false;
   for (size_t at = 0; at < length; at += kReplyBlock) {
     const size_t block = std::min(kReplyBlock, length - at);
     reducer(out + at, terms_, block);
-    each_peer([&](int peer, Route&, Link&) { copy_chunk(replies_[peer] + at, out + at, block); });
+    each_peer([&](const Route& route, Link&) { copy_chunk(route.reply + at, out + at, block); });
     for (const std::byte*& term : terms_) term += block;
   }
   plan_->result.skip(length);
-  each_peer([&](int, Route& route, Link& link) {
+  each_peer([&](Route& route, Link& link) {
     route.data.skip(length);
     link.send_back(Lane::kCollective, Head{kData});
   });
-  moved_ = true;
   return true;
 }
 
-bool Exchange::finished() const {
-  if (plan_->result.remaining() > 0) return false;
-  for (size_t peer = 0; peer < links_.size(); ++peer) {
-    if (!links_[peer]) continue;
-    const Route& route = plan_->routes[peer];
-    const size_t left =
-        route.terms.remaining() + route.data.remaining() + route.landing.remaining();
-    if (left > 0 || !route.greeted || !links_[peer]->flushed(Lane::kCollective)) return false;
-  }
-  return true;
+bool Exchange::finished() {
+  bool finished = plan_->result.remaining() == 0;
+  each_peer([&](const Route& route, const Link& link) {
+    finished = finished && route.greeted &&
+               route.terms.remaining() + route.data.remaining() + route.landing.remaining() == 0 &&
+               link.flushed(Lane::kCollective);
+  });
+  return finished;
 }
 
 std::vector<int> Exchange::awaited() const {
   std::vector<int> peers;
   const bool needs_terms = plan_->reducer && plan_->result.remaining() > 0;
-  for (int peer = 0; peer < static_cast<int>(links_.size()); ++peer) {
-    const Route& route = plan_->routes[peer];
-    if (links_[peer] && (!route.heard || needs_terms || route.landing.remaining() > 0)) {
-      peers.push_back(peer);
-    }
+  for (const Route& route : plan_->routes) {
+    const bool owes = !route.heard || (needs_terms && route.contributes);
+    if (links_[route.peer] && (owes || route.landing.remaining() > 0)) peers.push_back(route.peer);
   }
+  std::ranges::sort(peers);
   return peers;
 }
 

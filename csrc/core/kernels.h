@@ -1,11 +1,13 @@
 // The inner loops of reductions, compiled once for each instruction set.
 #pragma once
 
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
 
+#include "core/instruction_set.h"
 #include "core/narrow_float.h"
 
 #ifdef __x86_64__
@@ -73,10 +75,11 @@ struct Combine {
 
 template <typename T>
 struct Divide {
-  [[gnu::always_inline]] static void run(std::byte* values, size_t bytes, size_t divisor) {
+  [[gnu::always_inline]] static void run(std::byte* values, size_t bytes, double divisor) {
     const size_t count = bytes / sizeof(T);
     const auto by = static_cast<T>(divisor);
-    if ((divisor & (divisor - 1)) == 0) {  // the reciprocal is exact, and multiplying is faster
+    // The reciprocal of a power of two is exact, and multiplying is faster.
+    if (std::bit_cast<uint64_t>(divisor) << 12U == 0) {
       for (size_t i = 0; i < count; ++i) store(values, i, load<T>(values, i) * (1 / by));
     } else {
       for (size_t i = 0; i < count; ++i) store(values, i, load<T>(values, i) / by);
@@ -99,6 +102,28 @@ struct Narrow {
   [[gnu::always_inline]] static void run(std::byte* out, const std::byte* in, size_t count) {
     PGSDK_INDEPENDENT
     for (size_t i = 0; i < count; ++i) store(out, i, Format::narrow(load<float>(in, i)));
+  }
+};
+
+// Takes two at a time, as halves of 32 bits, so that no vector has to be unpacked.
+struct AddBfloat16 {
+  [[gnu::always_inline]] static void run(std::byte* out, const std::byte* a, const std::byte* b,
+                                         size_t bytes) {
+    const auto sum = [](uint32_t x, uint32_t y) __attribute__((always_inline)) {
+      return Bfloat16::rounded(std::bit_cast<float>(x) + std::bit_cast<float>(y));
+    };
+    constexpr uint32_t kHigh = 0xffff0000U;
+    PGSDK_INDEPENDENT
+    for (size_t i = 0; i < bytes / 4; ++i) {
+      const auto x = load<uint32_t>(a, i);
+      const auto y = load<uint32_t>(b, i);
+      store(out, i, (sum(x & kHigh, y & kHigh) & kHigh) | (sum(x << 16U, y << 16U) >> 16U));
+    }
+    if (bytes % 4 == 0) return;
+    const size_t last = (bytes / 2) - 1;
+    const float odd =
+        Bfloat16::widen(load<uint16_t>(a, last)) + Bfloat16::widen(load<uint16_t>(b, last));
+    store(out, last, Bfloat16::narrow(odd));
   }
 };
 
@@ -137,6 +162,31 @@ template <typename Loop, typename... Args>
   }
   Narrow<Float16>::run(out, in, count);
 }
+
+[[gnu::target("avx2,f16c")]] inline void add_f16c(std::byte* out, const std::byte* a,
+                                                  const std::byte* b, size_t bytes) {
+  size_t at = 0;
+  for (; at + 16 <= bytes; at += 16) {
+    const __m256 sum = _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(a + at))) +
+                       _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(b + at)));
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(out + at),
+                     _mm256_cvtps_ph(sum, _MM_FROUND_TO_NEAREST_INT));
+  }
+  for (size_t i = at / 2; i < bytes / 2; ++i) {
+    store(out, i,
+          Float16::narrow(Float16::widen(load<uint16_t>(a, i)) +
+                          Float16::widen(load<uint16_t>(b, i))));
+  }
+}
 #endif
+
+template <typename Function, typename Loop>
+Function compiled([[maybe_unused]] InstructionSet set) {
+#ifdef __x86_64__
+  if (set == InstructionSet::kAvx512) return &avx512<Loop>;
+  if (set == InstructionSet::kAvx2) return &avx2<Loop>;
+#endif
+  return &baseline<Loop>;
+}
 
 }  // namespace pgsdk::kernels

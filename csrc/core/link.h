@@ -3,6 +3,7 @@
 
 #include <poll.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -10,6 +11,7 @@
 
 #include "core/array.h"
 #include "core/failure.h"
+#include "core/limits.h"
 
 namespace pgsdk {
 
@@ -32,6 +34,7 @@ struct Head {
 struct Frame {
   Head head;
   Bytes body;
+  bool borrowed = false;  // the body is the peer's own memory, and counts only if not `recalled`
 };
 
 inline ProtocolError oversized_frame(int peer, size_t size, size_t limit) {
@@ -59,6 +62,15 @@ class Link {
   virtual std::byte* reusable_body(Lane /*lane*/) { return nullptr; }
   // Pops that frame, and sends its body. Only after reusable_body.
   virtual void send_back(Lane /*lane*/, const Head& /*head*/) {}
+  // Sends a frame whose body the peer reads where it lies, in `region`. The lane is not flushed
+  // until it has. False if that cannot be done, or not now.
+  virtual bool lend(Lane /*lane*/, const Head& /*head*/, Bytes /*body*/, const Region& /*region*/) {
+    return false;
+  }
+  // Takes back all that is lent, which may then change.
+  virtual void recall() {}
+  // Whether the peer has taken back the frame just peeked. Ask after reading its body.
+  virtual bool recalled(Lane /*lane*/) const { return false; }
   // Ends a batch of sends and pops. True if it moved bytes that were held back.
   virtual bool flush() = 0;
   // Whether all that was sent would arrive even if this process ended now.
@@ -75,6 +87,21 @@ class Link {
   // Adds what to sleep on, to be woken by mail and, if asked, by the collective lane.
   virtual void arm(bool /*collective*/, std::vector<pollfd>& /*events*/) {}
 };
+
+// Below this, a copy costs less than waiting for the loan to come back. Set by
+// `python -m pgsdk bench`, on `empty` tensors.
+inline constexpr size_t kLeastLoan = 16 * kKiB;
+
+// Lends up to `available` of the next bytes, if they and the link allow it.
+inline bool lend_some(Link& link, Lane lane, const Head& head, Cursor& source, size_t available) {
+  if (available < kLeastLoan || source.region() == nullptr) return false;
+  const size_t length = std::min(available, kMaxChunk);
+  const std::byte* address = source.direct(length);
+  if (address == nullptr || !link.lend(lane, head, {address, length}, *source.region()))
+    return false;
+  source.skip(length);
+  return true;
+}
 
 // By rank, with null for the rank's own place.
 using Links = std::vector<std::unique_ptr<Link>>;

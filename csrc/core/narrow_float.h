@@ -14,10 +14,14 @@ struct Bfloat16 {
     return std::bit_cast<float>(uint32_t{bits} << 16U);
   }
 
-  [[gnu::always_inline]] static Bits narrow(float value) {
+  // The result is the upper half.
+  [[gnu::always_inline]] static uint32_t rounded(float value) {
     const auto bits = std::bit_cast<uint32_t>(value);
-    const uint32_t rounded = bits + 0x7fffU + ((bits >> 16U) & 1U);
-    return static_cast<Bits>((value != value ? 0x7fc00000U : rounded) >> 16U);
+    return value != value ? 0x7fc00000U : bits + 0x7fffU + ((bits >> 16U) & 1U);
+  }
+
+  [[gnu::always_inline]] static Bits narrow(float value) {
+    return static_cast<Bits>(rounded(value) >> 16U);
   }
 };
 

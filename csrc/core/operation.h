@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "core/array.h"
 #include "core/clock.h"
 #include "core/failure.h"
 
@@ -43,6 +44,21 @@ class Attachment {
   virtual void notify(const SharedFailure& failure) = 0;
 };
 
+// An operation in brief, cheap enough to take each time. The shape lives as long as the operation.
+struct Summary {
+  Summary(const char* name, const Array* first = nullptr, size_t bytes = 0)
+      : name(name), bytes(bytes) {
+    if (first == nullptr) return;
+    dtype = first->dtype.name;
+    shape = first->shape;
+  }
+
+  const char* name;
+  size_t bytes;            // of its inputs or its outputs, whichever are more
+  std::string_view dtype;  // and shape: of its first tensor
+  std::span<const int64_t> shape;
+};
+
 // A collective, a send, a recv or a vote. Once done, its memory is never touched again.
 class Operation {
  public:
@@ -55,6 +71,7 @@ class Operation {
 
   // The call as its user would write it.
   virtual std::string describe() const = 0;
+  virtual Summary summary() const = 0;
 
   // Acquire: pairs with `end`, and makes the outputs and the failure visible.
   bool done() const { return done_.load(std::memory_order_acquire); }

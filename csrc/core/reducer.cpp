@@ -20,15 +20,6 @@ struct alignas(kCacheLine) Block {
   std::array<std::byte, kBlockBytes> bytes;
 };
 
-template <typename Function, typename Loop>
-Function compiled([[maybe_unused]] InstructionSet set) {
-#ifdef __x86_64__
-  if (set == InstructionSet::kAvx512) return &avx512<Loop>;
-  if (set == InstructionSet::kAvx2) return &avx2<Loop>;
-#endif
-  return &baseline<Loop>;
-}
-
 template <typename T, const auto& kFunction>
 CombineFn combining(InstructionSet set) {
   return compiled<CombineFn, Combine<T, kFunction>>(set);
@@ -114,6 +105,14 @@ CombineFn choose(Element element, ReduceOp op, InstructionSet set) {
   }
 }
 
+CombineFn narrow_sum(Element element, InstructionSet set) {
+  if (element == Element::kBfloat16) return compiled<CombineFn, AddBfloat16>(set);
+#ifdef __x86_64__
+  if (element == Element::kFloat16 && set != InstructionSet::kBaseline) return add_f16c;
+#endif
+  return nullptr;
+}
+
 }  // namespace
 
 std::string_view name_of(ReduceOp op) {
@@ -122,32 +121,8 @@ std::string_view name_of(ReduceOp op) {
   return kNames.at(static_cast<size_t>(op));
 }
 
-InstructionSet best_instruction_set() {
-#ifdef __x86_64__
-  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
-      __builtin_cpu_supports("avx512dq")) {
-    return InstructionSet::kAvx512;
-  }
-  if (__builtin_cpu_supports("avx2")) return InstructionSet::kAvx2;  // each such CPU has F16C
-#endif
-  return InstructionSet::kBaseline;
-}
-
-template <typename Format>
-void Reducer::convert_with(InstructionSet set) {
-  narrow_size_ = sizeof(typename Format::Bits);
-  widen_ = compiled<ConvertFn, Widen<Format>>(set);
-  narrow_ = compiled<ConvertFn, Narrow<Format>>(set);
-#ifdef __x86_64__
-  if (std::is_same_v<Format, Float16> && set != InstructionSet::kBaseline) {
-    widen_ = widen_f16c;
-    narrow_ = narrow_f16c;
-  }
-#endif
-}
-
 Reducer::Reducer(const DType& dtype, ReduceOp op, InstructionSet set)
-    : combine_(choose(dtype.element, op, set)) {
+    : combine_(choose(dtype.element, op, set)), codec_(Codec::of(dtype.element, set)), op_(op) {
   if (combine_ == nullptr) {
     refuse("op \"" + std::string(name_of(op)) + "\" is not defined for " + std::string(dtype.name) +
            ". Use another op, or convert the tensor first.");
@@ -158,51 +133,65 @@ Reducer::Reducer(const DType& dtype, ReduceOp op, InstructionSet set)
     divide_ =
         wide ? compiled<DivideFn, Divide<double>>(set) : compiled<DivideFn, Divide<float>>(set);
   }
-  if (element == Element::kFloat16 || element == Element::kComplex32) convert_with<Float16>(set);
-  if (element == Element::kBfloat16) convert_with<Bfloat16>(set);
-  if (element == Element::kFloat8E4M3) convert_with<Float8E4M3>(set);
-  if (element == Element::kFloat8E5M2) convert_with<Float8E5M2>(set);
-  if (element == Element::kFloat8E4M3Fnuz) convert_with<Float8E4M3Fnuz>(set);
-  if (element == Element::kFloat8E5M2Fnuz) convert_with<Float8E5M2Fnuz>(set);
+  if (op == ReduceOp::kSum) combine_narrow_ = narrow_sum(element, set);
+}
+
+Reducer Reducer::in_float() const {
+  Reducer wide = *this;
+  wide.codec_.reset();
+  return wide;
+}
+
+Reducer Reducer::dividing_by(double divisor) const {
+  Reducer other = *this;
+  other.divisor_ = divisor;
+  return other;
 }
 
 void Reducer::operator()(std::byte* out, std::span<const std::byte* const> terms,
                          size_t bytes) const {
-  if (terms.size() == 1) {
+  double divisor = divisor_ > 0 ? divisor_ : static_cast<double>(terms.size());
+  if (divide_ == nullptr) divisor = 1;
+  if (terms.size() == 1 && divisor == 1) {
     if (out != terms[0]) std::memcpy(out, terms[0], bytes);
     return;
   }
-  if (widen_ != nullptr) return reduce_in_float(out, terms, bytes);
-  if (terms.size() == 2 && divide_ == nullptr) return combine_(out, terms[0], terms[1], bytes);
+  const CombineFn at_once = codec_ ? combine_narrow_ : combine_;
+  if (terms.size() == 2 && divisor == 1 && at_once != nullptr) {
+    return at_once(out, terms[0], terms[1], bytes);
+  }
+  if (codec_) return reduce_in_float(*codec_, out, terms, bytes, divisor);
   Block partial;
   for (size_t at = 0; at < bytes; at += kBlockBytes) {
     const size_t length = std::min(kBlockBytes, bytes - at);
     const std::byte* so_far = terms[0] + at;
+    if (terms.size() == 1) std::memmove(out + at, so_far, length);
     for (size_t rank = 1; rank < terms.size(); ++rank) {
       std::byte* next = rank + 1 == terms.size() ? out + at : partial.bytes.data();
       combine_(next, so_far, terms[rank] + at, length);
       so_far = next;
     }
-    if (divide_ != nullptr) divide_(out + at, length, terms.size());
+    if (divisor != 1) divide_(out + at, length, divisor);
   }
 }
 
-void Reducer::reduce_in_float(std::byte* out, std::span<const std::byte* const> terms,
-                              size_t bytes) const {
+void Reducer::reduce_in_float(const Codec& codec, std::byte* out,
+                              std::span<const std::byte* const> terms, size_t bytes,
+                              double divisor) const {
   Block partial_block;
   Block term_block;
   std::byte* partial = partial_block.bytes.data();
   std::byte* term = term_block.bytes.data();
-  const size_t step = kBlockBytes / sizeof(float) * narrow_size_;
+  const size_t step = codec.bytes_for(codec.whole_units(kBlockBytes / sizeof(float)));
   for (size_t at = 0; at < bytes; at += step) {
-    const size_t count = std::min(step, bytes - at) / narrow_size_;
-    widen_(partial, terms[0] + at, count);
+    const size_t count = codec.floats_in(std::min(step, bytes - at));
+    codec.decode(partial, terms[0] + at, count);
     for (const std::byte* narrow_term : terms.subspan(1)) {
-      widen_(term, narrow_term + at, count);
+      codec.decode(term, narrow_term + at, count);
       combine_(partial, partial, term, count * sizeof(float));
     }
-    if (divide_ != nullptr) divide_(partial, count * sizeof(float), terms.size());
-    narrow_(out + at, partial, count);
+    if (divisor != 1) divide_(partial, count * sizeof(float), divisor);
+    codec.encode(out + at, partial, count);
   }
 }
 

@@ -2,10 +2,12 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string_view>
 
 #include "core/array.h"
+#include "core/codec.h"
 
 namespace pgsdk {
 
@@ -14,11 +16,7 @@ inline constexpr int kReduceOpCount = 8;
 
 std::string_view name_of(ReduceOp op);
 
-enum class InstructionSet : uint8_t { kBaseline, kAvx2, kAvx512 };
-
-InstructionSet best_instruction_set();
-
-// Combines one term from each rank, in rank order, so that the bits of a result depend on nothing
+// Combines one term from each rank, in order, so that the bits of a result depend on nothing
 // but the terms. Floats of under 32 bits are combined as float32 and rounded once.
 class Reducer {
  public:
@@ -28,20 +26,27 @@ class Reducer {
   // `out` may be one of the terms.
   void operator()(std::byte* out, std::span<const std::byte* const> terms, size_t bytes) const;
 
+  ReduceOp op() const { return op_; }
+  // What turns its terms into float32, if they are narrower.
+  const std::optional<Codec>& codec() const { return codec_; }
+  // One for terms that have been through the codec already.
+  Reducer in_float() const;
+  // One whose average divides by this, and not by the number of terms.
+  Reducer dividing_by(double divisor) const;
+
   using CombineFn = void (*)(std::byte*, const std::byte*, const std::byte*, size_t);
-  using ConvertFn = void (*)(std::byte*, const std::byte*, size_t);
-  using DivideFn = void (*)(std::byte*, size_t, size_t);
+  using DivideFn = void (*)(std::byte*, size_t, double);
 
  private:
-  template <typename Format>
-  void convert_with(InstructionSet set);
-  void reduce_in_float(std::byte* out, std::span<const std::byte* const> terms, size_t bytes) const;
+  void reduce_in_float(const Codec& codec, std::byte* out, std::span<const std::byte* const> terms,
+                       size_t bytes, double divisor) const;
 
   CombineFn combine_ = nullptr;
+  CombineFn combine_narrow_ = nullptr;  // two terms, from and to the narrow form in one pass
   DivideFn divide_ = nullptr;
-  ConvertFn widen_ = nullptr;
-  ConvertFn narrow_ = nullptr;
-  size_t narrow_size_ = 0;
+  std::optional<Codec> codec_;
+  double divisor_ = 0;
+  ReduceOp op_;
 };
 
 }  // namespace pgsdk

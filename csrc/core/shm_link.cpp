@@ -1,18 +1,18 @@
 #include "core/shm_link.h"
 
-#include <sys/mman.h>
-#include <sys/socket.h>
 #include <sys/stat.h>
 
 #include <array>
 #include <atomic>
 #include <bit>
-#include <cerrno>
+#include <cstring>
 #include <utility>
 
 #include "core/copy.h"
 #include "core/failure.h"
 #include "core/limits.h"
+#include "core/mapping.h"
+#include "core/shm_socket.h"
 
 namespace pgsdk {
 namespace {
@@ -37,6 +37,16 @@ struct alignas(kCacheLine) Slot {
 };
 static_assert(sizeof(Slot) == kCacheLine);
 
+// In place of a buffer's number, this says that the slot's body is a Loan.
+constexpr uint32_t kLent = 255;
+struct Loan {
+  uint64_t region;
+  uint64_t offset;
+  uint64_t length;
+  uint64_t number;  // among the lane's loans, from 1
+};
+static_assert(sizeof(Loan) == sizeof(Slot::body));
+
 // What a reader tells the writer. Two lines apart from others, as CPUs fetch lines in pairs.
 struct alignas(2 * kCacheLine) Receipts {
   std::atomic<uint32_t> frames;
@@ -48,10 +58,16 @@ struct alignas(2 * kCacheLine) Alarm {
   std::atomic<uint32_t> lanes;  // a bit for each lane whose activity should wake this side
 };
 
+// What a writer tells the reader.
+struct alignas(2 * kCacheLine) Recalls {
+  std::atomic<uint64_t> loans;  // the number of the last that is void
+};
+
 // A segment is this, then each lane's two rings, then each lane's buffers.
 struct Control {
   std::array<Alarm, 2> alarms;
   std::array<std::array<Receipts, 2>, kLaneCount> receipts;
+  std::array<std::array<Recalls, 2>, kLaneCount> recalls;
 };
 
 struct Geometry {
@@ -70,26 +86,7 @@ struct Geometry {
   size_t buffer_bytes;
 };
 
-class Mapping {
- public:
-  Mapping(int fd, size_t bytes)
-      : address_(mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0)), bytes_(bytes) {
-    checked(address_ == MAP_FAILED ? -1 : 0, "mapping shared memory");
-    madvise(address_, bytes_, MADV_DONTFORK);
-  }
-  Mapping(const Mapping&) = delete;
-  Mapping& operator=(const Mapping&) = delete;
-  ~Mapping() {
-    if (generation_ == fork_generation()) munmap(address_, bytes_);
-  }
-
-  std::byte* data() const { return static_cast<std::byte*>(address_); }
-
- private:
-  void* address_;
-  size_t bytes_;
-  uint32_t generation_ = fork_generation();
-};
+void full_fence() { __sync_synchronize(); }
 
 // One side's end of a lane.
 class LaneEnd {
@@ -101,7 +98,9 @@ class LaneEnd {
         in_(ring(segment, (2 * lane) + 1 - side)),
         buffers_(segment + geometry.buffers_offset + (lane * kBuffers * buffer_bytes_)),
         own_(reinterpret_cast<Control*>(segment)->receipts[lane][side]),
-        peers_(reinterpret_cast<Control*>(segment)->receipts[lane][1 - side]) {
+        peers_(reinterpret_cast<Control*>(segment)->receipts[lane][1 - side]),
+        own_recalls_(reinterpret_cast<Control*>(segment)->recalls[lane][side]),
+        peers_recalls_(reinterpret_cast<Control*>(segment)->recalls[lane][1 - side]) {
     for (uint32_t buffer = side; buffer < kBuffers; buffer += 2) add_free(buffer);
   }
 
@@ -123,6 +122,34 @@ class LaneEnd {
     publish(head, buffer, body.size());
   }
 
+  // Only after can_send.
+  void lend(const Head& head, Bytes body, const Region& region) {
+    const Loan loan{region.id(), static_cast<uint64_t>(body.data() - region.base()), body.size(),
+                    ++loans_};
+    std::memcpy(next_out().body.data(), &loan, sizeof(loan));
+    publish(head, kLent, sizeof(loan));
+    last_loan_ = sent_;
+    lending_ = true;
+  }
+
+  bool all_returned() const {
+    // Acquire: the peer has read all that it will of the frames that this counts.
+    lending_ = lending_ &&
+               static_cast<int32_t>(peers_.frames.load(std::memory_order_acquire) - last_loan_) < 0;
+    return !lending_;
+  }
+
+  void recall() {
+    if (!std::exchange(lending_, false)) return;
+    own_recalls_.loans.store(loans_);
+    full_fence();  // with the one below: whoever has seen the memory change sees this too
+  }
+
+  bool recalled() const {
+    full_fence();
+    return peers_recalls_.loans.load() >= peeked_loan_;
+  }
+
   std::byte* reusable_body() {
     if (is_inline(peeked_size_) || !has_free_slot() || !may_keep()) return nullptr;
     return buffers_ + (peeked_buffer_ * buffer_bytes_);
@@ -134,10 +161,11 @@ class LaneEnd {
     count_as_taken();
   }
 
-  std::optional<Frame> peek(int peer) {
+  std::optional<Frame> peek(int peer, ShmSocket& socket) {
     Slot& slot = in_[taken_ & (slots_ - 1)];
     // Acquire: pairs with the store in publish.
     if (slot.number.load(std::memory_order_acquire) != taken_ + 1) return std::nullopt;
+    if (slot.buffer == kLent) return borrow(slot, peer, socket);
     peeked_size_ = slot.size;
     peeked_buffer_ = slot.buffer % kBuffers;
     if (peeked_size_ > buffer_bytes_) throw oversized_frame(peer, peeked_size_, buffer_bytes_);
@@ -151,6 +179,21 @@ class LaneEnd {
 
  private:
   static bool is_inline(size_t size) { return size <= sizeof(Slot::body); }
+
+  Frame borrow(const Slot& slot, int peer, ShmSocket& socket) {
+    Loan loan{};
+    std::memcpy(&loan, slot.body.data(), sizeof(loan));
+    peeked_size_ = 0;
+    peeked_loan_ = loan.number;
+    if (loan.length > kMaxChunk) throw oversized_frame(peer, loan.length, kMaxChunk);
+    const std::optional<Bytes> body = socket.borrow(loan.region, loan.offset, loan.length);
+    if (!body && !recalled()) {
+      throw ProtocolError(peer,
+                          "memory that could not be mapped here, where descriptors or address "
+                          "space may have run out");
+    }
+    return {slot.head, body.value_or(Bytes()), true};
+  }
 
   Slot* ring(std::byte* segment, size_t index) const {
     return reinterpret_cast<Slot*>(segment + sizeof(Control)) + (index * slots_);
@@ -210,6 +253,8 @@ class LaneEnd {
   std::byte* buffers_;
   Receipts& own_;
   Receipts& peers_;
+  Recalls& own_recalls_;
+  Recalls& peers_recalls_;
 
   uint32_t sent_ = 0;
   uint32_t taken_ = 0;
@@ -218,6 +263,10 @@ class LaneEnd {
   uint32_t kept_by_peer_ = 0;
   uint32_t peeked_size_ = 0;
   uint32_t peeked_buffer_ = 0;
+  uint64_t peeked_loan_ = 0;
+  uint64_t loans_ = 0;
+  uint32_t last_loan_ = 0;  // the number of its frame
+  mutable bool lending_ = false;
   uint32_t free_count_ = 0;
   std::array<uint32_t, kBuffers> free_{};  // the warmest last
 };
@@ -227,8 +276,8 @@ class ShmLink final : public Link {
   ShmLink(int peer, size_t side, Geometry geometry, Descriptor socket, int memory_fd)
       : peer_(peer),
         max_body_(geometry.buffer_bytes),
-        socket_(std::move(socket)),
-        mapping_(memory_fd, geometry.segment_bytes()),
+        socket_(peer, std::move(socket)),
+        mapping_(memory_fd, geometry.segment_bytes(), Mapping::Use::kLink),
         own_alarm_(&reinterpret_cast<Control*>(mapping_.data())->alarms[side]),
         peer_alarm_(&reinterpret_cast<Control*>(mapping_.data())->alarms[1 - side]),
         lanes_{LaneEnd(mapping_.data(), geometry, 0, side),
@@ -236,7 +285,7 @@ class ShmLink final : public Link {
 
   size_t max_body() const override { return max_body_; }
   bool can_send(Lane lane, size_t size) override { return lanes_[index(lane)].can_send(size); }
-  std::optional<Frame> peek(Lane lane) override { return lanes_[index(lane)].peek(peer_); }
+  std::optional<Frame> peek(Lane lane) override { return lanes_[index(lane)].peek(peer_, socket_); }
 
   void send(Lane lane, const Head& head, Bytes body) override {
     lanes_[index(lane)].send(head, body);
@@ -255,47 +304,53 @@ class ShmLink final : public Link {
     active_lanes_ |= bit(lane);
   }
 
+  bool lend(Lane lane, const Head& head, Bytes body, const Region& region) override {
+    if (!can_send(lane, 0) || !socket_.share(region)) return false;
+    lanes_[index(lane)].lend(head, body, region);
+    active_lanes_ |= bit(lane);
+    return true;
+  }
+
+  void recall() override {
+    for (LaneEnd& lane : lanes_) lane.recall();
+  }
+
+  bool recalled(Lane lane) const override { return lanes_[index(lane)].recalled(); }
+  bool flushed(Lane lane) const override { return lanes_[index(lane)].all_returned(); }
+
   bool flush() override {
     if (active_lanes_ == 0) return false;
     // With the fence in arm: either the peer sees our frames, or we see its alarm.
     full_fence();
     if ((peer_alarm_->lanes.load() & std::exchange(active_lanes_, 0)) != 0) {
       peer_alarm_->lanes.store(0);
-      ::send(socket_.get(), "!", 1, MSG_DONTWAIT | MSG_NOSIGNAL);  // if full, it rings already
+      socket_.ring();
     }
     return false;
   }
 
-  void refresh() override {
-    if (ended_) return;
-    std::array<char, 64> rings{};
-    const ssize_t count = recv(socket_.get(), rings.data(), rings.size(), MSG_DONTWAIT);
-    ended_ = count == 0 || (count < 0 && errno != EAGAIN && errno != EINTR);
-  }
-
-  bool ended(Lane /*lane*/) const override { return ended_; }
+  void refresh() override { socket_.drain(); }
+  bool ended(Lane /*lane*/) const override { return socket_.ended(); }
 
   void arm(bool collective, std::vector<pollfd>& events) override {
-    if (ended_) return;
+    if (socket_.ended()) return;
     own_alarm_->lanes.store(bit(Lane::kMail) | (collective ? bit(Lane::kCollective) : 0));
     full_fence();
-    events.push_back({socket_.get(), POLLIN, 0});
+    events.push_back({socket_.fd(), POLLIN, 0});
   }
 
  private:
   static size_t index(Lane lane) { return static_cast<size_t>(lane); }
   static uint32_t bit(Lane lane) { return 1U << index(lane); }
-  static void full_fence() { __sync_synchronize(); }
 
   int peer_;
   size_t max_body_;
-  Descriptor socket_;
+  ShmSocket socket_;
   Mapping mapping_;
   Alarm* own_alarm_;
   Alarm* peer_alarm_;
   std::array<LaneEnd, kLaneCount> lanes_;
   uint32_t active_lanes_ = 0;
-  bool ended_ = false;
 };
 
 }  // namespace

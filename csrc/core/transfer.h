@@ -17,6 +17,9 @@ class Transfer final : public Operation {
   Transfer(Type type, Place place, Array array, std::optional<int64_t> peer, int64_t tag);
 
   std::string describe() const override;
+  Summary summary() const override {
+    return {type == Type::kSend ? "send" : "recv", &array, array.bytes};
+  }
 
   const Array array;
   const int32_t tag;

@@ -1,0 +1,91 @@
+// Chooses a collective's algorithm by its size and the topology, and lays it out as rounds.
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "core/collective.h"
+#include "core/limits.h"
+#include "core/plan.h"
+#include "core/topology.h"
+
+namespace pgsdk {
+
+// In a flat group a collective is one round, whose first frames carry the greetings. In any other,
+// every collective begins with the rounds of a barrier, which carry the greetings and a small
+// allreduce. So ranks that disagree still meet, and later rounds use only the links that they need.
+class Planner {
+ public:
+  Planner(int rank, Topology topology);
+
+  const Topology& topology() const { return topology_; }
+  void start(const Collective& collective);
+  // Valid until the next call, and null after the last round. There is at least one.
+  Plan* next();
+
+ private:
+  using Part = Collective::Part;
+
+  Plan& add_round(std::span<const int> team);
+  Plan& add_copy(Cursor from, Cursor to);
+  Cursor scratch(size_t offset, size_t length);
+  Cursor next_segment(const Cursor& all, size_t most);
+  void plan_more();
+  bool plan_part(const Part& part);
+
+  // One round among `team`.
+  void direct_allreduce(std::span<const int> team, const Cursor& all, const Reducer& reducer);
+  void direct_broadcast(std::span<const int> team, const Cursor& all, int root);
+  Plan& direct_reduce(std::span<const int> team, const Cursor& all, const Cursor& result, int root);
+  void direct_pieces(const Part& part);
+
+  // By the levels of the topology.
+  bool compresses(const Part& part) const;
+  void whole_allreduce(const Part* part);
+  bool sliced_allreduce(const Part& part);
+  void sliced_from(size_t index, const Cursor& all, const Reducer& reducer, double divisor,
+                   const DType* wire);
+
+  // Inside each host, and between hosts.
+  std::vector<int> one_from_each_host(int root) const;
+  void layered_broadcast(const Part& part);
+  bool layered_reduce(const Part& part);
+  void find_clients();
+  void layered_allgather(const Part& part);
+  bool layered_reduce_scatter(const Part& part);
+  const std::vector<int>& neighbours() const {
+    return topology_.residents()[topology_.hosts()[rank_]];
+  }
+
+  int rank_;
+  Topology topology_;
+  bool flat_;
+  std::vector<int> everyone_;
+  std::vector<Level> whole_levels_;
+  std::vector<Level> sliced_levels_;
+  // For each rank of this host, the ranks that it is the relay of. Found on first use.
+  std::vector<std::vector<int>> clients_;
+  std::unique_ptr<std::byte[]> scratch_memory_;
+  std::optional<Array> scratch_;
+
+  const Collective* collective_ = nullptr;
+  size_t part_index_ = 0;
+  size_t offset_ = 0;  // how much of the part has been planned
+  bool checked_ = false;
+  // Rounds are kept for their memory, so only the first `planned_` count.
+  std::vector<Plan> rounds_;
+  size_t planned_ = 0;
+  size_t given_ = 0;
+};
+
+// The `index`th of `count` nearly equal slices, which end on cache lines.
+Cursor slice_of(const Cursor& all, size_t index, size_t count);
+
+// What `reducer` divides by below the top of a reduction by teams. A partial sum of narrow floats
+// could overflow where their average does not, so it is scaled down on the way, exactly.
+double early_divisor(const Reducer& reducer, size_t widest_team);
+
+inline constexpr size_t kPlannerScratch = kMiB;
+
+}  // namespace pgsdk

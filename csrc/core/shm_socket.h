@@ -1,0 +1,41 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+
+#include "core/array.h"
+#include "core/descriptor.h"
+#include "core/region.h"
+
+namespace pgsdk {
+
+// The Unix socket beside a shared-memory link. A byte on it wakes the peer, its end is a death, and
+// it carries the files of the regions that either side lends from. Not thread-safe.
+class ShmSocket {
+ public:
+  ShmSocket(int peer, Descriptor socket) : peer_(peer), socket_(std::move(socket)) {}
+
+  int fd() const { return socket_.get(); }
+  bool ended() const { return ended_; }
+  void ring();
+  // Takes some of what has arrived. False if there was nothing.
+  bool drain();
+
+  // Sees to it that the peer can map `region`. False if that cannot be done now.
+  bool share(const Region& region);
+  // Bytes in one of the peer's regions, or nothing if that is gone. Throws if they are out of
+  // bounds.
+  std::optional<Bytes> borrow(uint64_t region, uint64_t offset, uint64_t length);
+
+ private:
+  void adopt(const Descriptor& file);
+
+  int peer_;
+  Descriptor socket_;
+  bool ended_ = false;
+  std::map<uint64_t, std::weak_ptr<const Region>> shared_;
+  std::map<uint64_t, std::unique_ptr<Mapping>> borrowed_;
+};
+
+}  // namespace pgsdk
