@@ -1,22 +1,13 @@
 """Measures what a group costs beside its tensors: staging memory, and CPU while it is idle."""
 
-import argparse
 import time
-from pathlib import Path
 
+import harness
 import torch
+from harness import MIB, resident_mib
 
 import pgsdk
 import pgsdk.testing
-
-MIB = 2**20
-
-
-def resident_mib() -> float:
-    """Anonymous and shared memory. Code that is paged in does not count."""
-    lines = Path("/proc/self/status").read_text().splitlines()
-    fields = dict(line.split(":", 1) for line in lines)
-    return sum(int(fields[name].split()[0]) for name in ("RssAnon", "RssShmem")) / 1024
 
 
 def measure(
@@ -44,10 +35,7 @@ def measure(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--mib", type=int, default=128, help="tensor size (default: %(default)s)")
-    parser.add_argument("--seconds", type=float, default=2, help="idling (default: %(default)s)")
-    args = parser.parse_args()
+    args = harness.parser(__doc__, mib=(128, "tensor size"), seconds=(2.0, "idling")).parse_args()
     print(f"The most on any rank, with tensors of {args.mib} MiB")
     print(
         f"{'transport':10}{'ranks':>6}{'MiB when new':>14}{'MiB after use':>15}{'idle CPU %':>12}"

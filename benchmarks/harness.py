@@ -1,21 +1,25 @@
-"""What the benchmarks share: ranks that advance in step, a torch store, and the table."""
+"""What the benchmarks share: ranks that advance in step, a torch store, flags and the table."""
 
 import argparse
 import contextlib
+import ctypes
 import math
 import multiprocessing
 import os
 import socket
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from datetime import timedelta
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch._C import _distributed_c10d as c10d
 
 HOST = "127.0.0.1"
+MIB = 2**20
 SIZE = 4
 _STEP_SECONDS = 120
 
@@ -90,6 +94,21 @@ def torch_server() -> c10d.TCPStore:
     )
 
 
+def gloo_group(store: c10d.Store, rank: int, size: int, interface: str = "lo") -> Any:
+    """A `ProcessGroupGloo`, whose operations torch's type stubs leave out."""
+    os.environ["GLOO_SOCKET_IFNAME"] = interface
+    return c10d.ProcessGroupGloo(store, rank, size, timedelta(seconds=_STEP_SECONDS))
+
+
+def resident_mib() -> float:
+    """Anonymous and shared memory in use. Code that is paged in does not count."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+    lines = Path("/proc/self/status").read_text().splitlines()
+    fields = dict(line.split(":", 1) for line in lines)
+    return sum(int(fields[name].split()[0]) for name in ("RssAnon", "RssShmem")) / 1024
+
+
 def check_sum(pg: Any, own: int, members: Sequence[int]) -> None:
     """One small allreduce, whose result shows exactly who took part."""
     tensor = torch.full((256,), 2.0**own)
@@ -98,13 +117,28 @@ def check_sum(pg: Any, own: int, members: Sequence[int]) -> None:
         raise SystemExit(f"Rank {own} got a wrong sum for ranks {list(members)}.")
 
 
+def positive(kind: Callable[[str], float]) -> Callable[[str], float]:
+    """A flag's type."""
+
+    def number(text: str) -> float:
+        if not 0 < kind(text) < math.inf:
+            raise argparse.ArgumentTypeError(f"{text!r} is not positive")
+        return kind(text)
+
+    return number
+
+
+def parser(description: str | None, **defaults: tuple[float, str]) -> argparse.ArgumentParser:
+    """Takes a positive number for each keyword, which gives its default and what it means."""
+    made = argparse.ArgumentParser(description=description)
+    for name, (default, meaning) in defaults.items():
+        text = f"{meaning} (default: %(default)s)"
+        made.add_argument(f"--{name}", type=positive(type(default)), default=default, help=text)
+    return made
+
+
 def parse_trials(description: str | None, default: int) -> int:
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--trials", type=int, default=default, help="(default: %(default)s)")
-    trials: int = parser.parse_args().trials
-    if trials < 1:
-        parser.error("--trials must be 1 or more")
-    return trials
+    return int(parser(description, trials=(default, "of each library")).parse_args().trials)
 
 
 def interleaved(trials: int) -> Iterator[tuple[int, str]]:

@@ -1,6 +1,7 @@
 """The benchmark command. Nothing here depends on how fast anything is."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import signal
@@ -8,19 +9,25 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from pgsdk.__main__ import main
-from pgsdk._bench import launch
+from pgsdk._bench import mpi_launchers, plots
 from pgsdk._bench.cases import Case, WrongResultError
-from pgsdk._bench.measure import summarize
+from pgsdk._bench.measure import Contender, measure, summarize
 from pgsdk._bench.plan import OPS, Plan
-from pgsdk._bench.targets import verdicts
+from pgsdk._bench.report import Table
+from pgsdk._bench.targets import sweeps, verdicts
 
 QUICK = ["bench", "--seconds", "0.005"]
-needs_mpi = pytest.mark.skipif(launch.open_mpi() is None, reason="needs the 'bench' extra")
+needs_mpi = pytest.mark.skipif(
+    not (mpi_launchers.find("openmpi") and mpi_launchers.find("mpich")),
+    reason="needs the 'bench' extra, and MPICH as `make test` installs it",
+)
 
 # Loaded by every worker as it starts. Only the last rank's result is spoiled.
 SABOTAGE = """
@@ -56,44 +63,53 @@ def processes_using(folder):
 
 def check_report(path, table, libraries, expected_rows):
     report = json.loads(path.read_text())
-    assert report["format_version"] == 1
+    assert report["format_version"] == 2
     assert report["machine"]["cores"] == len(os.sched_getaffinity(0))
     assert report["versions"]["torch"] == torch.__version__
     assert [(row["op"], row["bytes"]) for row in report["rows"]] == expected_rows
     for row in report["rows"]:
-        assert list(row["timings"]) == libraries
+        assert set(row["timings"]) == set(libraries)
         for timing in row["timings"].values():
             assert 0 < timing["median_us"] <= timing["p99_us"]
-            assert timing["calls"] >= 5
+            assert timing["calls"] >= 3
         ours = row["timings"]["pgsdk"]["median_us"]
-        assert row["ratios"] == {n: row["timings"][n]["median_us"] / ours for n in libraries[1:]}
-    printed = [line.split()[0] for line in table.splitlines() if line.startswith(OPS)]
+        assert set(row["ratios"]) == set(libraries[1:])
+        for name in set(row["ratios"]) - {"mpich"}:  # Which has a run of its own beside pgsdk.
+            assert row["ratios"][name] == row["timings"][name]["median_us"] / ours
+    printed = [line.split()[1] for line in table.splitlines() if line[2:].startswith(OPS)]
     assert printed == [op for op, _ in expected_rows]
     return report
 
 
 @needs_mpi
-@pytest.mark.parametrize("transport", ["auto", "tcp"])
-def test_every_op_beside_gloo_and_mpi(transport, tmp_path, capsys):
+@pytest.mark.parametrize(
+    ("transport", "mpis"),
+    [("auto", ["openmpi", "mpich"]), pytest.param("tcp", ["openmpi"], marks=pytest.mark.slow)],
+)
+def test_every_op_beside_gloo_and_mpi(transport, mpis, tmp_path, capsys):
     path = tmp_path / "results.json"
     flags = ["--ranks", "2", "--sizes", "64KiB", "--transport", transport, "--json", str(path)]
     assert main([*QUICK, *flags]) == 0
     rows = [(op, 0 if op == "barrier" else 65536) for op in OPS]
-    report = check_report(path, capsys.readouterr().out, ["pgsdk", "gloo", "mpi", "mpi-nb"], rows)
-    assert report["versions"]["openmpi"] == launch.open_mpi().version
-    assert ("gloo" in report["rows"][0]["targets"]) == (transport == "auto")
+    report = check_report(path, capsys.readouterr().out, ["pgsdk", "gloo", *mpis], rows)
+    allreduce = report["rows"][0]
+    for mpi in mpis:
+        assert report["versions"][mpi] == mpi_launchers.find(mpi).version
+        assert allreduce["timings"][mpi]["form"] in ("blocking", "nonblocking", "persistent")
+    assert ("mpi" in allreduce["targets"]) == (transport == "auto")
 
 
 def test_every_op_where_mpi_is_missing(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(launch, "open_mpi", lambda: None)
+    monkeypatch.setattr(mpi_launchers, "find", lambda name: None)
     path = tmp_path / "results.json"
     flags = ["--ranks", "3", "--sizes", "60", "--dtype", "int32", "--json", str(path)]
     assert main([*QUICK, *flags]) == 0
     table = capsys.readouterr().out
-    assert "Running without MPI" in table
+    assert "Running without Open MPI" in table
+    assert "Running without MPICH" in table
     check_report(path, table, ["pgsdk", "gloo"], [(op, 0 if op == "barrier" else 60) for op in OPS])
 
-    assert main([*QUICK, "--peers", "mpi"]) == 2
+    assert main([*QUICK, "--peers", "openmpi"]) == 2
     assert "'bench' extra" in capsys.readouterr().err
 
 
@@ -102,7 +118,8 @@ def test_a_wrong_result_on_one_rank_ends_the_run(tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     path = tmp_path / "results.json"
-    assert main([*QUICK, "--ops", "allreduce", "--sizes", "1KiB", "--json", str(path)]) == 1
+    flags = ["--ops", "allreduce", "--sizes", "1KiB", "--peers", "gloo", "--json", str(path)]
+    assert main([*QUICK, *flags]) == 1
     output = capsys.readouterr()
     assert "pgsdk gave a wrong result for allreduce of 1 KiB on rank 1" in output.err
     assert "element 255" in output.err
@@ -119,9 +136,13 @@ def test_a_call_that_does_nothing_is_caught(op):
         case.check("idle")
 
 
-@pytest.mark.parametrize(("signum", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
-def test_no_worker_outlives_the_command(signum, status, tmp_path):
-    flags = ["--ops", "allreduce", "--sizes", ",".join(map(str, range(4, 1000, 4)))]  # Minutes.
+@needs_mpi
+@pytest.mark.parametrize(
+    ("peer", "signum", "status"), [("mpich", signal.SIGINT, 130), ("openmpi", signal.SIGKILL, -9)]
+)
+def test_no_worker_outlives_the_command(peer, signum, status, tmp_path):
+    flags = ["--ops", "allreduce", "--sizes", ",".join(map(str, range(4, 2000, 4)))]  # Minutes.
+    flags += ["--peers", peer]
     with subprocess.Popen(
         [sys.executable, "-m", "pgsdk", "bench", *flags],
         env=os.environ | {"TMPDIR": str(tmp_path)},
@@ -131,7 +152,7 @@ def test_no_worker_outlives_the_command(signum, status, tmp_path):
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as command:
         try:
-            assert any(line.startswith("allreduce") for line in command.stdout)
+            assert any(line.startswith("| allreduce") for line in command.stdout)
             assert len(processes_using(tmp_path)) >= 2
             command.send_signal(signum)
             assert command.wait(30) == status
@@ -158,7 +179,10 @@ def test_no_worker_outlives_the_command(signum, status, tmp_path):
         ("--transport udp", "'udp' is not one of auto, tcp"),
         ("--peers nccl", "'nccl' is not one of gloo"),
         ("--peers none,gloo", "cannot be combined"),
-        ("--peers mpi --dtype bfloat16", "MPI has no bfloat16"),
+        ("--peers openmpi --dtype bfloat16", "MPI has no bfloat16"),
+        ("--peers mpich --transport tcp", "only compared over shared memory"),
+        ("--tensors pinned", "'pinned' is not one of plain, empty"),
+        ("--plots /dev/null/plots", "cannot write in '/dev/null/plots'"),
         ("--seconds 0", "not a positive number"),
         ("--seconds nan", "not a positive number"),
         ("--json missing/results.json", "cannot write 'missing/results.json'"),
@@ -174,23 +198,90 @@ def test_bad_flags_are_explained(flags, message, capsys, tmp_path, monkeypatch):
 
 def test_median_and_p99():
     nanoseconds = [1000 * n for n in range(1, 201)]
-    assert summarize(nanoseconds) == {"median_us": 100.5, "p99_us": 198, "calls": 200}
-    assert summarize(nanoseconds[:5]) == {"median_us": 3, "p99_us": 5, "calls": 5}
+    assert summarize(nanoseconds) == {"median_us": 100.5, "p99_us": 198, "calls": 200, "form": ""}
+    assert summarize(nanoseconds[:5]) == {"median_us": 3, "p99_us": 5, "calls": 5, "form": ""}
+
+
+def test_the_fastest_form_counts_and_hopeless_ones_are_dropped(monkeypatch):
+    clock, calls = [0], dict.fromkeys(["slow", "close", "fast", "other"], 0)
+    monkeypatch.setattr("pgsdk._bench.measure.perf_counter_ns", lambda: clock[0])
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+
+    def contender(name, form, ms):
+        def call():
+            calls[form] += 1
+            clock[0] += ms * 1_000_000
+
+        return Contender(name, call, barrier=lambda: None, form=form)
+
+    forms = [("a", "slow", 30), ("a", "close", 11), ("a", "fast", 10), ("b", "other", 90)]
+    control = dist.ProcessGroupGloo(dist.HashStore(), 0, 1)
+    timings = measure([contender(*form) for form in forms], control, seconds=1)
+    assert {name: (t["form"], t["median_us"]) for name, t in timings.items()} == {
+        "a": ("fast", 10_000),
+        "b": ("other", 90_000),
+    }
+    assert calls["slow"] == 1 < calls["close"] == calls["fast"] == calls["other"]
+
+
+def plan_on_two_cores(transport="auto"):
+    return Plan(2, ["allreduce"], [4, 1024], "float32", transport, [], 1, cpus=[0, 1])
 
 
 @pytest.mark.parametrize(
-    ("ranks", "size", "expected"),
+    ("transport", "op", "ranks", "size", "expected"),
     [
-        (2, 1024, {"gloo": (100, False), "mpi-nb": (1, None)}),
-        (2, 4096, {}),
-        (2, 2**20, {"gloo": (20, True), "mpi": (1.5, False)}),
-        (2, 2**27, {"gloo": (3, True), "mpi": (1.3, True)}),
-        (3, 1024, {}),
-        (4, 4096, {"gloo": (3, True)}),
+        ("auto", "allreduce", 2, 1024, {"gloo": (100, False), "mpi": (1, False)}),
+        (
+            "auto",
+            "allreduce",
+            2,
+            2**20,
+            {"gloo": (20, True), "openmpi": (1.5, False), "mpi": (1, False)},
+        ),
+        (
+            "auto",
+            "allreduce",
+            2,
+            2**27,
+            {"gloo": (3, True), "openmpi": (1.3, True), "mpi": (1, False)},
+        ),
+        ("auto", "allreduce", 4, 4096, {"gloo": (3, True), "mpi": (1, False)}),
+        ("auto", "alltoall", 3, 1024, {"mpi": (1, False)}),
+        ("auto", "gather", 2, 1024, {}),
+        ("tcp", "allreduce", 2, 2**14, {"gloo": (10, True), "openmpi": (1, True)}),
+        ("tcp", "allreduce", 2, 2**20, {"openmpi": (1, True)}),
+        ("tcp", "allreduce", 2, 2**24, {"gloo": (1.5, True), "openmpi": (1, True)}),
     ],
 )
-def test_targets_on_two_cores(ranks, size, expected):
-    plan = Plan(ranks, ["allreduce"], [size], "float32", "auto", ["gloo", "mpi"], 1, cpus=[0, 1])
-    timings = {"pgsdk": {"median_us": 10}, "gloo": {"median_us": 200}, "mpi": {"median_us": 14}}
-    judged = verdicts(plan, {"op": "allreduce", "ranks": ranks, "bytes": size, "timings": timings})
+def test_targets_on_two_cores(transport, op, ranks, size, expected):
+    ratios = {"gloo": 20, "openmpi": 1.4, "mpich": 0.9}
+    row = {"op": op, "ranks": ranks, "bytes": size, "ratios": ratios}
+    judged = verdicts(plan_on_two_cores(transport), row)
     assert {name: (v["target"], v["met"]) for name, v in judged.items()} == expected
+    unjudged = verdicts(plan_on_two_cores(transport), row | {"ratios": {}})
+    assert {name: v["met"] for name, v in unjudged.items()} == dict.fromkeys(expected)
+
+
+def test_a_sweep_is_against_the_faster_mpi_at_each_size_and_is_drawn(tmp_path, capsys):
+    pytest.importorskip("matplotlib")
+    plan = dataclasses.replace(plan_on_two_cores(), peers=["openmpi", "mpich"])
+    rows = []
+    for size, ratios in {
+        4: {"openmpi": 0.5, "mpich": 7},
+        1024: {"openmpi": 20, "mpich": 18},
+    }.items():
+        timings = {name: summarize([1000 * r]) for name, r in {"pgsdk": 1, **ratios}.items()}
+        rows.append(
+            {"op": "broadcast", "ranks": 2, "bytes": size, "timings": timings, "ratios": ratios}
+        )
+    (sweep,) = sweeps(plan, rows)
+    assert (sweep["ratios"], sweep["mean"]) == ([0.5, 18], pytest.approx(3))
+    Table(plan).finish(rows)
+    assert "| broadcast | 2 | 0.50× | 18.0× | 3.00× | **missed** | met |" in " ".join(
+        capsys.readouterr().out.split()
+    )
+
+    plots.draw(plan, rows, tmp_path)
+    words = set(ElementTree.parse(tmp_path / "broadcast-2-ranks.svg").getroot().itertext())
+    assert {"pgsdk", "Open MPI", "MPICH", "broadcast, float32, 2 ranks on 2 cores"} <= words

@@ -1,5 +1,7 @@
 """One row's tensors, and the values that they must end with."""
 
+from collections.abc import Callable
+
 import torch
 
 from pgsdk._bench.plan import format_size
@@ -21,23 +23,33 @@ class WrongResultError(Exception):
 
 
 class Case:
-    """The tensors of one operation on one rank. All the libraries use the same memory.
+    """The tensors of one operation on one rank. The libraries take turns on the same memory.
 
     `size` is that of the larger tensor, rounded up to whole elements and equal pieces. For an
-    operation that works in place, `output` is `input`.
+    operation that works in place, `output` is `input`. A result may be off by `tolerance`.
     """
 
-    def __init__(self, op: str, size: int, dtype: torch.dtype, rank: int, ranks: int) -> None:
-        self.op, self.rank, self.ranks = op, rank, ranks
+    def __init__(
+        self,
+        op: str,
+        size: int,
+        dtype: torch.dtype,
+        rank: int,
+        ranks: int,
+        *,
+        empty: Callable[..., torch.Tensor] = torch.empty,
+        tolerance: float = 0,
+    ) -> None:
+        self.op, self.rank, self.ranks, self._tolerance = op, rank, ranks, tolerance
         self.next, self.previous = (rank + 1) % ranks, (rank - 1) % ranks
         pieces = ranks if op in WIDE_INPUT + WIDE_OUTPUT else 1
         self._piece = -(-size // (dtype.itemsize * pieces))
         whole = self._piece * pieces
         self.bytes = whole * dtype.itemsize
-        self.input = torch.empty(whole if op in WIDE_INPUT else self._piece, dtype=dtype)
+        self.input = empty(whole if op in WIDE_INPUT else self._piece, dtype=dtype)
         self.output = self.input
         if op not in IN_PLACE:
-            self.output = torch.empty(whole if op in WIDE_OUTPUT else self._piece, dtype=dtype)
+            self.output = empty(whole if op in WIDE_OUTPUT else self._piece, dtype=dtype)
         generator = torch.Generator().manual_seed(0)
         patterns = torch.randint(1, EXACT_LIMIT // ranks + 1, (ranks, PERIOD), generator=generator)
         self._patterns = patterns.to(dtype)
@@ -45,19 +57,22 @@ class Case:
 
     def fill(self) -> None:
         """Sets the tensors up for one call whose result `check` can judge."""
-        self.output.fill_(UNWRITTEN)
+        if self.output is not self.input:
+            self.output.fill_(UNWRITTEN)
         _tile(self.input, self._patterns[self.rank])
 
     def fill_for_repeats(self) -> None:
-        """Sets the tensors up for any number of calls."""
-        self.fill()
+        """Sets the tensors up for any number of calls, after `fill`."""
         if self.op in ("allreduce", "reduce"):
             self.input.zero_()  # Anything else, summed in place over and over, overflows.
 
     def check(self, library: str) -> None:
         if self._expected is None or torch.equal(self.output, self._expected):
             return
-        index = int((self.output != self._expected).byte().argmax())
+        wrong = ~((self.output - self._expected).abs() <= self._tolerance)  # NaN is wrong too.
+        if not wrong.any():
+            return
+        index = int(wrong.byte().argmax())
         raise WrongResultError(
             f"{library} gave a wrong result for {self.op} of {format_size(self.bytes)} on rank "
             f"{self.rank} of {self.ranks}: element {index} is {self.output[index].item()}, "

@@ -9,8 +9,20 @@ from fractions import Fraction
 from pathlib import Path
 from typing import TypeVar
 
-from pgsdk._bench import launch, report
-from pgsdk._bench.plan import DTYPES, MAX_RANKS, MPI_DTYPES, OPS, UNITS, Plan, Row, format_size
+from pgsdk._bench import launch, mpi_launchers, plots, report
+from pgsdk._bench.plan import (
+    DTYPES,
+    MAX_RANKS,
+    MPI_DTYPES,
+    MPIS,
+    OPS,
+    PEERS,
+    TITLES,
+    UNITS,
+    Plan,
+    Row,
+    format_size,
+)
 from pgsdk._errors import Error, UsageError
 
 T = TypeVar("T")
@@ -22,7 +34,7 @@ BUFFERS_PER_RANK = 5
 
 
 def add_parser(add: Callable[..., argparse.ArgumentParser]) -> None:
-    summary = "time the collectives beside Gloo and Open MPI"
+    summary = "time the collectives beside Gloo, Open MPI and MPICH"
     parser = add("bench", help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
     parser.set_defaults(run=run)
     parser.add_argument(
@@ -34,7 +46,7 @@ def add_parser(add: Callable[..., argparse.ArgumentParser]) -> None:
     parser.add_argument(
         "--sizes",
         type=_list_of(_size),
-        default="4,1KiB,16KiB,1MiB,16MiB,128MiB",
+        default="4,64,1KiB,16KiB,128KiB,1MiB,16MiB,128MiB",
         help="sizes of a rank's largest tensor, rounded up to fit (default: %(default)s)",
     )
     parser.add_argument(
@@ -52,20 +64,32 @@ def add_parser(add: Callable[..., argparse.ArgumentParser]) -> None:
         "--transport",
         type=_one_of("auto", "tcp"),
         default="auto",
-        help="auto, or tcp to put pgsdk and MPI on TCP, which Gloo always uses (default: auto)",
+        help="auto, or tcp to put pgsdk and Open MPI on TCP, like Gloo (default: auto)",
+    )
+    parser.add_argument(
+        "--tensors",
+        type=_one_of("plain", "empty"),
+        default="plain",
+        help="plain, or empty to give pgsdk tensors from pg.empty (default: plain)",
     )
     parser.add_argument(
         "--peers",
-        type=_list_of(_one_of("gloo", "mpi", "none")),
-        help="gloo, mpi, both, or none (default: gloo, and mpi if it is installed)",
+        type=_list_of(_one_of(*PEERS, "none")),
+        help=f"any of {', '.join(PEERS)}, or none (default: those that are installed)",
     )
     parser.add_argument(
         "--seconds",
         type=_seconds,
-        default=0.5,
-        help="time for each row; large sizes may need more (default: %(default)s)",
+        default=0.3,
+        help="time for each row beside each MPI; large sizes may need more (default: %(default)s)",
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    parser.add_argument(
+        "--plots",
+        type=Path,
+        metavar="FOLDER",
+        help="also draw each operation's latency and bandwidth here, as SVG",
+    )
 
 
 def run(args: argparse.Namespace) -> None:
@@ -76,42 +100,54 @@ def run(args: argparse.Namespace) -> None:
         _check_memory(max(args.sizes), max(group_sizes))
     if args.json:
         _check_writable(args.json)
-    peers = _choose_peers(args.peers, args.dtype)
-    plans = [
-        Plan(ranks, args.ops, args.sizes, args.dtype, args.transport, peers, args.seconds, cpus)
-        for ranks in group_sizes
-    ]
+    if args.plots:
+        plots.prepare(args.plots)
+    peers = _choose_peers(args)
+    shared = args.ops, args.sizes, args.dtype, args.transport, peers, args.seconds, cpus
+    plans = [Plan(ranks, *shared, args.tensors) for ranks in group_sizes]
 
     table = report.Table(plans[0])
     rows: list[Row] = []
     for plan in plans:
-        with launch.workers(plan) as results:
+        with launch.rows(plan) as results:
             for row in results:
                 table.add(row)
                 rows.append(row)
-    table.finish()
+    table.finish(rows)
     if args.json:
         try:
             args.json.write_text(report.to_json(plans[0], rows), encoding="utf-8")
         except OSError as error:
             raise Error(f"cannot write {str(args.json)!r}: {error.strerror}") from None
+    if args.plots:
+        plots.draw(plans[0], rows, args.plots)
 
 
-def _choose_peers(asked: list[str] | None, dtype: str) -> list[str]:
+def _choose_peers(args: argparse.Namespace) -> list[str]:
+    asked = args.peers
     if asked and "none" in asked and len(asked) > 1:
         raise UsageError("--peers: 'none' cannot be combined with a library")
-    if asked and "mpi" not in asked:
-        return [peer for peer in asked if peer != "none"]
-    if dtype not in MPI_DTYPES:
-        obstacle = f"MPI has no {dtype}"
-    elif launch.open_mpi() is None:
-        obstacle = "Open MPI or mpi4py is missing; install pgsdk's 'bench' extra"
-    else:
-        return sorted(asked or ["gloo", "mpi"])
-    if asked:
-        raise UsageError(f"--peers mpi: {obstacle}")
-    print(f"Running without MPI: {obstacle}.")
-    return ["gloo"]
+    peers = []
+    for peer in PEERS:
+        if asked and peer not in asked:
+            continue
+        if (obstacle := _obstacle(peer, args)) is None:
+            peers.append(peer)
+        elif asked:
+            raise UsageError(f"--peers {peer}: {obstacle}")
+        else:
+            print(f"Running without {TITLES[peer]}: {obstacle}.")
+    return peers
+
+
+def _obstacle(peer: str, args: argparse.Namespace) -> str | None:
+    if peer not in MPIS:
+        return None
+    if args.dtype not in MPI_DTYPES:
+        return f"MPI has no {args.dtype}"
+    if peer == "mpich" and args.transport == "tcp":
+        return "it is only compared over shared memory"
+    return None if mpi_launchers.find(peer) else mpi_launchers.HOW_TO_INSTALL[peer]
 
 
 def _check_memory(size: int, ranks: int) -> None:

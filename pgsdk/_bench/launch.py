@@ -6,23 +6,19 @@ a worker exits once that lock is free, so even a command that is killed leaves n
 
 import dataclasses
 import fcntl
-import functools
-import importlib.util
 import json
 import os
-import shutil
 import subprocess
 import sys
-import sysconfig
 import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import NamedTuple
 
 import pgsdk
-from pgsdk._bench.plan import Plan, Row
+from pgsdk._bench import mpi_launchers
+from pgsdk._bench.plan import MPIS, Plan, Row
 
 PLAN_FILE = "plan.json"
 MESSAGES_FILE = "messages.jsonl"
@@ -34,25 +30,31 @@ GRACE_SECONDS = 5
 Process = subprocess.Popen[bytes]
 
 
-class OpenMPI(NamedTuple):
-    mpirun: str
-    version: str
+@contextmanager
+def rows(plan: Plan) -> Iterator[Iterator[Row]]:
+    """Runs the plan, giving its rows as they finish. No worker outlives the block.
+
+    Two MPIs cannot share a process. So a second one gets a run of its own, beside pgsdk again.
+    """
+    apart = [peer for peer in plan.peers if peer in MPIS][1:]
+    earlier = []
+    for peer in apart:
+        with _workers(dataclasses.replace(plan, peers=[peer])) as results:
+            earlier.append(list(results))
+    together = [peer for peer in plan.peers if peer not in apart]
+    with _workers(dataclasses.replace(plan, peers=together)) as results:
+        yield (_merged(*same) for same in zip(results, *earlier, strict=True))
 
 
-@functools.cache
-def open_mpi() -> OpenMPI | None:
-    """This environment's Open MPI, or else the one on PATH, if mpi4py can be used with it."""
-    mpirun = shutil.which("mpirun", path=sysconfig.get_path("scripts")) or shutil.which("mpirun")
-    if mpirun is None or not all(map(importlib.util.find_spec, ("mpi4py", "numpy"))):
-        return None
-    banner = subprocess.run([mpirun, "--version"], capture_output=True, text=True, timeout=60)
-    _, found, rest = banner.stdout.partition("(Open MPI)")
-    return OpenMPI(mpirun, rest.split()[0]) if found else None
+def _merged(row: Row, *others: Row) -> Row:
+    for other in others:
+        row["ratios"] |= other["ratios"]
+        row["timings"] |= {peer: other["timings"][peer] for peer in other["ratios"]}
+    return row
 
 
 @contextmanager
-def workers(plan: Plan) -> Iterator[Iterator[Row]]:
-    """Runs the plan, giving its rows as they finish. No worker outlives the block."""
+def _workers(plan: Plan) -> Iterator[Iterator[Row]]:
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     processes: list[Process] = []
     with ExitStack() as stack:
@@ -66,8 +68,9 @@ def workers(plan: Plan) -> Iterator[Iterator[Row]]:
 
         worker = [sys.executable, "-m", "pgsdk._bench.worker", str(folder), str(store.port)]
         commands = [[*worker, str(rank)] for rank in range(plan.ranks)]
-        if "mpi" in plan.peers:
-            commands = [[*_mpirun(plan), *worker]]
+        if plan.mpi:
+            launcher, variables = mpi_launchers.command(plan)
+            commands, environment = [[*launcher, *worker]], environment | variables
         for command in commands:
             # In a session of its own, so that Ctrl-C reaches only this process.
             process = subprocess.Popen(
@@ -80,23 +83,6 @@ def workers(plan: Plan) -> Iterator[Iterator[Row]]:
             )
             processes.append(process)
         yield _rows(folder, processes)
-
-
-def _mpirun(plan: Plan) -> list[str]:
-    mpi = open_mpi()
-    assert mpi is not None
-    settings = {
-        "pml": "ob1",
-        "btl": "self,tcp" if plan.transport == "tcp" else "self,sm",
-        "btl_tcp_if_include": "lo",
-        # A rank that spins on a shared core keeps its peer waiting for a whole time slice.
-        "mpi_yield_when_idle": str(int(plan.ranks > len(plan.cpus))),
-    }
-    command = [mpi.mpirun, "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
-    command += ["--host", f"localhost:{plan.ranks}", "-n", str(plan.ranks)]
-    for name, value in settings.items():
-        command += ["--mca", name, value]
-    return command
 
 
 def _rows(folder: Path, processes: list[Process]) -> Iterator[Row]:

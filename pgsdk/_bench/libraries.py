@@ -1,11 +1,8 @@
-"""Each operation in each library, as a function of no arguments that calls it and waits.
+"""Each operation in pgsdk and in Gloo, as a function of no arguments that calls it and waits.
 
-Lists, options and buffer views are built ahead, so that no library is timed on building them.
+Lists and options are built ahead, so that no library is timed on building them.
 """
 
-import functools
-import importlib
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,9 +10,11 @@ import torch.distributed as dist
 
 import pgsdk
 from pgsdk._bench.cases import ROOT, Case
+from pgsdk._bench.measure import Call, Contender
 
-Call = Callable[[], object]
-Library = Callable[[Case], dict[str, Call]]
+
+def contender(name: str, calls: dict[str, Call], case: Case, form: str = "") -> Contender:
+    return Contender(name, calls[case.op], calls["barrier"], case, form)
 
 
 def pgsdk_calls(pg: pgsdk.ProcessGroup, case: Case) -> dict[str, Call]:
@@ -74,60 +73,5 @@ def gloo_calls(pg: Any, case: Case) -> dict[str, Call]:
     }
 
 
-@functools.cache
-def mpi() -> Any:
-    """Starts MPI without the locks that it would take for callers on many threads."""
-    importlib.import_module("mpi4py").rc(threads=False)
-    return importlib.import_module("mpi4py.MPI")
-
-
-def mpi_calls(case: Case) -> dict[str, Call]:
-    comm, in_place, add = mpi().COMM_WORLD, mpi().IN_PLACE, mpi().SUM
-    out, src, to, origin = _message(case.output), _message(case.input), case.next, case.previous
-    term, total = (in_place, out) if case.rank == ROOT else (out, None)
-    return {
-        "allreduce": lambda: comm.Allreduce(in_place, out),
-        "broadcast": lambda: comm.Bcast(out, ROOT),
-        "reduce": lambda: comm.Reduce(term, total, add, ROOT),
-        "allgather": lambda: comm.Allgather(src, out),
-        "reduce_scatter": lambda: comm.Reduce_scatter_block(src, out),
-        "gather": lambda: comm.Gather(src, out, ROOT),
-        "scatter": lambda: comm.Scatter(src, out, ROOT),
-        "alltoall": lambda: comm.Alltoall(src, out),
-        "barrier": lambda: comm.Barrier(),
-        "sendrecv": lambda: comm.Sendrecv(src, to, 0, out, origin),
-    }
-
-
-def mpi_nonblocking_calls(case: Case) -> dict[str, Call]:
-    comm, in_place, add = mpi().COMM_WORLD, mpi().IN_PLACE, mpi().SUM
-    out, src, to, origin = _message(case.output), _message(case.input), case.next, case.previous
-    term, total = (in_place, out) if case.rank == ROOT else (out, None)
-
-    def sendrecv() -> None:
-        received = comm.Irecv(out, origin)
-        comm.Isend(src, to).Wait()
-        received.Wait()
-
-    return {
-        "allreduce": lambda: comm.Iallreduce(in_place, out).Wait(),
-        "broadcast": lambda: comm.Ibcast(out, ROOT).Wait(),
-        "reduce": lambda: comm.Ireduce(term, total, add, ROOT).Wait(),
-        "allgather": lambda: comm.Iallgather(src, out).Wait(),
-        "reduce_scatter": lambda: comm.Ireduce_scatter_block(src, out).Wait(),
-        "gather": lambda: comm.Igather(src, out, ROOT).Wait(),
-        "scatter": lambda: comm.Iscatter(src, out, ROOT).Wait(),
-        "alltoall": lambda: comm.Ialltoall(src, out).Wait(),
-        "barrier": lambda: comm.Ibarrier().Wait(),
-        "sendrecv": sendrecv,
-    }
-
-
 def _pieces(tensor: torch.Tensor, case: Case) -> list[torch.Tensor]:
     return list(tensor.chunk(case.ranks))
-
-
-def _message(tensor: torch.Tensor) -> list[object]:
-    """The tensor's own memory, in the form that mpi4py parses fastest."""
-    array = tensor.numpy()
-    return [mpi().buffer(array), mpi().Datatype.fromcode(array.dtype.char)]

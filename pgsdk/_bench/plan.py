@@ -21,6 +21,11 @@ UNITS = {"B": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 # Every rank adds at least 1, and bfloat16 counts exactly only up to 256.
 MAX_RANKS = 128
 
+MPIS = ("openmpi", "mpich")
+PEERS = ("gloo", *MPIS)
+# "mpi" stands for whichever of the two is faster in a row.
+TITLES = {"pgsdk": "pgsdk", "gloo": "Gloo", "openmpi": "Open MPI", "mpich": "MPICH", "mpi": "MPI"}
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -34,12 +39,23 @@ class Plan:
     peers: list[str]
     seconds: float
     cpus: list[int]
+    tensors: str = "plain"
+
+    @property
+    def crowded(self) -> bool:
+        return self.ranks > len(self.cpus)
+
+    @property
+    def mpi(self) -> str | None:
+        """The MPI whose launcher starts the workers."""
+        return next((peer for peer in self.peers if peer in MPIS), None)
 
 
 class Timing(TypedDict):
     median_us: float
     p99_us: float
     calls: int
+    form: str  # The fastest way to call a library that has several.
 
 
 class Row(TypedDict):
@@ -47,11 +63,7 @@ class Row(TypedDict):
     ranks: int
     bytes: int
     timings: dict[str, Timing]
-
-
-def library_names(peers: list[str]) -> list[str]:
-    """The table's columns. `mpi-nb` is MPI's nonblocking call plus its wait."""
-    return ["pgsdk", *peers, *(["mpi-nb"] if "mpi" in peers else [])]
+    ratios: dict[str, float]  # Each peer's median over pgsdk's in the same processes.
 
 
 def format_size(size: int) -> str:

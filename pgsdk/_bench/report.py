@@ -1,4 +1,4 @@
-"""The results as a table, and as JSON."""
+"""The results as tables, and as JSON."""
 
 import json
 import os
@@ -9,14 +9,14 @@ from pathlib import Path
 
 import torch
 
-from pgsdk._bench.launch import open_mpi
-from pgsdk._bench.plan import Plan, Row, format_size, library_names
-from pgsdk._bench.targets import ratios, verdicts
+from pgsdk._bench import mpi_launchers
+from pgsdk._bench.markdown import MARKS, Markdown, number, times
+from pgsdk._bench.plan import MPIS, TITLES, Plan, Row, format_size
+from pgsdk._bench.targets import MEAN_OVER_MPI, Sweep, sweeps, verdicts
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # With fewer calls than this, the 99th percentile is simply the slowest one.
 ENOUGH_FOR_P99 = 100
-MARKS = {True: "met", False: "MISSED", None: "not run"}
 
 
 class Table:
@@ -24,52 +24,71 @@ class Table:
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._names = library_names(plan.peers)
         self._outcomes: list[bool | None] = []
-        self._few_calls = False
         versions = ", ".join(f"{name} {v}" for name, v in _versions(plan).items() if v)
         print(f"{_cpu_model()}, {len(plan.cpus)} cores; {versions}")
-        print(f"{plan.dtype}, transport {plan.transport}, {plan.seconds:g} s a row.")
+        print(
+            f"{plan.dtype}, transport {plan.transport}, {plan.tensors} tensors, "
+            f"{plan.seconds:g} s a row."
+        )
         print("Microseconds for a call plus its wait, each call taken on its slowest rank.")
         if plan.peers:
             print("Ratio: that library's median over pgsdk's. Above 1, pgsdk is faster.")
-        if "mpi" in plan.peers:
-            print("mpi is the blocking call; mpi-nb is the nonblocking call plus its wait.")
-        titles = (f"{f' {name} ':-^{17 if name == 'pgsdk' else 24}}" for name in self._names)
-        print(f"\n{'':29}" + "  ".join(titles))
-        cells = [("median", "p99 ", "ratio")] * len(self._names)
-        self._print("op", "ranks", "size", cells, "target")
+        if plan.mpi:
+            print("Each MPI counts in its fastest form: (b)locking, (n)onblocking or (p)ersistent.")
+        self._table = Markdown(
+            {"Operation": -14, "Ranks": 5, "Size": 7, "Median µs": 9, "p99 µs": 8}
+            | {TITLES[peer]: 8 for peer in plan.peers}
+            | {"Targets": 0}
+        )
 
     def add(self, row: Row) -> None:
-        cells = []
-        for name in self._names:
-            timing = row["timings"][name]
-            few = timing["calls"] < ENOUGH_FOR_P99
-            self._few_calls |= few
-            p99 = _number(timing["p99_us"]) + ("*" if few else " ")
-            ratio = "" if name == "pgsdk" else _number(ratios(row)[name]) + "x"
-            cells.append((_number(timing["median_us"]), p99, ratio))
+        ours = row["timings"]["pgsdk"]
+        peers = [
+            f"{times(row['ratios'][peer])} {row['timings'][peer]['form'][:1]}".strip()
+            if peer in row["ratios"]
+            else ""
+            for peer in self._plan.peers
+        ]
         judged = verdicts(self._plan, row)
         self._outcomes += [verdict["met"] for verdict in judged.values()]
-        marks = (f"{v['target']:g}x {name} {MARKS[v['met']]}" for name, v in judged.items())
-        size = format_size(row["bytes"]) if row["bytes"] else "-"
-        self._print(row["op"], str(row["ranks"]), size, cells, ", ".join(marks))
+        marks = (f"{v['target']:g}× {TITLES[name]} {MARKS[v['met']]}" for name, v in judged.items())
+        self._table.add(
+            row["op"],
+            row["ranks"],
+            format_size(row["bytes"]) if row["bytes"] else "",
+            number(ours["median_us"]),
+            number(ours["p99_us"]) + ("*" if ours["calls"] < ENOUGH_FOR_P99 else ""),
+            *peers,
+            ", ".join(marks),
+        )
 
-    def finish(self) -> None:
+    def finish(self, rows: list[Row]) -> None:
+        if any(row["timings"]["pgsdk"]["calls"] < ENOUGH_FOR_P99 for row in rows):
+            print(f"\nA p99 with * is the slowest of under {ENOUGH_FOR_P99} calls.")
+        if found := sweeps(self._plan, rows):
+            self._print_sweeps(found)
         print()
-        if self._few_calls:
-            print(f"* The slowest of fewer than {ENOUGH_FOR_P99} calls. Raise --seconds for more.")
         if self._outcomes:
-            counts = ((self._outcomes.count(key), mark.lower()) for key, mark in MARKS.items())
+            counts = ((self._outcomes.count(key), mark.strip("*")) for key, mark in MARKS.items())
             print("Targets: " + ", ".join(f"{n} {mark}" for n, mark in counts if n) + ".")
         print("Every library's results matched the expected values.", flush=True)
 
-    @staticmethod
-    def _print(op: str, ranks: str, size: str, cells: list[tuple[str, str, str]], end: str) -> None:
-        (median, p99, _), *peers = cells
-        columns = [f"{op:<14}{ranks:>5}{size:>9} {median:>8}{p99:>9}"]
-        columns += [f"{median:>8}{p99:>9}{ratio:>7}" for median, p99, ratio in peers]
-        print("  ".join([*columns, end]).rstrip(), flush=True)
+    def _print_sweeps(self, found: list[Sweep]) -> None:
+        names = [TITLES[peer] for peer in self._plan.peers if peer in MPIS]
+        print(f"\nThe ratio to {'the faster of ' if names[1:] else ''}{' and '.join(names)}:")
+        table = Markdown(
+            {"Operation": -14, "Ranks": 5}
+            | {format_size(size): 6 for size in self._plan.sizes}
+            | {"Geometric mean": 6, "Never slower": -10, f"Mean {MEAN_OVER_MPI:g}×": -10}
+        )
+        for sweep in found:
+            outcomes = sweep["never_slower"], sweep["mean_met"]
+            marks = ["" if met is None else MARKS[met] for met in outcomes]
+            figures = map(times, [*sweep["ratios"], sweep["mean"]])
+            table.add(sweep["op"], sweep["ranks"], *figures, *marks)
+            if sweep["mean_met"] is not None:
+                self._outcomes.append(sweep["mean_met"])
 
 
 def to_json(plan: Plan, rows: list[Row]) -> str:
@@ -86,16 +105,14 @@ def to_json(plan: Plan, rows: list[Row]) -> str:
         "settings": {
             "dtype": plan.dtype,
             "transport": plan.transport,
+            "tensors": plan.tensors,
             "peers": plan.peers,
             "seconds": plan.seconds,
         },
-        "rows": [{**row, "ratios": ratios(row), "targets": verdicts(plan, row)} for row in rows],
+        "rows": [{**row, "targets": verdicts(plan, row)} for row in rows],
+        "sweeps": sweeps(plan, rows),
     }
     return json.dumps(document, indent=2) + "\n"
-
-
-def _number(value: float) -> str:
-    return f"{value:.{2 if value < 10 else 1 if value < 100 else 0}f}"
 
 
 def _cpu_model() -> str:
@@ -112,8 +129,9 @@ def _versions(plan: Plan) -> dict[str, str | None]:
         "python": platform.python_version(),
         "torch": str(torch.__version__),
     }
-    if "mpi" in plan.peers and (mpi := open_mpi()):
-        versions |= {"openmpi": mpi.version, "mpi4py": _installed("mpi4py")}
+    for peer in MPIS:
+        if peer in plan.peers and (mpi := mpi_launchers.find(peer)):
+            versions |= {"mpi4py": _installed("mpi4py"), peer: mpi.version}
     return versions
 
 

@@ -1,7 +1,6 @@
 """One rank of the benchmark: `python -m pgsdk._bench.worker FOLDER PORT [RANK]`."""
 
 import fcntl
-import functools
 import json
 import os
 import sys
@@ -11,16 +10,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 import pgsdk
-from pgsdk._bench import libraries
+from pgsdk._bench import libraries, mpi_calls
 from pgsdk._bench.cases import Case, WrongResultError
 from pgsdk._bench.launch import MESSAGES_FILE, PLAN_FILE
 from pgsdk._bench.measure import measure
-from pgsdk._bench.plan import Plan, Row, library_names
+from pgsdk._bench.plan import Plan, Row
 
 TIMEOUT = timedelta(seconds=120)
 
@@ -37,22 +37,26 @@ def run(plan: Plan, folder: Path, port: int, rank: int) -> None:
         _exit_on_error(folder, rank),
     ):
         gloo = dist.ProcessGroupGloo(store.prefix("gloo"), rank, plan.ranks, TIMEOUT)
-        known: dict[str, libraries.Library] = {
-            "pgsdk": functools.partial(libraries.pgsdk_calls, pg),
-            "gloo": functools.partial(libraries.gloo_calls, gloo),
-            "mpi": libraries.mpi_calls,
-            "mpi-nb": libraries.mpi_nonblocking_calls,
-        }
-        chosen = {name: known[name] for name in library_names(plan.peers)}
         for op in plan.ops:
             for size in [0] if op == "barrier" else plan.sizes:
-                case = Case(op, size, getattr(torch, plan.dtype), rank, plan.ranks)
-                timings = measure(case, chosen, gloo, plan.seconds)
+                row = _measure_row(plan, pg, gloo, op, size)
                 if rank == 0:
-                    _send(
-                        folder, row=Row(op=op, ranks=plan.ranks, bytes=case.bytes, timings=timings)
-                    )
-                del case  # Or two rows' tensors would be alive at once.
+                    _send(folder, row=row)
+
+
+def _measure_row(plan: Plan, pg: pgsdk.ProcessGroup, gloo: Any, op: str, size: int) -> Row:
+    arguments = op, size, getattr(torch, plan.dtype), pg.rank(), plan.ranks
+    case = Case(*arguments)
+    ours = Case(*arguments, empty=pg.empty) if plan.tensors == "empty" else case
+    contenders = [libraries.contender("pgsdk", libraries.pgsdk_calls(pg, ours), ours)]
+    if "gloo" in plan.peers:
+        contenders.append(libraries.contender("gloo", libraries.gloo_calls(gloo, case), case))
+    if plan.mpi:
+        contenders += mpi_calls.contenders(plan.mpi, case)
+    timings = measure(contenders, gloo, plan.seconds)
+    median = timings["pgsdk"]["median_us"]
+    ratios = {name: each["median_us"] / median for name, each in timings.items() if name != "pgsdk"}
+    return Row(op=op, ranks=plan.ranks, bytes=case.bytes, timings=timings, ratios=ratios)
 
 
 @contextmanager
@@ -86,7 +90,7 @@ def main() -> None:
     plan = Plan(**json.loads((folder / PLAN_FILE).read_text()))
     os.sched_setaffinity(0, plan.cpus)  # mpirun may have widened what taskset chose.
     threading.Thread(target=_exit_with_command, args=(folder / PLAN_FILE,), daemon=True).start()
-    rank = libraries.mpi().COMM_WORLD.rank if "mpi" in plan.peers else int(sys.argv[3])
+    rank = mpi_calls.mpi().COMM_WORLD.rank if plan.mpi else int(sys.argv[3])
     run(plan, folder, port, rank)
 
 
