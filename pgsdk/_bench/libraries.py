@@ -11,6 +11,7 @@ import torch.distributed as dist
 import pgsdk
 from pgsdk._bench.cases import ROOT, Case
 from pgsdk._bench.measure import Call, Contender
+from pgsdk._torch_private import reduce_scatter_single
 
 
 def contender(name: str, calls: dict[str, Call], case: Case, form: str = "") -> Contender:
@@ -52,7 +53,7 @@ def gloo_calls(pg: Any, case: Case) -> dict[str, Call]:
     broadcast.rootRank = reduce.rootRank = gather.rootRank = scatter.rootRank = ROOT
     even: list[int] = []
     # Gloo's reduce_scatter of a list is several times slower than this, the one-tensor form.
-    reduce_scatter = getattr(pg, "reduce_scatter_single", None) or pg._reduce_scatter_base
+    reduce_scatter = reduce_scatter_single(pg)
 
     def sendrecv() -> None:
         received = pg.recv(out, origin, 0)
