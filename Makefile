@@ -16,7 +16,7 @@ run: $(VENV)/.installed
 test: test-python
 	$(CORE_TESTS) plain
 
-test-python: $(VENV)/.has-test,bench,torchft
+test-python: $(VENV)/.has-test,bench,torchft $(VENV)/mpich
 	tests/fetch_servers.sh
 	$(BIN)/python -m pytest $(ARGS)
 
@@ -33,11 +33,16 @@ sanitize:
 chaos: $(VENV)/.has-test,bench,torchft
 	$(BIN)/python tests/groups/chaos.py $(ARGS)
 
-bench: $(VENV)/.has-test,bench,torchft
-	$(BIN)/python -m pgsdk bench $(ARGS)
+bench: $(VENV)/.has-test,bench,torchft $(VENV)/mpich
+	$(BIN)/python -m pgsdk bench --plots build/plots $(ARGS)
+	$(BIN)/python -m pgsdk bench --plots build/plots --ops allreduce --ranks 2 --transport tcp
+	$(BIN)/python benchmarks/limits.py
+	$(BIN)/python benchmarks/overlap.py
+	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/footprint.py
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/recovery.py
+	$(BIN)/python benchmarks/network.py
 
 lint: $(VENV)/.has-test,bench,torchft $(VENV)/.has-lint
 	$(BIN)/ruff check .
@@ -57,6 +62,10 @@ $(VENV)/.installed: pyproject.toml setup.py
 	$(BIN)/pip install --quiet torch==$(TORCH) numpy --editable .
 	$(BIN)/python -c "import pgsdk._native"
 	touch $@
+
+# Its files have the same names as Open MPI's, so it gets a prefix of its own.
+$(VENV)/mpich: | $(VENV)/.installed
+	$(BIN)/pip install --quiet --prefix $@ mpich
 
 $(VENV)/.has-%: $(VENV)/.installed
 	$(BIN)/pip install --quiet torch==$(TORCH) --editable ".[$*]"
