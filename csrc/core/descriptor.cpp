@@ -2,8 +2,10 @@
 
 #include <fcntl.h>
 #include <pthread.h>
+#include <sys/eventfd.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <mutex>
 #include <system_error>
@@ -45,18 +47,22 @@ OpenDescriptors& open_descriptors() {
 
 uint32_t fork_generation() { return open_descriptors().generation; }
 
+std::unique_lock<std::recursive_mutex> hold_off_fork() {
+  return std::unique_lock(open_descriptors().mutex);
+}
+
 int checked(int result, const char* what) {
   if (result < 0) throw std::system_error(errno, std::generic_category(), what);
   return result;
 }
 
 Descriptor::Descriptor(int fd) : fd_(fd), generation_(fork_generation()) {
-  const std::scoped_lock lock(open_descriptors().mutex);
+  const auto no_fork = hold_off_fork();
   open_descriptors().fds.insert(fd);
 }
 
 Descriptor Descriptor::duplicate(int fd) {
-  const std::scoped_lock lock(open_descriptors().mutex);
+  const auto no_fork = hold_off_fork();
   return Descriptor(checked(fcntl(fd, F_DUPFD_CLOEXEC, 0), "duplicating a socket"));
 }
 
@@ -65,9 +71,20 @@ Descriptor::Descriptor(Descriptor&& other) noexcept
 
 Descriptor::~Descriptor() {
   if (fd_ < 0 || generation_ != fork_generation()) return;
-  const std::scoped_lock lock(open_descriptors().mutex);
+  const auto no_fork = hold_off_fork();
   open_descriptors().fds.erase(fd_);
   close(fd_);
+}
+
+Descriptor make_eventfd() {
+  const auto no_fork = hold_off_fork();
+  return Descriptor(checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "making an eventfd"));
+}
+
+void sleep_on(std::vector<pollfd>& events, TimePoint until) {
+  const auto left = std::chrono::nanoseconds(std::max(until - Clock::now(), Duration())).count();
+  const timespec timeout{left / std::nano::den, left % std::nano::den};
+  ppoll(events.data(), events.size(), until == kNever ? nullptr : &timeout, nullptr);
 }
 
 }  // namespace pgsdk

@@ -1,11 +1,20 @@
 #pragma once
 
+#include <poll.h>
+
 #include <cstdint>
+#include <mutex>
+#include <vector>
+
+#include "core/clock.h"
 
 namespace pgsdk {
 
 // Changes in a forked child, so that objects can tell that they belong to another process.
 uint32_t fork_generation();
+
+// While it is held, no thread forks. For making what a child must lose, until that is arranged.
+std::unique_lock<std::recursive_mutex> hold_off_fork();
 
 // Throws std::system_error from errno if `result` is negative.
 int checked(int result, const char* what);
@@ -28,5 +37,10 @@ class Descriptor {
   int fd_;
   uint32_t generation_;
 };
+
+// One that never blocks.
+Descriptor make_eventfd();
+// Waits for one of `events`, but no longer than `until`.
+void sleep_on(std::vector<pollfd>& events, TimePoint until);
 
 }  // namespace pgsdk

@@ -9,7 +9,8 @@
 namespace pgsdk {
 
 // Tells a frozen or cut-off peer from a slow one, whose progress thread still answers. Pings go
-// out only while this rank has been waiting for a while, so an idle group sends nothing.
+// out only while this rank has been waiting for a while, so an idle group sends nothing,
+// and only over links that are in use.
 class Heartbeat {
  public:
   Heartbeat(int size, Duration silence)
@@ -30,10 +31,10 @@ class Heartbeat {
     // A rank that was itself frozen gives the others their full time again.
     const bool overslept = now - next_round_ > silence_ / 2;
     for (int peer = 0; peer < static_cast<int>(links.size()); ++peer) {
-      if (!links[peer]) continue;
+      if (!links[peer] || links[peer]->dormant()) continue;
       const bool answered = unanswered_since_[peer] == kNever;
       if (answered) mailbox.post(peer, head_of(Mail::kPing));
-      if (answered || overslept) unanswered_since_[peer] = now;
+      if (answered || overslept || links[peer]->peer_is_late()) unanswered_since_[peer] = now;
     }
     last_round_ = now;
     next_round_ = now + interval_;

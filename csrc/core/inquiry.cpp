@@ -15,6 +15,9 @@ constexpr Duration kTimeToAnswer = 500ms;
 // If all have answered and none is late, the link between two others may be dead. They find that
 // out only after kTimeToAnswer, and their error says more.
 constexpr Duration kTimeToHearMore = 250ms;
+// Links may have to be opened for the answers, by all ranks at once.
+constexpr Duration kTimeForEachLink = 25ms;
+constexpr Duration kMostTimeForLinks = 2s;
 constexpr size_t kMaxCallLength = 600;
 constexpr size_t kSidesShown = 8;
 
@@ -51,12 +54,19 @@ Report Report::decode(int peer, Bytes body) {
           text()};
 }
 
-Inquiry::Inquiry(Place place, const Collective* collective, TimePoint now)
+Inquiry::Inquiry(Place place, const Links& links, const Collective* collective, TimePoint now)
     : place_(place),
+      links_(links),
       collective_(collective),
       due_(now + kTimeToAnswer),
       reports_(place.size),
       unanswered_(place.size) {
+  Duration opening{};
+  for (const auto& link : links) {
+    if (link && link->dormant()) opening += kTimeForEachLink;
+    if (link) link->peer_is_late();  // so that the answer is fresh when it is needed
+  }
+  due_ += std::min(opening, kMostTimeForLinks);
   Report own;
   own.issued = UINT64_MAX;
   if (collective != nullptr) own.describe(*collective, place.rank);
@@ -177,11 +187,17 @@ std::optional<Failure> Inquiry::explain_deadline(const Overdue& overdue, TimePoi
                    ranks);
   };
   std::vector<int> silent;
+  std::vector<int> absent;
   for (int rank = 0; rank < place_.size; ++rank) {
-    if (!reports_[rank]) silent.push_back(rank);
+    if (!reports_[rank]) (links_[rank]->peer_is_late() ? absent : silent).push_back(rank);
   }
   if (!silent.empty()) {
     return blame(silent, "did not answer. Look for a frozen process or a broken network there.");
+  }
+  if (!absent.empty()) {
+    return blame(absent,
+                 "had not made this subgroup. Check that each member does, with the same ranks in "
+                 "the same order, and the same backend.");
   }
   if (!overdue.collective) {
     return blame(overdue.awaited, "did not do its part. Check that each send has its recv.");

@@ -28,8 +28,8 @@ struct Report {
 
 class Inquiry {
  public:
-  // `collective` is the oldest pending, or null. It must outlive the inquiry.
-  Inquiry(Place place, const Collective* collective, TimePoint now);
+  // `collective` is the oldest pending, or null. It and `links` must outlive the inquiry.
+  Inquiry(Place place, const Links& links, const Collective* collective, TimePoint now);
 
   // Makes it an inquiry into why `operation` ran out of time while waiting for `awaited`.
   void about_deadline(const Operation& operation, Duration waited, std::vector<int> awaited);
@@ -56,6 +56,7 @@ class Inquiry {
   std::optional<Failure> explain_deadline(const Overdue& overdue, TimePoint now) const;
 
   Place place_;
+  const Links& links_;
   const Collective* collective_;
   TimePoint due_;
   std::vector<std::optional<Report>> reports_;

@@ -9,11 +9,13 @@ Mailbox::Mailbox(const Links& links, Mailbox& older, const std::vector<int>& old
   for (size_t peer = 0; peer < links.size(); ++peer) {
     if (!links[peer]) continue;
     boxes_[peer] = std::move(older.boxes_[old_ranks[peer]]);
+    boxes_[peer].announced = 0;
     waiting_ += boxes_[peer].out.size();
   }
 }
 
 void Mailbox::post(int peer, const Head& head, std::string body) {
+  catch_up(peer);
   boxes_[peer].out.push_back({head, std::move(body)});
   ++waiting_;
   flush(peer);
@@ -25,11 +27,25 @@ void Mailbox::post_to_all(const Head& head, const std::string& body) {
   }
 }
 
+void Mailbox::announce(const Head& head, std::string body) {
+  announcements_.push_back({head, std::move(body)});
+  flush();
+}
+
+void Mailbox::catch_up(int peer) {
+  for (Box& box = boxes_[peer]; box.announced < announcements_.size(); ++waiting_) {
+    box.out.push_back(announcements_[box.announced++]);
+  }
+}
+
 bool Mailbox::clear_for(int peer, size_t body_size) {
   return boxes_[peer].out.empty() && links_[peer]->can_send(Lane::kMail, body_size);
 }
 
 bool Mailbox::flush() {
+  for (int peer = 0; !announcements_.empty() && peer < static_cast<int>(links_.size()); ++peer) {
+    if (links_[peer] && !links_[peer]->dormant()) catch_up(peer);
+  }
   bool moved = false;
   for (int peer = 0; waiting_ > 0 && peer < static_cast<int>(links_.size()); ++peer) {
     if (links_[peer]) moved |= flush(peer);

@@ -20,6 +20,8 @@ class Mailbox {
 
   void post(int peer, const Head& head, std::string body = {});
   void post_to_all(const Head& head, const std::string& body = {});
+  // Like `post_to_all`, but it opens no link. A dormant one gets the letter if it ever opens.
+  void announce(const Head& head, std::string body = {});
   // Whether a frame could go straight to the link, with no letter waiting ahead of it.
   bool clear_for(int peer, size_t body_size);
   // Sends what was waiting, as far as the lanes allow. True if anything went.
@@ -39,12 +41,15 @@ class Mailbox {
   struct Box {
     std::list<Letter> out;
     std::vector<std::byte> fragments;
+    size_t announced = 0;
   };
 
+  void catch_up(int peer);
   bool flush(int peer);
 
   const Links& links_;
   std::vector<Box> boxes_;
+  std::vector<Letter> announcements_;
   size_t waiting_ = 0;
 };
 

@@ -157,11 +157,10 @@ class FrameSocket {
 
 class TcpLink final : public Link {
  public:
-  TcpLink(int peer, size_t max_body, Descriptor collective, Descriptor mail, Beacon beacon)
+  TcpLink(int peer, size_t max_body, Descriptor collective, Descriptor mail)
       : max_body_(max_body),
         collective_(peer, std::move(collective), max_body),
-        mail_(peer, std::move(mail), max_body),
-        beacon_(std::move(beacon)) {}
+        mail_(peer, std::move(mail), max_body) {}
 
   size_t max_body() const override { return max_body_; }
   bool can_send(Lane lane, size_t /*body_size*/) override { return flushed(lane); }
@@ -170,7 +169,8 @@ class TcpLink final : public Link {
   void pop(Lane lane) override { of(lane).pop(); }
   bool flushed(Lane lane) const override { return of(lane).flushed(); }
   bool ended(Lane lane) const override { return of(lane).ended(); }
-  bool peer_is_dead() override { return beacon_.refuses(); }
+  // A connection can break with both ends alive.
+  bool peer_is_dead() override { return false; }
 
   bool flush() override {
     if (mail_.ended()) mail_.stop_sending();  // the answer that the peer's finish waits for
@@ -196,16 +196,18 @@ class TcpLink final : public Link {
   size_t max_body_;
   FrameSocket collective_;
   FrameSocket mail_;
-  Beacon beacon_;
 };
 
 }  // namespace
 
-std::unique_ptr<Link> make_tcp_link(int peer, int size, Descriptor collective, Descriptor mail,
-                                    Beacon beacon) {
+size_t tcp_max_body(int size) {
   const size_t room = (share_per_peer(kLinkBudget, size) / 4) - (2 * sizeof(WireHeader));
-  return std::make_unique<TcpLink>(peer, std::min(kMaxChunk, round_down(room, kCacheLine)),
-                                   std::move(collective), std::move(mail), std::move(beacon));
+  return std::min(kMaxChunk, round_down(room, kCacheLine));
+}
+
+std::unique_ptr<Link> make_tcp_link(int peer, int size, Descriptor collective, Descriptor mail) {
+  return std::make_unique<TcpLink>(peer, tcp_max_body(size), std::move(collective),
+                                   std::move(mail));
 }
 
 }  // namespace pgsdk

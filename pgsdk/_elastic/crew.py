@@ -230,9 +230,11 @@ class Crew:
         store = self._roster.admission(ticket)
         silence = self._settings.heartbeat_timeout or self._settings.timeout
         try:
-            connection = Connection(store, rank, size, self._settings, Deadline(2 * silence, check))
+            deadline = Deadline(2 * silence, check)
+            connection = Connection.join(store, rank, size, self._settings, deadline)
         finally:
             ClaimKey(store, self._settings.secret).delete()
+        assert connection.membership is not None
         connection.membership.disown_prefix()
         session = Session(connection.communicator, self._settings.timeout)
         return connection, Group(store, session, lambda name, arguments: None)

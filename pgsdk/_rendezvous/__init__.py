@@ -43,14 +43,13 @@ def join_group(
             presence = Presence(rank, size, settings.backend, address, settings.shares_memory)
             try:
                 formed = _claim_or_join(Applicant(key, settings.secret, presence, deadline))
-                presence.stop_accepting()
             except BaseException:
                 key.retire(presence.close)
                 raise
     except Error:
         raise
     except (OSError, RuntimeError) as error:  # The core's system errors are RuntimeErrors.
-        raise RendezvousError(f"{error}. A rank needs two descriptors for each peer.") from error
+        raise RendezvousError(f"{error}. A rank needs two descriptors for each link.") from error
     return Membership(formed, key, settings.secret, presence)
 
 

@@ -18,8 +18,8 @@ from pgsdk._rendezvous.sockets import Socket
 from pgsdk._rendezvous.tasks import readable, writable
 
 _HELLO = b"pgsdk\0" + struct.pack("<H", FORMAT_VERSION)
-_NONCE_BYTES = 16
-_PROOF_BYTES = 32
+NONCE_BYTES = 16
+PROOF_BYTES = 32
 _LENGTH = struct.Struct("<I")
 
 # What a connection can end in, if the other side is not a sound member.
@@ -37,26 +37,26 @@ class Channel:
 
     async def introduce(self, key: bytes, purpose: str, message: dict[str, Any]) -> None:
         """The connecting side."""
-        own = secrets.token_bytes(_NONCE_BYTES)
-        await self._write(_HELLO + own)
-        reply = await self._read(_NONCE_BYTES + _PROOF_BYTES)
-        transcript = (purpose.encode(), own, reply[:_NONCE_BYTES])
-        _verify(reply[_NONCE_BYTES:], sign(key, b"listener", *transcript))
-        await self._write(sign(key, b"connector", *transcript) + _framed(message))
+        own = secrets.token_bytes(NONCE_BYTES)
+        await self.write(_HELLO + own)
+        reply = await self.read(NONCE_BYTES + PROOF_BYTES)
+        transcript = (purpose.encode(), own, reply[:NONCE_BYTES])
+        verify(reply[NONCE_BYTES:], sign(key, b"listener", *transcript))
+        await self.write(sign(key, b"connector", *transcript) + _framed(message))
 
     async def admit(self, key: bytes, purpose: str) -> dict[str, Any]:
         """The listening side. Returns the other side's first message."""
-        hello = await self._read(len(_HELLO) + _NONCE_BYTES)
+        hello = await self.read(len(_HELLO) + NONCE_BYTES)
         if not hello.startswith(_HELLO):
             raise Malformed("the greeting is not pgsdk's")
-        own = secrets.token_bytes(_NONCE_BYTES)
+        own = secrets.token_bytes(NONCE_BYTES)
         transcript = (purpose.encode(), hello[len(_HELLO) :], own)
-        await self._write(own + sign(key, b"listener", *transcript))
-        _verify(await self._read(_PROOF_BYTES), sign(key, b"connector", *transcript))
+        await self.write(own + sign(key, b"listener", *transcript))
+        verify(await self.read(PROOF_BYTES), sign(key, b"connector", *transcript))
         return await self.receive()
 
     async def send(self, message: dict[str, Any]) -> None:
-        await self._write(_framed(message))
+        await self.write(_framed(message))
 
     def send_last(self, message: dict[str, Any]) -> None:
         """Sends a short message if that can be done at once."""
@@ -64,12 +64,12 @@ class Channel:
             self.sock.send(_framed(message))
 
     async def receive(self) -> dict[str, Any]:
-        (length,) = _LENGTH.unpack(await self._read(_LENGTH.size))
+        (length,) = _LENGTH.unpack(await self.read(_LENGTH.size))
         if length > MAX_RECORD_BYTES:
             raise Malformed(f"a message of {length} bytes is over the limit of {MAX_RECORD_BYTES}")
-        return load_json(await self._read(length))
+        return load_json(await self.read(length))
 
-    async def _write(self, data: bytes) -> None:
+    async def write(self, data: bytes) -> None:
         rest = memoryview(data)
         while rest:
             try:
@@ -77,7 +77,7 @@ class Channel:
             except BlockingIOError:
                 await writable(self.sock)
 
-    async def _read(self, count: int) -> bytes:
+    async def read(self, count: int) -> bytes:
         data = bytearray()
         while len(data) < count:
             try:
@@ -96,6 +96,6 @@ def _framed(message: dict[str, Any]) -> bytes:
     return _LENGTH.pack(len(body)) + body
 
 
-def _verify(proof: bytes, expected: bytes) -> None:
+def verify(proof: bytes, expected: bytes) -> None:
     if not hmac.compare_digest(proof, expected):
         raise Malformed("the other side is not of this group")

@@ -107,6 +107,4 @@ class Guest:
         except Error as error:
             self._channel.send_last(error_message(error))
             raise
-        finally:
-            builder.close()
         return Formed(self._live, builder.mesh)

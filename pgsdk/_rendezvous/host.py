@@ -113,11 +113,10 @@ class Host:
         for channel in self._guests:
             self._loop.spawn(_send_if_alive(channel, table))
         builder = MeshBuilder(self._loop, self._applicant.presence, live.members, self._key)
-        with contextlib.closing(builder):
-            deadline = self._applicant.deadline
-            if not self._loop.run(lambda: not builder.missing and not unconnected, deadline):
-                waiting = {self._guests[channel].rank or 0 for channel in unconnected}
-                raise self._applicant.unconnected(builder.missing or waiting)
+        deadline = self._applicant.deadline
+        if not self._loop.run(lambda: not builder.missing and not unconnected, deadline):
+            waiting = {self._guests[channel].rank or 0 for channel in unconnected}
+            raise self._applicant.unconnected(builder.missing or waiting)
         for channel in self._guests:
             channel.send_last({"formed": True})
         return Formed(live, builder.mesh)

@@ -16,6 +16,7 @@ _RECLAIM_SECONDS = 0.1
 class Membership:
     def __init__(self, formed: Formed, key: ClaimKey, secret: bytes, presence: Presence) -> None:
         self.mesh = formed.mesh
+        self.nonce = formed.claim.nonce
         self.presence = presence
         self._key = key
         self._secret = secret

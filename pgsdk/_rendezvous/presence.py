@@ -5,10 +5,11 @@ import errno
 import os
 import secrets
 import socket
+from collections.abc import Sequence
 from pathlib import Path
 
 from pgsdk._errors import RendezvousError
-from pgsdk._native import PROTOCOL_VERSION
+from pgsdk._native import PROTOCOL_VERSION, Mesh
 from pgsdk._rendezvous.records import Member
 from pgsdk._rendezvous.sockets import is_loopback, listen, local_address, socket_for
 from pgsdk.stores._text import printable
@@ -20,6 +21,7 @@ class Presence:
     def __init__(
         self, rank: int | None, size: int, backend: str, address: str, shares_memory: bool
     ) -> None:
+        self._mesh: Mesh | None = None
         nonce = secrets.token_hex(16)
         try:
             self.tcp = listen((address, 0))
@@ -43,17 +45,25 @@ class Presence:
             cpus=f"{sum(1 << cpu for cpu in os.sched_getaffinity(0) if cpu < 4096):x}",
         )
 
-    def stop_accepting(self) -> None:
-        """From here on the kernel holds a connection or two at most, and nothing reads them."""
-        self.tcp.listen(0)
-        self.unix.listen(0)
+    def hand_over(self, members: Sequence[Member], rank: int, key: bytes) -> Mesh:
+        """Gives the listeners to the core, which keeps them while any group of theirs is open."""
+        hosts: dict[object, int] = {}
+        contacts = [
+            (m.nonce, m.address, m.port, hosts.setdefault(m.memory_domain, len(hosts)))
+            for m in members
+        ]
+        with self.tcp, self.unix:
+            self._mesh = Mesh(self.tcp.fileno(), self.unix.fileno(), key, contacts, rank)
+        return self._mesh
 
     def close(self) -> None:
         self.tcp.close()
         self.unix.close()
+        if self._mesh is not None:
+            self._mesh.close()
 
     def sees_gone(self, other: Member, trusted: bool) -> bool:
-        """Whether `other` has provably died or closed its group: its listener refuses."""
+        """Whether `other` has provably died or closed its groups: its listener refuses."""
         own = self.member
         if own.boot and (other.boot, other.network) == (own.boot, own.network):
             address = other.unix

@@ -130,6 +130,11 @@ class Member:
         return local_address(self.nonce)
 
     @property
+    def memory_domain(self) -> object:
+        """Equal for members that try to share memory. Only these reach each other's `unix`."""
+        return (self.boot, self.network) if self.shares_memory else self.nonce
+
+    @property
     def where(self) -> str:
         return host_port(self.address, self.port)
 

@@ -5,7 +5,6 @@ import errno
 import ipaddress
 import os
 import socket
-import struct
 from collections.abc import Callable
 
 from pgsdk._errors import RendezvousError
@@ -29,10 +28,6 @@ class Socket(socket.socket):
     def after_fork(self) -> None:
         if self.fileno() >= 0:
             _fork.disarm(self.fileno())
-
-    def peer_is_same_user(self) -> bool:
-        credentials = self.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        return bool(struct.unpack("iII", credentials)[1] == os.geteuid())
 
 
 # An abstract Unix name, or an IP address and a port.

@@ -1,23 +1,25 @@
 """Runs coroutines that wait on sockets, on the caller's thread.
 
-asyncio will not do: it refuses to run inside a running loop, as in a notebook or an async actor,
-and cannot pass descriptors.
+asyncio will not do: it refuses to run inside a running loop, as in a notebook or an async actor.
 """
 
 import select
-import socket
 import time
 import types
 from collections.abc import Callable, Coroutine, Generator
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from pgsdk._deadline import Deadline
 
 _TROUBLE = select.POLLERR | select.POLLHUP | select.POLLNVAL
 
 
+class _Source(Protocol):
+    def fileno(self) -> int: ...
+
+
 class _Wish(NamedTuple):
-    sock: socket.socket | None
+    sock: _Source | None
     events: int = 0
     until: float = 0  # With no socket, or a closed one, this is all that counts.
 
@@ -26,12 +28,12 @@ Task = Coroutine[_Wish, None, None]
 
 
 @types.coroutine
-def readable(sock: socket.socket) -> Generator[_Wish, None, None]:
+def readable(sock: _Source) -> Generator[_Wish, None, None]:
     yield _Wish(sock, select.POLLIN)
 
 
 @types.coroutine
-def writable(sock: socket.socket) -> Generator[_Wish, None, None]:
+def writable(sock: _Source) -> Generator[_Wish, None, None]:
     yield _Wish(sock, select.POLLOUT)
 
 

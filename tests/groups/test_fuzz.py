@@ -74,14 +74,14 @@ def channel_fed(data):
 
 
 def test_no_damaged_or_replayed_handshake_is_accepted(monkeypatch):
-    sent, write = {}, Channel._write
+    sent, write = {}, Channel.write
 
     async def record(channel, data):
         sent[channel] = sent.get(channel, b"") + data
         await write(channel, data)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Channel, "_write", record)
+        patch.setattr(Channel, "write", record)
         guest, host = (Channel(Socket(socket.AF_UNIX, s.detach())) for s in socket.socketpair())
         with guest.sock, host.sock:
             admitted = background(finish, host.admit(b"key", "lobby"))

@@ -1,8 +1,10 @@
 """What a group costs: store calls, staging memory, descriptors and threads."""
 
+import contextlib
 import gc
 import os
 import resource
+import socket
 
 import pytest
 import torch
@@ -22,7 +24,6 @@ from harness import (
 
 import pgsdk
 from pgsdk._native import MAX_RANKS, shm_segment_bytes
-from pgsdk._rendezvous import mesh
 from pgsdk.testing import launch, run
 
 STAGING = 16 << 20
@@ -153,21 +154,29 @@ def test_running_out_of_descriptors_while_forming_is_a_pgsdk_error(transport):
     launch(short_of_descriptors, 2)
 
 
+def connections_to(port):
+    """This process's TCP connections to that port, in the order of their descriptors."""
+    found = []
+    for fd in sorted(map(int, os.listdir("/proc/self/fd"))):
+        with contextlib.suppress(OSError):
+            sock = socket.socket(fileno=fd)
+            try:
+                if sock.family == socket.AF_INET and sock.getpeername()[1] == port:
+                    found.append(fd)
+            finally:
+                sock.detach()
+    return found
+
+
 def past_the_limit(store, rank, size):
     """Rank 1 writes a frame's header by hand, on its own connections to rank 0."""
-    links, add_tcp = [], mesh.Mesh.add_tcp
-
-    class Tapped(mesh.Mesh):
-        def add_tcp(self, peer, *lanes):
-            links.extend(map(os.dup, lanes[:2]))
-            add_tcp(self, peer, *lanes)
-
-    mesh.Mesh = Tapped
     for lane in range(2):
         with group(store, rank, size, options={"transport": "tcp"}) as pg:
             tensor = torch.ones(3)
             if rank == 1:
-                os.write(links[lane - 2], (1 << 40).to_bytes(8, "little") + bytes(56))
+                lanes = connections_to(pg._lifetime.connection.membership._claim.members[0].port)
+                assert len(lanes) == 2
+                os.write(lanes[lane], (1 << 40).to_bytes(8, "little") + bytes(56))
             else:
                 with fails(pgsdk.PeerError, "rank 1 broke the protocol", "limit", ranks=[1]):
                     pg.allreduce(tensor).wait()

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "core/communicator.h"
+#include "core/switchboard.h"
+
+namespace pgsdk {
+
+// A group from the moment its members are known: it opens the links to this rank's partners, and
+// makes the communicator and the subgroups. Not thread-safe.
+class Mesh {
+ public:
+  // The root group, of all the board's `size` contacts. It keeps the board until `close`.
+  Mesh(const std::shared_ptr<Switchboard>& board, int size);
+
+  // A subgroup of the root's ranks in `seats`. It waits for no peer.
+  Mesh derive(const GroupId& id, std::vector<int> seats) const;
+
+  // Before `start`: the partners that have no link yet, each with why it never will, if so.
+  std::vector<std::pair<int, std::string>> missing();
+  // Readable once `missing` has news.
+  int doorbell() const { return line().doorbell(); }
+
+  std::shared_ptr<Communicator> start(std::string name, bool crowded, Liveness liveness);
+  // A communicator that has been started goes on.
+  void close();
+
+ private:
+  Mesh(const std::shared_ptr<Switchboard>& board, const GroupId& id, std::vector<int> seats,
+       TimePoint patience);
+  Line& line() const;
+
+  std::weak_ptr<Switchboard> board_;
+  std::shared_ptr<Switchboard> kept_;
+  std::shared_ptr<Line> line_;
+  std::vector<int> hosts_;
+  std::vector<int> partners_;
+};
+
+}  // namespace pgsdk

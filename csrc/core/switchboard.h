@@ -1,0 +1,176 @@
+// Opens the links of a root group and of all its subgroups, on a thread of its own.
+//
+// Whichever rank needs a link calls the other. If two calls cross, the higher rank's goes first. A
+// link for a group that this rank has not made yet is accepted all the same, and kept for it.
+#pragma once
+
+#include <atomic>
+#include <deque>
+#include <functional>
+#include <list>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <set>
+#include <thread>
+
+#include "core/dial.h"
+
+namespace pgsdk {
+
+class Line;
+
+// Thread-safe. It listens for as long as it has an owner, and each of its lines is one.
+class Switchboard {
+ public:
+  // Links that are kept for groups not made yet. Past this, callers try again later.
+  static constexpr size_t kMaxParked = 128;
+  // Closed groups that are remembered. An older one looks as if it were not made yet.
+  static constexpr size_t kMaxRemembered = 4096;
+
+  // `contacts` are the root group's members, and a seat is an index among them. All know `key`.
+  static std::shared_ptr<Switchboard> create(Descriptor tcp_listener, Descriptor unix_listener,
+                                             std::string key, std::vector<Contact> contacts,
+                                             int own_seat);
+  Switchboard(const Switchboard&) = delete;
+  Switchboard& operator=(const Switchboard&) = delete;
+
+ private:
+  friend class Line;
+
+  struct Visitor {
+    Handshake call;
+    TimePoint due;
+  };
+  struct Outgoing {
+    Outgoing(Line& line, int peer, Request request, size_t memory_bytes, TimePoint start);
+
+    Line& line;
+    int peer;
+    Dial dial;
+  };
+  using Visitors = std::list<Visitor>;
+
+  Switchboard(Descriptor tcp_listener, Descriptor unix_listener, std::string key,
+              std::vector<Contact> contacts, int own_seat);
+  ~Switchboard();
+
+  // All of these but `run` are called with the lock held.
+  void add(Line& line);
+  void remove(Line& line);
+  void dial(Line& line, int peer, Request::Purpose purpose, TimePoint start);
+  void cancel_link(const Line& line, int peer);
+  void wake() const;
+
+  void run();
+  TimePoint arm(std::vector<pollfd>& events, TimePoint now);
+  void accept_from(const Descriptor& listener, TimePoint now);
+  Visitors::iterator attend(Visitors::iterator visitor);
+  bool serve(Handshake& call);
+  bool pair_lanes(Handshake& call);
+  Answer standing_of(const GroupId& group) const;
+  Answer judge_link(const Request& request) const;
+  void admit(const Request& request, Answer answer, Wires wires);
+  void report_status(Handshake& call);
+  std::set<const Contact*> engaged_contacts() const;
+  void advance_dials(const std::set<int>& ready, TimePoint now);
+  static bool conclude(Outgoing& outgoing, Dial::State state, TimePoint now);
+
+  const Descriptor tcp_listener_;
+  const Descriptor unix_listener_;
+  const Descriptor wakeup_;
+  const std::string key_;
+  const std::vector<Contact> contacts_;
+  const int own_seat_;
+  const uint32_t generation_ = fork_generation();
+  const std::shared_ptr<char> reporters_ = std::make_shared<char>();  // counted by its owners
+
+  std::mutex mutex_;
+  std::map<GroupId, Line*> lines_;
+  std::map<std::pair<GroupId, int>, Wires> parked_;
+  std::set<GroupId> closed_;
+  std::deque<GroupId> closed_in_order_;
+  Visitors visitors_;  // callers that have no answer yet, the oldest first
+  std::list<Outgoing> dials_;
+  TimePoint deaf_until_;
+  bool stopping_ = false;
+  std::thread thread_;  // starts with the first line
+};
+
+// One group's use of a switchboard. Its end tells callers that the group has closed. Ranks are
+// those that the group was made with. Thread-safe.
+class Line {
+ public:
+  enum class Stage : uint8_t {
+    kDormant,
+    kOpening,
+    kArrived,  // its wires can be taken
+    kFailed,
+    kOver,    // taken, or given up
+    kSealed,  // this rank is closing, and never had the link
+  };
+  // What a peer's switchboard last said about the group.
+  enum class Standing : uint8_t { kUnknown, kAbsent, kPresent, kGone };
+
+  // `seats` are the members', by rank.
+  Line(std::shared_ptr<Switchboard> board, const GroupId& id, std::vector<int> seats);
+  Line(const Line&) = delete;
+  Line& operator=(const Line&) = delete;
+  ~Line();
+
+  const std::shared_ptr<Switchboard>& board() const { return board_; }
+  int rank() const { return rank_; }
+  int size() const { return static_cast<int>(seats_.size()); }
+  int seat(int rank) const { return seats_.at(rank); }
+  const Contact& contact(int rank) const { return board_->contacts_.at(seat(rank)); }
+  bool shares_memory(int peer) const { return contact(peer).host == contact(rank_).host; }
+
+  Stage stage(int peer) const { return slots_[peer].stage; }
+  // Calls the peer at `start`, unless it has called by then. Only the first use counts.
+  void open(int peer, TimePoint start);
+  Wires take(int peer);
+  // Refuses the link from now on. False if it is not dormant.
+  bool seal(int peer);
+  void give_up(int peer);
+  // Why it has failed.
+  std::string trouble(int peer) const;
+
+  Standing standing(int peer) const { return slots_[peer].standing; }
+  // Asks the peer anew. The answer shows in `standing`.
+  void probe(int peer);
+
+  // Readable from when a link arrives or fails, until `hush`.
+  int doorbell() const { return doorbell_.get(); }
+  void hush();
+
+  // `status` answers requests for this group's state. It runs on a thread of its own.
+  void set_status(std::function<std::string()> status);
+
+ private:
+  friend class Switchboard;
+
+  struct Slot {
+    std::atomic<Stage> stage = Stage::kDormant;
+    std::atomic<Standing> standing = Standing::kUnknown;
+    bool probing = false;
+    TimePoint next_probe;
+    std::optional<Wires> wires;
+    std::string trouble;
+  };
+
+  // With the lock held.
+  void arrive(int peer, Wires wires, Standing standing);
+  void fail(int peer, std::string trouble);
+  void ring();
+
+  const std::shared_ptr<Switchboard> board_;
+  const GroupId id_;
+  const std::vector<int> seats_;
+  const int rank_;
+  const Descriptor doorbell_;
+  std::vector<Slot> slots_;
+  std::atomic<bool> rung_ = false;
+  std::function<std::string()> status_;
+};
+
+}  // namespace pgsdk

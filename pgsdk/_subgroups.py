@@ -1,0 +1,91 @@
+"""Works out who is in a subgroup, for `subgroup`, `split` and `grid`."""
+
+import math
+import secrets
+from collections.abc import Iterable, Mapping, Set
+from typing import NamedTuple
+
+import torch
+
+from pgsdk._errors import MismatchError, UsageError
+from pgsdk._native import Group
+from pgsdk._settings import checked_integer
+
+_INT64 = range(-(1 << 63), 1 << 63)
+# Tells a `split` from another allgather of the same shape.
+_SPLIT_MARK = int.from_bytes(b"pg.split", "little")
+
+
+class Selection(NamedTuple):
+    """The members' n-th subgroups with equal selections are one group."""
+
+    ranks: tuple[int, ...]  # in the parent, in their new order
+    origin: str  # the kind of call that chose them
+    label: str = ""  # for the group's name
+    once: bool = False  # no later call gives this selection again
+
+
+def by_ranks(parent: Group, ranks: Iterable[int]) -> Selection:
+    own, size = parent.rank(), parent.size()
+    if isinstance(ranks, str | bytes | Set | Mapping) or not isinstance(ranks, Iterable):
+        raise UsageError(f"ranks must be a list, in the new order, not {type(ranks).__name__}.")
+    chosen: dict[int, None] = {}
+    for given in ranks:
+        if not 0 <= (rank := checked_integer("each rank", given)) < size:
+            raise UsageError(f"ranks holds {rank}, but the ranks are 0 to {size - 1}.")
+        if rank in chosen:
+            raise UsageError(f"ranks holds {rank} twice.")
+        chosen[rank] = None
+    if own not in chosen:
+        raise UsageError(f"ranks lacks this rank, {own}. Only the members call subgroup().")
+    return Selection(tuple(chosen), "subgroup")
+
+
+def by_color(parent: Group, color: int | None, key: int | None, timeout: float) -> Selection | None:
+    own = parent.rank()
+    choice = [0, 0] if color is None else [1, _checked_int64("color", color)]
+    order = own if key is None else _checked_int64("key", key)
+    row = [_SPLIT_MARK, *choice, order, secrets.randbits(63)]
+    table = torch.empty(parent.size(), len(row), dtype=torch.int64, device="cpu")
+    parent.allgather(table, torch.tensor(row, device="cpu"), timeout).wait()
+    rows = table.tolist()
+    if others := [rank for rank, other in enumerate(rows) if other[0] != _SPLIT_MARK]:
+        parent.abort()
+        raise MismatchError(
+            f"rank {own} called split(), but rank {others[0]} called allgather. "
+            "Every rank must call split().",
+            others,
+        )
+    if color is None:
+        return None
+    members = sorted((other[3], rank) for rank, other in enumerate(rows) if other[1:3] == choice)
+    return Selection(tuple(rank for _, rank in members), f"split {rows[0][4]}", once=True)
+
+
+def by_axes(parent: Group, axes: Mapping[str, int]) -> dict[str, Selection]:
+    own, sizes = parent.rank(), _grid_sizes(axes, parent.size())
+    selections, stride = {}, parent.size()
+    for axis, size in sizes.items():
+        stride //= size
+        first = own - (own // stride % size) * stride
+        ranks = tuple(range(first, first + size * stride, stride))
+        selections[axis] = Selection(ranks, f"grid {sizes}", axis)
+    return selections
+
+
+def _grid_sizes(axes: Mapping[str, int], total: int) -> dict[str, int]:
+    sizes = {axis: checked_integer(f"the size of {axis!r}", size) for axis, size in axes.items()}
+    call = "grid(" + ", ".join(f"{axis}={size}" for axis, size in sizes.items()) + ")"
+    known = [size for size in sizes.values() if size != -1]
+    if not sizes or min(known, default=1) < 1 or len(known) < len(sizes) - 1:
+        raise UsageError(f"{call} needs named sizes of 1 or more, of which one may be -1.")
+    product = math.prod(known)
+    if total % product or (len(known) == len(sizes) and product != total):
+        raise UsageError(f"{call} does not fit: the sizes must multiply to the {total} ranks.")
+    return {axis: total // product if size == -1 else size for axis, size in sizes.items()}
+
+
+def _checked_int64(name: str, value: object) -> int:
+    if (number := checked_integer(name, value)) not in _INT64:
+        raise UsageError(f"{name} is {number}, but must fit in 64 bits.")
+    return number
