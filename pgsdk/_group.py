@@ -1,14 +1,15 @@
 """`ProcessGroup`: how one is made, changed and ended. Its operations are in C++."""
 
+import dataclasses
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn, overload
 
 import torch.distributed as dist
 from typing_extensions import Self
 
-from pgsdk import _work  # noqa: F401  (makes Work awaitable)
+from pgsdk import _subgroups, _work  # noqa: F401  (_work makes Work awaitable)
 from pgsdk._connection import Connection
 from pgsdk._deadline import Deadline, Timeout, to_seconds
 from pgsdk._errors import AbortedError, ClosedError, Error, UsageError
@@ -41,8 +42,13 @@ class ProcessGroup(Group):
         options: Mapping[str, object] | None = None,
     ) -> None:
         place = checked_place(rank, size)
-        self._settings = settings = Settings.check(backend, timeout, secret, options)
-        connection = Connection(checked_store(store), *place, settings, Deadline(settings.timeout))
+        settings = Settings.check(backend, timeout, secret, options)
+        deadline = Deadline(settings.timeout)
+        self._take_up(Connection.join(checked_store(store), *place, settings, deadline), settings)
+
+    def _take_up(self, connection: Connection, settings: Settings) -> None:
+        """Makes a new object the group that runs over `connection`."""
+        self._settings, store = settings, connection.store
         self._session = Session(connection.communicator, settings.timeout)
         owner = weakref.ref(self)
         super().__init__(store, self._session, lambda name, args: _call(owner(), name, args))
@@ -71,6 +77,71 @@ class ProcessGroup(Group):
         return cls(
             store, rank, size, backend=backend, timeout=timeout, secret=secret, options=options
         )
+
+    def subgroup(
+        self,
+        ranks: Iterable[int],
+        *,
+        backend: str | Mapping[str, str] | None = None,
+        timeout: Timeout | None = None,
+    ) -> "ProcessGroup":
+        """The group of these `ranks`, numbered in the order given. Only they call it.
+
+        It waits for nobody and needs no store, so subgroups may be made in any order. Each member's
+        n-th call with the same `ranks` gives the same group. It has this group's settings, unless
+        given its own, and lives on whatever happens to this group and its other ranks.
+        """
+        return self._derive(_subgroups.by_ranks(self, ranks), self._inherit(backend, timeout))
+
+    def split(
+        self,
+        color: int | None,
+        key: int | None = None,
+        *,
+        backend: str | Mapping[str, str] | None = None,
+        timeout: Timeout | None = None,
+    ) -> "ProcessGroup | None":
+        """The `subgroup` of the ranks that pass this `color`, or None if it is None.
+
+        All ranks call it, as a collective. Members are ordered by `key`, then by their ranks here.
+        """
+        settings = self._inherit(backend, timeout)
+        selection = _subgroups.by_color(self, color, key, settings.timeout)
+        return None if selection is None else self._derive(selection, settings)
+
+    def grid(
+        self,
+        *,
+        backend: str | Mapping[str, str] | None = None,
+        timeout: Timeout | None = None,
+        **axes: int,
+    ) -> dict[str, "ProcessGroup"]:
+        """This rank's `subgroup` along each axis, as in `grid(dp=-1, tp=2)["tp"]`.
+
+        All ranks call it alike. One size may be -1. Ranks are adjacent along the last axis.
+        """
+        settings, selections = self._inherit(backend, timeout), _subgroups.by_axes(self, axes)
+        return {axis: self._derive(selection, settings) for axis, selection in selections.items()}
+
+    @property
+    def parent_ranks(self) -> list[int] | None:
+        """A subgroup's members, as the ranks that they had in its parent. None on other groups."""
+        ranks = self._lifetime.connection.parent_ranks
+        return None if ranks is None else list(ranks)
+
+    def _inherit(self, backend: object, timeout: Timeout | None) -> Settings:
+        self.errored()  # Refuses a forked child.
+        if self._lifetime.closed:
+            raise ClosedError(f'group "{self._lifetime.connection.name}" has been closed.')
+        settings = dataclasses.replace(self._settings, timeout=self._seconds(timeout))
+        if backend is None:
+            return settings
+        return dataclasses.replace(settings, backend=Settings.check(backend, 1, None, None).backend)
+
+    def _derive(self, selection: _subgroups.Selection, settings: Settings) -> "ProcessGroup":
+        group = ProcessGroup.__new__(ProcessGroup)
+        group._take_up(self._lifetime.connection.derive(selection, settings), settings)
+        return group
 
     def errored(self) -> Error | None:
         """The failure that ended this group's work, or None while it is sound."""
@@ -136,7 +207,7 @@ class ProcessGroup(Group):
         with self._reconfiguring:
             check()
             self._lifetime.abandon(store)
-            self._adopt(Connection(*arguments, deadline))
+            self._adopt(Connection.join(*arguments, deadline))
             if self._latest_request is not request:
                 self._lifetime.connection.communicator.abort("called abort()")
         return None
@@ -148,7 +219,7 @@ class ProcessGroup(Group):
         return self._lifetime.replace(connection)
 
     def _reconfigure_handle(self) -> str:
-        return self._handles.own(self._lifetime.connection.membership.presence.member.address)
+        return self._handles.own(self._lifetime.connection.address)
 
     def _seconds(self, timeout: Timeout | None) -> float:
         return self._session.timeout if timeout is None else to_seconds(timeout)

@@ -95,7 +95,7 @@ Communicator::Communicator(std::string name, int rank, Links links, bool crowded
       place_(&places_.back()),
       crowded_(crowded),
       engine_(std::make_unique<Engine>(name_, rank, std::move(links), liveness, hosts)),
-      wakeup_(checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "making an eventfd")),
+      wakeup_(make_eventfd()),
       last_call_(Clock::now()),
       progress_(start_thread("pgsdk-progress", [this] { run_progress(); })) {}
 
@@ -341,9 +341,7 @@ bool Communicator::should_stand_back(TimePoint now) const {
 void Communicator::sleep_on(std::vector<pollfd>& events, TimePoint until) {
   if (!wakeup_) return;
   events.push_back({wakeup_->get(), POLLIN, 0});
-  const auto left = std::chrono::nanoseconds(std::max(until - Clock::now(), Duration())).count();
-  const timespec timeout{left / std::nano::den, left % std::nano::den};
-  ppoll(events.data(), events.size(), until == kNever ? nullptr : &timeout, nullptr);
+  pgsdk::sleep_on(events, until);
   eventfd_t count = 0;
   if (events.back().revents != 0) eventfd_read(wakeup_->get(), &count);
   events.clear();

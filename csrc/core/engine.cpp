@@ -94,7 +94,9 @@ void Engine::submit(const std::shared_ptr<Operation>& operation, TimePoint now) 
   if (vote) return submit_vote(std::static_pointer_cast<Vote>(operation), now);
   guarded([&] {
     if (!collective) {
-      parts_->courier.submit(std::static_pointer_cast<Transfer>(operation));
+      const auto transfer = std::static_pointer_cast<Transfer>(operation);
+      if (transfer->peer != Transfer::kAnyPeer) links_[transfer->peer]->need();
+      parts_->courier.submit(transfer);
       return true;
     }
     collectives_.push_back(std::static_pointer_cast<Collective>(operation));
@@ -252,9 +254,7 @@ void Engine::check_link(int peer, TimePoint now) {
     if (mail_ended) parts_->courier.peer_has_left(peer);
     return;
   }
-  const Failure death(
-      Cause::kPeer,
-      name_rank(peer) + " died, or its connection broke. Its own log should say which.", {peer});
+  const Failure death(Cause::kPeer, name_rank(peer) + " " + link.fate(), {peer});
   // With only the collective lane ended, the reason may still be in the mail.
   if (!mail_ended) return loom(death, UINT64_MAX, now);
   // What the peer sent before it died may complete a collective.
@@ -325,8 +325,8 @@ void Engine::expire(Operation& operation, Duration waited, TimePoint now) {
 }
 
 Inquiry& Engine::inquire(TimePoint now) {
-  Inquiry& inquiry =
-      inquiry_.emplace(place_, collectives_.empty() ? nullptr : collectives_.front().get(), now);
+  Inquiry& inquiry = inquiry_.emplace(
+      place_, links_, collectives_.empty() ? nullptr : collectives_.front().get(), now);
   for (int peer = 0; peer < place_.size; ++peer) {
     if (peers_[peer].gone) inquiry.excuse(peer);
   }
@@ -373,20 +373,20 @@ void Engine::fail(const Failure& failure) {
   collectives_.clear();
   parts_->courier.fail_all(failure_);
   // Passed on even if a peer told it first: that peer may not reach everyone.
-  parts_->mailbox.post_to_all(head_of(Mail::kFailure, completed_), encode_failure(first));
+  parts_->mailbox.announce(head_of(Mail::kFailure, completed_), encode_failure(first));
 }
 
 void Engine::leave() {
   guarded([&] {
     if (failure_) return false;
     parts_->courier.leave();
-    parts_->mailbox.post_to_all(head_of(Mail::kLeaving, issued_));
+    parts_->mailbox.announce(head_of(Mail::kLeaving, issued_));
     return true;
   });
 }
 
 bool Engine::finish() {
-  if (!std::exchange(said_goodbye_, true)) parts_->mailbox.post_to_all(head_of(Mail::kGoodbye));
+  if (!std::exchange(said_goodbye_, true)) parts_->mailbox.announce(head_of(Mail::kGoodbye));
   guarded([] { return false; });
   if (!parts_->mailbox.empty()) return false;
   bool finished = true;

@@ -86,6 +86,18 @@ class Link {
   virtual bool finish() { return true; }
   // Adds what to sleep on, to be woken by mail and, if asked, by the collective lane.
   virtual void arm(bool /*collective*/, std::vector<pollfd>& /*events*/) {}
+
+  // A link may open on demand: by can_send, lend, a peek at the collective lane, or the peer's
+  // call. Until then it is dormant.
+  virtual bool dormant() const { return false; }
+  // Opens it for an operation that cannot do without this peer.
+  virtual void need() {}
+  // Whether the peer, when last asked, was alive but had not made the group yet. It asks again.
+  virtual bool peer_is_late() { return false; }
+  // Once a lane has ended with no goodbye. It completes "rank 3 ...".
+  virtual std::string fate() const {
+    return "died, or its connection broke. Its own log should say which.";
+  }
 };
 
 // Below this, a copy costs less than waiting for the loan to come back. Set by

@@ -356,6 +356,7 @@ class ShmLink final : public Link {
 }  // namespace
 
 size_t shm_segment_bytes(int size) { return Geometry(size).segment_bytes(); }
+size_t shm_max_body(int size) { return Geometry(size).buffer_bytes; }
 
 std::unique_ptr<Link> make_shm_link(int rank, int peer, int size, Descriptor socket,
                                     int memory_fd) {

@@ -10,6 +10,7 @@ namespace pgsdk {
 
 // The size of the zeroed memory file that two ranks of a group of `size` share.
 size_t shm_segment_bytes(int size);
+size_t shm_max_body(int size);
 
 // `socket` is a Unix socket to the peer: a byte on it wakes the peer, and its end is a death.
 std::unique_ptr<Link> make_shm_link(int rank, int peer, int size, Descriptor socket, int memory_fd);

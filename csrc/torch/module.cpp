@@ -2,45 +2,15 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "core/shm_link.h"
-#include "core/tcp_link.h"
 #include "torch/arguments.h"
 #include "torch/group.h"
+#include "torch/mesh_binding.h"
 #include "torch/methods.h"
 
 namespace py = pybind11;
 
 namespace pgsdk {
 namespace {
-
-// Collects a rank's links as the rendezvous connects them. It keeps duplicates of descriptors.
-class Mesh {
- public:
-  Mesh(int rank, int size) : place_{rank, size}, links_(size) {}
-
-  void add_shm(int peer, int socket, int memory) {
-    links_.at(peer) =
-        make_shm_link(place_.rank, peer, place_.size, Descriptor::duplicate(socket), memory);
-  }
-
-  void add_tcp(int peer, int collective, int mail, const std::string& address, int port) {
-    links_.at(peer) = make_tcp_link(peer, place_.size, Descriptor::duplicate(collective),
-                                    Descriptor::duplicate(mail), Beacon(address, port));
-  }
-
-  std::shared_ptr<Communicator> start(std::string name, bool crowded,
-                                      std::optional<double> silence) {
-    if (std::count(links_.begin(), links_.end(), nullptr) != 1 || links_.at(place_.rank)) {
-      refuse("the mesh is not complete.");
-    }
-    const Liveness liveness =
-        silence ? Liveness{duration_from_seconds(*silence), true} : Liveness{};
-    return Communicator::create(std::move(name), place_.rank, std::move(links_), crowded, liveness);
-  }
-
- private:
-  Place place_;
-  Links links_;
-};
 
 // pybind11 cannot hold a communicator itself, whose destructor is private.
 struct Connection {
@@ -61,12 +31,11 @@ void translate(std::exception_ptr exception) {  // NOLINT(*-value-param): pybind
 }
 
 void bind_session(py::module_& module) {
-  py::class_<Mesh>(module, "Mesh")
-      .def(py::init<int, int>())
-      .def("add_shm", &Mesh::add_shm)
-      .def("add_tcp", &Mesh::add_tcp)
-      .def("start", [](Mesh& mesh, std::string name, bool crowded, std::optional<double> silence) {
-        return Connection{mesh.start(std::move(name), crowded, silence)};
+  bind_mesh(module).def(
+      "start", [](Mesh& mesh, std::string name, bool crowded, std::optional<double> silence) {
+        const Liveness liveness =
+            silence ? Liveness{duration_from_seconds(*silence), true} : Liveness{};
+        return Connection{mesh.start(std::move(name), crowded, liveness)};
       });
 
   py::class_<Connection>(module, "Communicator")
