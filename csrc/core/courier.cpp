@@ -43,21 +43,23 @@ void Courier::send(Transfer& send) {
   Link& link = *links_[send.peer];
   const Array& array = send.array;
   if (peer.left) throw peer_left(send.peer, send);
-  if (peer.layout_sent.dtype != array.dtype.name || peer.layout_sent.shape != array.shape) {
+  if (!send.parcel &&
+      (peer.layout_sent.dtype != array.dtype.name || peer.layout_sent.shape != array.shape)) {
     peer.layout_sent = {std::string(array.dtype.name), array.shape};
     mailbox_.post(send.peer, head_of(Mail::kLayout),
                   LetterWriter().text(array.dtype.name).numbers(array.shape).take());
   }
-  const size_t cost = array.bytes + kEagerOverhead;
-  if (array.bytes > std::min(kMaxEagerBytes, link.max_body()) || cost > peer.credit ||
-      peer.leaving || link.ended(Lane::kMail)) {
+  const size_t bytes = send.cursor.remaining();
+  const size_t cost = bytes + kEagerOverhead;
+  if (bytes > std::min(kMaxEagerBytes, link.max_body()) || cost > peer.credit || peer.leaving ||
+      link.ended(Lane::kMail)) {
     peer.offered.emplace(peer.next_id, &send);
     mailbox_.post(send.peer, head_of(Mail::kOffer, peer.next_id++, send.tag));
     return;
   }
   peer.credit -= cost;
   const Head head = head_of(Mail::kEager, 0, send.tag);
-  const Bytes body = send.cursor.read(array.bytes, scratch_.get());
+  const Bytes body = send.cursor.read(bytes, scratch_.get());
   if (mailbox_.clear_for(send.peer, body.size())) {
     link.send(Lane::kMail, head, body);
   } else {
@@ -117,7 +119,7 @@ void Courier::receive(int peer, const Frame& frame) {
 
 void Courier::arrive(int peer, const Frame& frame, std::optional<uint64_t> offer) {
   Arrival arrival{peer, peers_[peer].layout_heard, offer, {}};
-  if (!arrival.layout) throw ProtocolError(peer, "a send with no layout");
+  if (!arrival.layout && frame.head.tag >= 0) throw ProtocolError(peer, "a send with no layout");
   Tag& tag = tags_[frame.head.tag];
   const auto found = std::ranges::find_if(tag.recvs, [&](const Transfer* recv) {
     return recv->peer == Transfer::kAnyPeer || recv->peer == peer;
@@ -128,15 +130,14 @@ void Courier::arrive(int peer, const Frame& frame, std::optional<uint64_t> offer
     if (tag.arrivals.empty() && tag.recvs.empty()) tags_.erase(recv.tag);
     return match(recv, arrival, frame.body);
   }
-  if (offer && leaving_) return mailbox_.post(peer, head_of(Mail::kDecline, *offer));
+  if (offer && leaving_ && !Transfer::is_leg(frame.head.tag)) {
+    return mailbox_.post(peer, head_of(Mail::kDecline, *offer));
+  }
   if (!offer) arrival.body.assign(frame.body.begin(), frame.body.end());
   tag.arrivals.push_back(std::move(arrival));
 }
 
-void Courier::match(Transfer& recv, const Arrival& arrival, Bytes body) {
-  recv.peer = arrival.peer;
-  Peer& peer = peers_[recv.peer];
-  const Layout& layout = *arrival.layout;
+void Courier::check_layout(const Transfer& recv, const Layout& layout) const {
   const bool same_dtype = layout.dtype == recv.array.dtype.name;
   if (!same_dtype ||
       (layout.shape != recv.array.shape && squeezed(layout.shape) != squeezed(recv.array.shape))) {
@@ -149,6 +150,12 @@ void Courier::match(Transfer& recv, const Arrival& arrival, Bytes body) {
                       "\nBoth must pass the same dtype and shape. No tensor was changed.",
                   {std::min(rank_, recv.peer), std::max(rank_, recv.peer)});
   }
+}
+
+void Courier::match(Transfer& recv, const Arrival& arrival, Bytes body) {
+  recv.peer = arrival.peer;
+  Peer& peer = peers_[recv.peer];
+  if (!recv.parcel) check_layout(recv, *arrival.layout);
   if (arrival.offer) {
     if (peer.left) throw peer_left(recv.peer, recv);
     --peer.offers_held;
@@ -156,8 +163,9 @@ void Courier::match(Transfer& recv, const Arrival& arrival, Bytes body) {
     mailbox_.post(recv.peer, head_of(Mail::kAccept, *arrival.offer));
     return;
   }
-  if (body.size() != recv.array.bytes) throw ProtocolError(recv.peer, "a send of the wrong size");
-  recv.cursor.write(body);
+  if ((!recv.parcel && body.size() != recv.array.bytes) || !recv.take(body)) {
+    throw ProtocolError(recv.peer, "a send of the wrong size");
+  }
   peer.released += body.size() + kEagerOverhead;
   if (peer.released >= window_ / 4) {
     peer.held -= peer.released;
@@ -177,11 +185,11 @@ void Courier::take_chunk(int peer, const Frame& frame) {
   const auto found = receiving.find(frame.head.first);
   if (found == receiving.end()) throw ProtocolError(peer, "data that no recv has accepted");
   Transfer& recv = *found->second;
-  if (frame.body.size() != std::min(recv.cursor.remaining(), links_[peer]->max_body())) {
+  if (!recv.parcel &&
+      frame.body.size() != std::min(recv.cursor.remaining(), links_[peer]->max_body())) {
     throw ProtocolError(peer, "a chunk of the wrong size");
   }
-  recv.cursor.write(frame.body);
-  if (recv.cursor.remaining() > 0) return;
+  if (!recv.take(frame.body)) return;
   receiving.erase(found);
   end(recv);
 }
@@ -227,6 +235,7 @@ void Courier::fail_all(const SharedFailure& failure) {
 void Courier::leave() {
   leaving_ = true;
   for (const auto& [number, tag] : tags_) {
+    if (Transfer::is_leg(number)) continue;
     for (const Arrival& arrival : tag.arrivals) {
       if (arrival.offer) mailbox_.post(arrival.peer, head_of(Mail::kDecline, *arrival.offer));
     }
@@ -248,7 +257,9 @@ void Courier::peer_has_left(int peer) {
 }
 
 void Courier::check_can_arrive(const Transfer& recv) const {
-  if (recv.peer != Transfer::kAnyPeer) {
+  if (Transfer::is_leg(recv.tag)) {
+    if (peers_[recv.peer].left) throw peer_left(recv.peer, recv);
+  } else if (recv.peer != Transfer::kAnyPeer) {
     if (peers_[recv.peer].leaving) throw peer_left(recv.peer, recv);
   } else if (peers_leaving_ + 1 == peers_.size()) {
     throw peer_left(rank_ == 0 ? 1 : 0, recv);
@@ -257,7 +268,8 @@ void Courier::check_can_arrive(const Transfer& recv) const {
 
 void Courier::end(Transfer& transfer, SharedFailure failure) {
   transfer.end(std::move(failure));
-  ended_.push_back(std::move(pending_.extract(&transfer).mapped()));
+  Pointer owner = std::move(pending_.extract(&transfer).mapped());
+  if (!Transfer::is_leg(transfer.tag)) ended_.push_back(std::move(owner));
 }
 
 }  // namespace pgsdk

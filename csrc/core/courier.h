@@ -19,7 +19,7 @@ class Courier {
  public:
   using Pointer = std::shared_ptr<Transfer>;
 
-  // Ended transfers are appended to `ended`.
+  // Ended transfers are appended to `ended`, except for the legs of deliveries.
   Courier(int rank, const Links& links, Mailbox& mailbox, Operations& ended);
 
   void submit(const Pointer& transfer);
@@ -31,7 +31,8 @@ class Courier {
   // Ends a recv that nothing has matched. False if something has.
   bool withdraw(Transfer& recv, const Failure& failure);
   void fail_all(const SharedFailure& failure);
-  // No more recvs will come from this rank, or no more sends from that peer.
+  // No more recvs will come from this rank, or no more sends from that peer. Legs are
+  // exempt, as the collectives that were issued still run.
   void leave();
   void peer_is_leaving(int peer);
   // Nothing at all will come from that peer.
@@ -73,6 +74,7 @@ class Courier {
   void send(Transfer& send);
   void recv(Transfer& recv);
   void arrive(int peer, const Frame& frame, std::optional<uint64_t> offer);
+  void check_layout(const Transfer& recv, const Layout& layout) const;
   void match(Transfer& recv, const Arrival& arrival, Bytes body);
   void take_chunk(int peer, const Frame& frame);
   Transfer& take_offered(int peer, uint64_t id);

@@ -16,7 +16,7 @@ namespace pgsdk {
 enum class Mail : uint8_t {
   kFragment = 1,  // body: the start of the next letter's body
   kLayout,        // body: dtype and shape of this peer's sends from now on
-  kEager,         // tag; body: a whole small send
+  kEager,         // tag, below zero for a parcel; body: a whole small send
   kOffer,         // tag; first: the send's id
   kAccept,        // first: the id of an offer that a recv has matched
   kDecline,       // first: the id of an offer that no recv will ever match

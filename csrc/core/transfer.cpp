@@ -1,8 +1,27 @@
 #include "core/transfer.h"
 
+#include <array>
+
 #include "core/overlap.h"
 
 namespace pgsdk {
+namespace {
+
+constexpr int32_t kFirstObjectTag = -1 - kMaxRanks;
+constexpr int32_t kMaxObjectTag = (1 << 30) - 1;
+
+void check_tag(int64_t tag, int32_t limit) {
+  if (tag >= 0 && tag <= limit) return;
+  refuse("tag is " + std::to_string(tag) + ", but must be from 0 to " + std::to_string(limit) +
+         ".");
+}
+
+}  // namespace
+
+int32_t Transfer::object_tag(int64_t tag) {
+  check_tag(tag, kMaxObjectTag);
+  return kFirstObjectTag - static_cast<int32_t>(tag);
+}
 
 Transfer::Transfer(Type type, Place place, Array array, std::optional<int64_t> peer, int64_t tag)
     : Operation(type, place),
@@ -10,24 +29,56 @@ Transfer::Transfer(Type type, Place place, Array array, std::optional<int64_t> p
       tag(static_cast<int32_t>(tag)),
       peer(static_cast<int>(peer.value_or(kAnyPeer))),
       cursor(this->array) {
-  const char* role = type == Type::kSend ? "dst" : "src";
-  if (peer) place.check(role, *peer);
-  if (peer == place.rank || place.size == 1) {
-    refuse(std::string(role) + " must be another rank: a rank cannot send to itself.");
-  }
-  if (tag < 0 || tag > INT32_MAX) {
-    refuse("tag is " + std::to_string(tag) + ", but must be from 0 to " +
-           std::to_string(INT32_MAX) + ".");
-  }
+  check_peer(place, peer);
+  check_tag(tag, INT32_MAX);
   if (type == Type::kRecv && overlaps({&this->array, 1})) {
     refuse("the output overlaps itself, so the result would be undefined. Pass a copy.");
   }
 }
 
+Transfer::Transfer(Type type, Place place, std::shared_ptr<Parcel> parcel,
+                   std::optional<int64_t> peer, int32_t tag)
+    : Operation(type, place),
+      array(nullptr, DType{Element::kOpaque, 1, "object"}, std::array<int64_t, 1>{}),
+      parcel(std::move(parcel)),
+      tag(tag),
+      peer(static_cast<int>(peer.value_or(kAnyPeer))),
+      cursor(type == Type::kSend ? this->parcel->wire() : Cursor()) {
+  check_peer(place, peer);
+}
+
+void Transfer::check_peer(Place place, std::optional<int64_t> other) const {
+  const char* role = type == Type::kSend ? "dst" : "src";
+  if (other) place.check(role, *other);
+  if (other == place.rank || place.size == 1) {
+    refuse(std::string(role) + " must be another rank: a rank cannot send to itself.");
+  }
+}
+
 std::string Transfer::describe() const {
+  if (is_leg(tag)) return "the delivery of an object";
+  const std::string name = type == Type::kSend ? "send" : "recv";
+  const std::string other = std::string(type == Type::kSend ? "dst=" : "src=") +
+                            (peer == kAnyPeer ? "None" : std::to_string(peer));
+  if (parcel)
+    return name + "_object(" + other + ", tag=" + std::to_string(kFirstObjectTag - tag) + ")";
+  return name + "(" + array.describe() + ", " + other + ", tag=" + std::to_string(tag) + ")";
+}
+
+Summary Transfer::summary() const {
   const bool sending = type == Type::kSend;
-  return (sending ? "send(" : "recv(") + array.describe() + (sending ? ", dst=" : ", src=") +
-         (peer == kAnyPeer ? "None" : std::to_string(peer)) + ", tag=" + std::to_string(tag) + ")";
+  if (!parcel) return {sending ? "send" : "recv", &array, array.bytes};
+  return {sending ? "send_object" : "recv_object", nullptr,
+          sending || done() ? parcel->bytes() : 0};
+}
+
+bool Transfer::take(Bytes bytes) {
+  if (parcel) {
+    parcel->write(peer, bytes);
+    return parcel->complete();
+  }
+  cursor.write(bytes);
+  return cursor.remaining() == 0;
 }
 
 }  // namespace pgsdk

@@ -1,30 +1,42 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 
 #include "core/array.h"
 #include "core/operation.h"
+#include "core/parcel.h"
 
 namespace pgsdk {
 
-// A send or a recv of one array. The constructor refuses bad arguments.
+// A send or a recv of one array, or of one parcel. The constructor refuses bad arguments.
 class Transfer final : public Operation {
  public:
   static constexpr int kAnyPeer = -1;
+  // Parcels have the tags below zero: first the legs of collectives' deliveries, and then objects.
+  static int32_t leg_tag(int origin) { return -1 - origin; }
+  static bool is_leg(int32_t tag) { return tag < 0 && tag >= -kMaxRanks; }
+  static int32_t object_tag(int64_t tag);
 
   // A recv with no peer takes from any.
   Transfer(Type type, Place place, Array array, std::optional<int64_t> peer, int64_t tag);
+  Transfer(Type type, Place place, std::shared_ptr<Parcel> parcel, std::optional<int64_t> peer,
+           int32_t tag);
 
   std::string describe() const override;
-  Summary summary() const override {
-    return {type == Type::kSend ? "send" : "recv", &array, array.bytes};
-  }
+  Summary summary() const override;
+  // Takes a recv's next bytes. True if they were the last.
+  bool take(Bytes bytes);
 
-  const Array array;
+  const Array array;  // empty for a parcel
+  const std::shared_ptr<Parcel> parcel;
   const int32_t tag;
   int peer;  // of a recv from any rank, set by the match
   Cursor cursor;
+
+ private:
+  void check_peer(Place place, std::optional<int64_t> other) const;
 };
 
 }  // namespace pgsdk

@@ -1,0 +1,238 @@
+"""The types that objects may hold beyond those of `csrc/torch/manifest.h`, as tuples of those.
+
+A tuple's first item names its kind. `put_together` trusts nothing in it.
+"""
+
+import io
+import pickle
+import re
+import sys
+from collections import Counter, OrderedDict
+from collections.abc import Collection
+from typing import Any, TypeAlias
+
+import torch
+
+from pgsdk._errors import UsageError
+from pgsdk.stores._text import printable
+
+AllowPickle: TypeAlias = bool | Collection[object]
+
+_NUMPY_DTYPE = re.compile(r"[<>|][biufc]\d{1,2}")
+_ROW_LAYOUTS = {"sparse_csr": torch.sparse_csr, "sparse_bsr": torch.sparse_bsr}
+_COMPRESSED_LAYOUTS = _ROW_LAYOUTS | {
+    "sparse_csc": torch.sparse_csc,
+    "sparse_bsc": torch.sparse_bsc,
+}
+
+
+def take_apart(value: Any) -> tuple[object, ...]:
+    kind = type(value)
+    if kind is int:
+        return "int", value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True)
+    if kind is complex:
+        return "complex", value.real, value.imag
+    if kind is bytearray:
+        return "bytearray", bytes(value)
+    if kind is OrderedDict:
+        return "OrderedDict", dict(value.items()), dict(vars(value))
+    if kind is Counter:
+        return "Counter", dict(value)
+    if kind is torch.Size:
+        return "Size", list(value)
+    if kind is torch.dtype:
+        return "dtype", _short_name(value)
+    if kind is torch.device:
+        return "device", str(value)
+    if _travels_as_tensor(value):
+        return _take_tensor_apart(value)
+    return _take_numpy_apart(value) or _pickled(value)
+
+
+def put_together(
+    parts: tuple[object, ...], origin: int, allowed: bool | frozenset[str] | None
+) -> object:
+    try:
+        match parts:
+            case "pickle", str(name), bytes(data), list(tensors):
+                if not allowed:
+                    raise _Forbidden(name)
+                return _Unpickler(data, tensors, allowed).load()
+        return _put_plain_together(parts)
+    except _Forbidden as forbidden:
+        problem = (
+            f"holds a {printable(str(forbidden))}, which is not plain data. Unpickling can run any "
+            "code, so if you trust that rank, name the class in allow_pickle=[...] on the "
+            "receiver, or pass allow_pickle=True. "
+        )
+        cause = None
+    except Exception as error:
+        problem, cause = f"could not be rebuilt ({printable(repr(error))}). ", error
+    raise UsageError(
+        f"the object from rank {origin} {problem}It was dropped, and the group is still usable.",
+        [origin],
+    ) from cause
+
+
+def checked_allowance(allow_pickle: object) -> bool | frozenset[str]:
+    """`allow_pickle`, with each class as its dotted name."""
+    if isinstance(allow_pickle, bool):
+        return allow_pickle
+    if isinstance(allow_pickle, list | tuple | set | frozenset) and all(
+        isinstance(each, str) or hasattr(each, "__qualname__") for each in allow_pickle
+    ):
+        return frozenset(x if isinstance(x, str) else _dotted_name(x) for x in allow_pickle)
+    raise UsageError(
+        "allow_pickle must be True, False, or a list of classes or their dotted names, not "
+        f"{printable(repr(allow_pickle))}."
+    )
+
+
+def to_device(memory: torch.Tensor, device_type: str) -> torch.Tensor:
+    """Moves it to this process's current device of that type, if it has one."""
+    module = getattr(torch, device_type, None)
+    present = hasattr(module, "is_available") and module.is_available()  # type: ignore[union-attr]
+    return memory.to(device_type) if present else memory
+
+
+def _dotted_name(kind: Any) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def _short_name(constant: torch.dtype | torch.layout) -> str:
+    return str(constant).removeprefix("torch.")
+
+
+def _dtype_named(name: str) -> torch.dtype:
+    dtype = vars(torch).get(name)  # getattr would import submodules.
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"this torch has no dtype {name}")
+    return dtype
+
+
+def _travels_as_tensor(value: Any) -> bool:
+    if type(value) not in (torch.Tensor, torch.nn.Parameter):
+        return False
+    return not (value.is_nested or value.is_quantized or value.is_mkldnn)
+
+
+def _take_tensor_apart(tensor: torch.Tensor) -> tuple[object, ...]:
+    if type(tensor) is torch.nn.Parameter:
+        return "Parameter", tensor.detach(), tensor.requires_grad
+    if tensor.requires_grad:
+        return "requires_grad", tensor.detach()
+    shape, layout = list(tensor.shape), _short_name(tensor.layout)
+    if tensor.is_meta:
+        return "meta", shape, _short_name(tensor.dtype)
+    if tensor.is_sparse:
+        tensor = tensor.coalesce()
+        return layout, shape, tensor.values(), tensor.indices()
+    if layout in _ROW_LAYOUTS:
+        return layout, shape, tensor.values(), tensor.crow_indices(), tensor.col_indices()
+    return layout, shape, tensor.values(), tensor.ccol_indices(), tensor.row_indices()
+
+
+def _take_numpy_apart(value: Any) -> tuple[object, ...] | None:
+    numpy = sys.modules.get("numpy")
+    if numpy is None or not isinstance(value, numpy.ndarray | numpy.generic):
+        return None
+    if type(value) not in (numpy.ndarray, value.dtype.type):
+        return None
+    if not _NUMPY_DTYPE.fullmatch(value.dtype.str):
+        return None
+    if isinstance(value, numpy.generic):
+        return "numpy scalar", value.dtype.str, value.tobytes()
+    flat = numpy.require(value, requirements="CW").reshape(-1).view("uint8")
+    return "ndarray", value.dtype.str, list(value.shape), torch.from_numpy(flat)
+
+
+def _put_plain_together(parts: tuple[object, ...]) -> object:
+    match parts:
+        case "int", bytes(data):
+            return int.from_bytes(data, "little", signed=True)
+        case "complex", float(real), float(imaginary):
+            return complex(real, imaginary)
+        case "bytearray", bytes(data):
+            return bytearray(data)
+        case "OrderedDict", dict(items), dict(attributes):
+            ordered = OrderedDict(items)
+            vars(ordered).update(attributes)
+            return ordered
+        case "Counter", dict(counts):
+            return Counter(counts)
+        case "Size", list(extents):
+            return torch.Size(extents)
+        case "dtype", str(name):
+            return _dtype_named(name)
+        case "device", str(name):
+            return torch.device(name)
+        case "Parameter", torch.Tensor() as data, bool(requires_grad):
+            return torch.nn.Parameter(data, requires_grad)
+        case "requires_grad", torch.Tensor() as data:
+            return data.requires_grad_()
+        case "meta", list(shape), str(name):
+            return torch.empty(shape, dtype=_dtype_named(name), device="meta")
+        case "sparse_coo", list(shape), torch.Tensor() as values, torch.Tensor() as indices:
+            return torch.sparse_coo_tensor(
+                indices, values, shape, is_coalesced=True, check_invariants=True
+            )
+        case str(name), list(shape), values, compressed, plain if name in _COMPRESSED_LAYOUTS:
+            if not all(type(part) is torch.Tensor for part in parts[2:]):
+                raise ValueError("a sparse tensor must be made of tensors")
+            layout = _COMPRESSED_LAYOUTS[name]
+            return torch.sparse_compressed_tensor(
+                compressed, plain, values, shape, layout=layout, check_invariants=True
+            )
+        case "numpy scalar", str(dtype), bytes(data) if _NUMPY_DTYPE.fullmatch(dtype):
+            import numpy
+
+            return numpy.frombuffer(data, dtype)[0]
+        case "ndarray", str(dtype), list(shape), torch.Tensor() as flat if _NUMPY_DTYPE.fullmatch(
+            dtype
+        ):
+            return flat.numpy().view(dtype).reshape(shape)
+    raise ValueError("a value of an unknown kind")
+
+
+def _pickled(value: object) -> tuple[object, ...]:
+    name, buffer = _dotted_name(type(value)), io.BytesIO()
+    pickler = _Pickler(buffer)
+    try:
+        pickler.dump(value)
+    except Exception as error:
+        raise UsageError(
+            f"the object holds a {name}, which is not plain data and cannot be pickled: {error}"
+        ) from error
+    return "pickle", name, buffer.getvalue(), pickler.tensors
+
+
+class _Forbidden(Exception):
+    """Carries the name of a class that the receiver has not allowed."""
+
+
+class _Pickler(pickle.Pickler):
+    """Leaves tensors out, so that they travel as tensors."""
+
+    def __init__(self, buffer: io.BytesIO) -> None:
+        super().__init__(buffer, protocol=5)
+        self.tensors: list[torch.Tensor] = []
+
+    def persistent_id(self, value: Any) -> int | None:
+        if not _travels_as_tensor(value):
+            return None
+        self.tensors.append(value)
+        return len(self.tensors) - 1
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, data: bytes, tensors: list[object], allowed: bool | frozenset[str]) -> None:
+        super().__init__(io.BytesIO(data))
+        self._tensors, self._allowed = tensors, allowed
+
+    def persistent_load(self, index: Any) -> object:
+        return self._tensors[index]
+
+    def find_class(self, module: str, name: str) -> Any:
+        if isinstance(self._allowed, frozenset) and f"{module}.{name}" not in self._allowed:
+            raise _Forbidden(f"{module}.{name}")
+        return super().find_class(module, name)
