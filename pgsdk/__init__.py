@@ -36,7 +36,7 @@ else:
 
     def __getattr__(name: str) -> object:
         # Loaded on first use, as it may have to be built, and the stores do not need it.
-        if name in ("testing", "torchft"):
+        if name in ("testing", "torchft", "vllm"):
             return importlib.import_module(f"pgsdk.{name}")
         module = {
             "ProcessGroup": "pgsdk._group",

@@ -8,6 +8,7 @@ from torch.futures import Future
 
 from pgsdk._deadline import Timeout
 from pgsdk._errors import Error
+from pgsdk._objects import AllowPickle
 
 _Tensors: TypeAlias = Tensor | Sequence[Tensor]
 _Lists: TypeAlias = Sequence[Sequence[Tensor]]
@@ -17,6 +18,8 @@ PROTOCOL_VERSION: int
 MAX_RANKS: int
 
 def shm_segment_bytes(size: int, /) -> int: ...
+def pack_object(obj: object, /) -> object: ...
+def decode_manifest(manifest: bytes, segments: list[Tensor], /) -> object: ...
 
 class Mesh:
     def __init__(
@@ -62,6 +65,26 @@ class Group(dist.ProcessGroup):
         /,
     ) -> None: ...
     def _follow_membership(self, store: dist.Store, /) -> None: ...
+    def broadcast_object(
+        self,
+        obj: object,
+        root: int,
+        timeout: Timeout | None = None,
+        allow_pickle: AllowPickle = False,
+    ) -> Work: ...
+    def allgather_object(
+        self, obj: object, timeout: Timeout | None = None, allow_pickle: AllowPickle = False
+    ) -> Work: ...
+    def send_object(
+        self, obj: object, dst: int, tag: int = 0, timeout: Timeout | None = None
+    ) -> Work: ...
+    def recv_object(
+        self,
+        src: int | None = None,
+        tag: int = 0,
+        timeout: Timeout | None = None,
+        allow_pickle: AllowPickle = False,
+    ) -> Work: ...
     def agree(self, flag: bool, timeout: Timeout | None = None) -> Work: ...
     @overload  # type: ignore[override]
     def allreduce(

@@ -165,6 +165,14 @@ void Collective::announce(const char* name, int64_t root) {
   begin(name, Pattern::kNothing, nullptr, root);
 }
 
+void Collective::announce_sparse(DType dtype, const std::string& shape, ReduceOp op) {
+  announce("sparse allreduce");
+  set_op(op);
+  sparse_dtype_ = dtype.name;
+  sparse_shape_ = shape;
+  greeting_.digest = mix(mix(greeting_.digest, sparse_dtype_), shape);
+}
+
 void Collective::allreduce(Arrays arrays, ReduceOp op, Compression compression) {
   begin("allreduce", Pattern::kAllreduce, nullptr);
   set_op(op);
@@ -342,7 +350,7 @@ void Collective::alltoall(Array output, Array input, std::span<const int64_t> ou
 }
 
 Summary Collective::summary() const {
-  if (parts_.empty()) return {name_};
+  if (parts_.empty()) return {name_, nullptr, delivery ? delivery->bytes() : 0};
   size_t bytes = 0;
   for (const Part& part : parts_) bytes += std::max(bytes_in(part.inputs), bytes_in(part.outputs));
   const Part& first = parts_[0];
@@ -350,7 +358,7 @@ Summary Collective::summary() const {
 }
 
 std::string Collective::describe() const {
-  std::string arguments;
+  std::string arguments = sparse_dtype_ + sparse_shape_;
   const auto add = [&](const std::string& text) {
     arguments += (arguments.empty() ? "" : ", ") + text;
   };
@@ -364,7 +372,8 @@ std::string Collective::describe() const {
 }
 
 Collective::Aspects Collective::aspects() const {
-  Aspects aspects{name_, "", op_ ? std::string(name_of(*op_)) : "", std::to_string(root_)};
+  Aspects aspects{name_, sparse_dtype_, op_ ? std::string(name_of(*op_)) : "",
+                  std::to_string(root_)};
   for (const Part& part : parts_) {
     const Arrays& arrays = part.outputs.empty() ? part.inputs : part.outputs;
     if (!arrays.empty()) aspects.dtypes += arrays[0].dtype.name;

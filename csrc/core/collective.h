@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/backup.h"
+#include "core/delivery.h"
 #include "core/operation.h"
 #include "core/plan.h"
 
@@ -51,6 +52,8 @@ class Collective final : public Operation {
   void barrier();
   // A barrier under another name, which must outlive it, with a root or else -1.
   void announce(const char* name, int64_t root = -1);
+  // The same for an allreduce whose terms travel as parcels. `shape` is compared as text.
+  void announce_sparse(DType dtype, const std::string& shape, ReduceOp op);
   void allreduce(Arrays arrays, ReduceOp op, Compression compression = Compression::kNone);
   void broadcast(Arrays arrays, int64_t root);
   void reduce(Arrays arrays, int64_t root, ReduceOp op);
@@ -99,6 +102,7 @@ class Collective final : public Operation {
   Pair pair_with(int peer) const;
 
   uint64_t sequence = 0;
+  std::unique_ptr<Delivery> delivery;  // if parcels go with it
 
  private:
   void begin(const char* name, Pattern pattern, const Array* sample, int64_t root = -1);
@@ -116,6 +120,8 @@ class Collective final : public Operation {
   const char* name_ = "";
   std::optional<ReduceOp> op_;
   int64_t root_ = -1;
+  std::string sparse_dtype_;
+  std::string sparse_shape_;
   std::string extras_;  // further arguments, as `describe` shows them
   std::vector<Part> parts_;
   Greeting greeting_;

@@ -109,6 +109,8 @@ void Engine::submit(const std::shared_ptr<Operation>& operation, TimePoint now) 
 void Engine::start_collective() {
   check_leavers();
   parts_->schedule.start(*collectives_.front());
+  only_parcels_left_ = false;
+  if (const auto& delivery = collectives_.front()->delivery) delivery->start(parts_->courier);
 }
 
 bool Engine::advance(TimePoint now) {
@@ -130,9 +132,14 @@ bool Engine::run_collectives(TimePoint now) {
   if (collectives_.empty() || inquiry_) return false;
   if (!sweeper_.clean()) return sweeper_.sweep(links_) || sweeper_.clean();
   if (collectives_.front()->save_some()) return true;
-  const Exchange::Step step = parts_->schedule.step();
+  const Exchange::Step step = only_parcels_left_ ? Exchange::Step::kDone : parts_->schedule.step();
   if (step == Exchange::Step::kMismatch) inquire(now);
   if (step != Exchange::Step::kDone) return step != Exchange::Step::kBlocked;
+  if (const auto& delivery = collectives_.front()->delivery) {
+    only_parcels_left_ = true;
+    const bool moved = delivery->advance(parts_->courier);
+    if (!delivery->finished()) return moved;
+  }
   collectives_.front()->conclude(nullptr);
   ended_.push_back(std::move(collectives_.front()));
   collectives_.pop_front();
@@ -310,7 +317,7 @@ void Engine::expire(Operation& operation, Duration waited, TimePoint now) {
   if (inquiry_) return;
   std::vector<int> awaited;
   if (operation.type == Operation::Type::kCollective) {
-    awaited = parts_->schedule.awaited();
+    awaited = this->awaited();
   } else {
     auto& transfer = static_cast<Transfer&>(operation);
     if (transfer.peer != Transfer::kAnyPeer) awaited = {transfer.peer};

@@ -62,7 +62,9 @@ class Engine {
   const std::vector<int>& survivors() const { return survivors_; }
   // The peers that the oldest collective waits for.
   std::vector<int> awaited() const {
-    return collectives_.empty() ? std::vector<int>() : parts_->schedule.awaited();
+    if (collectives_.empty()) return {};
+    const auto& delivery = collectives_.front()->delivery;
+    return delivery && only_parcels_left_ ? delivery->awaited() : parts_->schedule.awaited();
   }
   bool idle() const { return !working() && !parts_->council.active(); }
   // Whether anyone is left to wait. Unlike `idle`, it overlooks votes that were given up.
@@ -132,6 +134,7 @@ class Engine {
   std::vector<Peer> peers_;
 
   std::deque<std::shared_ptr<Collective>> collectives_;
+  bool only_parcels_left_ = false;  // of the oldest collective
   uint64_t issued_ = 0;
   uint64_t completed_ = 0;
   uint64_t fewest_issued_by_leavers_ = UINT64_MAX;

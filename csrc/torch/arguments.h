@@ -41,9 +41,9 @@ class Arguments {
   ReduceOp op(size_t index) const;
   std::optional<Duration> timeout(size_t index) const;
   PyObject* raw(size_t index) const { return values_[index]; }
+  PyObject* required(size_t index) const;
 
  private:
-  PyObject* required(size_t index) const;
   int64_t to_integer(size_t index, PyObject* value) const;
   [[noreturn]] void wrong_type(size_t index, const char* wanted, PyObject* value) const;
 

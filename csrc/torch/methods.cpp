@@ -7,6 +7,7 @@
 
 #include "torch/arguments.h"
 #include "torch/group.h"
+#include "torch/objects.h"
 
 namespace py = pybind11;
 
@@ -238,7 +239,9 @@ PyObject* group_method(PyObject* self, PyObject* const* values, Py_ssize_t posit
     const Arguments arguments(Method::kName, Method::kArguments, values, positional, keywords);
     WorkPointer work;
     try {
-      if (!arguments.in_torch_form()) work = Method::call(unwrap<Group>(self).session(), arguments);
+      if (std::is_base_of_v<ObjectMethod, Method> || !arguments.in_torch_form()) {
+        work = Method::call(unwrap<Group>(self).session(), arguments);
+      }
     } catch (const Failure& failure) {
       if (failure.cause() != Cause::kUsage) throw;
       refuse(std::string(Method::kName) + ": " + failure.what());
@@ -280,6 +283,7 @@ void add_each(py::handle type) {
 void add_group_methods(py::handle group_class) {
   add_each<Allreduce, Broadcast, Reduce, Allgather, ReduceScatter, Gather, Scatter, Alltoall,
            Barrier, Agree, Send, Recv>(group_class);
+  add_each<BroadcastObject, AllgatherObject, SendObject, RecvObject>(group_class);
 }
 
 void add_work_methods(py::handle work_class) {

@@ -6,6 +6,7 @@
 #include "torch/group.h"
 #include "torch/mesh_binding.h"
 #include "torch/methods.h"
+#include "torch/objects.h"
 
 namespace py = pybind11;
 
@@ -78,9 +79,12 @@ void bind_work(py::module_& module) {
           "result",
           [](Work& self) {
             const std::vector<at::Tensor> outputs = self.result();
+            if (self.outcome() != nullptr && self.outcome()->is_object()) {
+              return py::reinterpret_borrow<py::object>(self.outcome()->object().toPyObject());
+            }
             return self.agreed() ? py::cast(self.agreed()) : py::cast(outputs);
           },
-          "Waits, and returns the list of output tensors, or the flag of an agree.")
+          "Waits, and returns the list of output tensors, the flag of an agree, or the object.")
       .def(
           "exception",
           [](Work& self) { return error_or_none(self.isCompleted() ? self.failure() : nullptr); },
@@ -98,6 +102,7 @@ PYBIND11_MODULE(_pgsdk_native, module) {
   module.attr("PROTOCOL_VERSION") = kProtocolVersion;
   module.attr("MAX_RANKS") = kMaxRanks;
   module.def("shm_segment_bytes", shm_segment_bytes);
+  bind_objects(module);
   bind_session(module);
   bind_work(module);
   py::class_<Group, c10d::ProcessGroup, c10::intrusive_ptr<Group>> group(module, "Group");

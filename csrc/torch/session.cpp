@@ -2,6 +2,7 @@
 
 #include "core/collective.h"
 #include "core/transfer.h"
+#include "torch/sparse.h"
 
 namespace pgsdk {
 namespace {
@@ -53,6 +54,10 @@ WorkPointer Session::submit(OpType type, Timeout timeout, const Make& make) {
   return batches_.note(c10::make_intrusive<Work>(std::move(current), std::move(operation), type));
 }
 
+WorkPointer Session::issue(OpType type, Timeout timeout, Maker make) {
+  return submit(type, timeout, make);
+}
+
 template <typename Plan>
 WorkPointer Session::collective(OpType type, Timeout timeout, const Plan& plan) {
   return submit(type, timeout, [&](Place place, Tensors& kept) {
@@ -75,6 +80,9 @@ WorkPointer Session::barrier(Timeout timeout) {
 }
 
 WorkPointer Session::allreduce(List tensors, ReduceOp op, Timeout timeout, bool restore) {
+  if (tensors.size() == 1 && tensors[0].is_sparse()) {
+    return allreduce_sparse(*this, tensors[0], op, timeout);
+  }
   return collective(OpType::ALLREDUCE, timeout, [&](Collective& call, Tensors& kept) {
     call.allreduce(kept.outputs(tensors), op);
     if (restore) call.restore_on_failure();

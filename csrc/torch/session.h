@@ -48,6 +48,9 @@ class Session {
                        Splits input_splits, Timeout timeout);
   WorkPointer send(List tensors, int64_t dst, int64_t tag, Timeout timeout);
   WorkPointer recv(List tensors, std::optional<int64_t> src, int64_t tag, Timeout timeout);
+  // For operations that are put together elsewhere.
+  using Maker = c10::function_ref<std::shared_ptr<Operation>(Place, Tensors&)>;
+  WorkPointer issue(c10d::OpType type, Timeout timeout, Maker make);
 
  private:
   template <typename Plan>

@@ -62,7 +62,9 @@ void check_plain_cpu_memory(const at::Tensor& tensor) {
            "\", but this group has a backend only for \"cpu\".");
   }
   if (tensor.layout() != at::kStrided || tensor.is_nested() || tensor.is_quantized()) {
-    refuse("sparse, nested and quantized tensors are not supported. Pass a dense tensor.");
+    refuse(
+        "sparse, nested and quantized tensors are not supported, except for an allreduce of one "
+        "sparse COO tensor. Pass a dense tensor.");
   }
   if (tensor.numel() == 0) return;
   const bool backed = tensor.has_storage() && tensor.storage().device_type() == at::kCPU &&
@@ -118,6 +120,8 @@ void Tensors::notify(const SharedFailure& failure) {
   if (notified_.exchange(true)) return;
   if (failure) {
     future->setError(std::make_exception_ptr(*failure));
+  } else if (outcome) {
+    outcome->complete(*future, results());
   } else {
     future->markCompleted(vote != nullptr ? c10::IValue(vote->agreed) : c10::IValue(results()));
   }

@@ -9,6 +9,7 @@
 
 #include "core/array.h"
 #include "core/council.h"
+#include "torch/outcome.h"
 
 namespace pgsdk {
 
@@ -21,12 +22,16 @@ class Tensors final : public Attachment {
   Arrays inputs(at::TensorList tensors);
   Arrays outputs(at::TensorList tensors);
 
+  // An output that the outcome writes.
+  void add_result(const at::Tensor& tensor) { outputs_.push_back(tensor); }
+
   std::vector<at::Tensor> results() const { return {outputs_.begin(), outputs_.end()}; }
   // Completes the future, the first time that it is called.
   void notify(const SharedFailure& failure) override;
 
   c10::intrusive_ptr<c10::ivalue::Future> future;
   const Vote* vote = nullptr;  // if set, the result is its flag
+  std::unique_ptr<Outcome> outcome;
 
  private:
   Array view(const at::Tensor& tensor, bool written);

@@ -22,7 +22,19 @@ void Work::finish_within(std::optional<Duration> timeout) {
     tensors().notify(operation_->failure());
     tensors().future->wait();
   }
-  if (operation_->failure()) throw Failure(*operation_->failure());
+  if (const SharedFailure known = failure()) throw Failure(*known);
+}
+
+SharedFailure Work::failure() const {
+  if (!operation_->done()) return nullptr;
+  return operation_->failure() || outcome() == nullptr ? operation_->failure()
+                                                       : outcome()->settle();
+}
+
+bool Work::isCompleted() {
+  if (!communicator_->poll(*operation_)) return false;
+  failure();  // has an outcome write the outputs
+  return true;
 }
 
 bool Work::wait(std::chrono::milliseconds timeout) {
@@ -65,6 +77,7 @@ c10::intrusive_ptr<c10::ivalue::Future> Work::getFuture() {
   if (!has_future_) {
     c10::TypePtr type = c10::ListType::ofTensors();
     if (tensors().vote != nullptr) type = c10::BoolType::get();
+    if (outcome() != nullptr && outcome()->is_object()) type = c10::PyObjectType::get();
     tensors().future = c10::make_intrusive<c10::ivalue::Future>(type);
     if (!communicator_->watch(*operation_)) tensors().notify(operation_->failure());
     has_future_ = true;

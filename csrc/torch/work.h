@@ -25,13 +25,14 @@ class Work final : public c10d::Work {
   // Throws the operation's failure.
   void finish_within(std::optional<Duration> timeout);
   // Null while pending, and after success.
-  SharedFailure failure() const { return operation_->done() ? operation_->failure() : nullptr; }
+  SharedFailure failure() const;
+  Outcome* outcome() const { return tensors().outcome.get(); }
   // The result, if this is an `agree` that has finished.
   std::optional<bool> agreed() const;
   std::string describe() const;
 
   bool wait(std::chrono::milliseconds timeout) override;
-  bool isCompleted() override { return communicator_->poll(*operation_); }
+  bool isCompleted() override;
   bool isSuccess() const override { return operation_->done() && !failure(); }
   std::exception_ptr exception() const override;
   int sourceRank() const override;

@@ -149,7 +149,7 @@ def misusing(pg):
         ("empty", pg.allreduce, []),
         ("tensor", pg.allreduce, [1.0]),
         ("meta", pg.allreduce, t.to("meta")),
-        ("sparse", pg.allreduce, t.to_sparse()),
+        ("sparse", pg.broadcast, t.to_sparse(), 0),
         ("no memory", pg.allreduce, freed),
         ("conjugated", pg.allreduce, t.cfloat().conj()),
         ("band", pg.allreduce, t, "band"),
