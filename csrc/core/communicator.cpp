@@ -265,6 +265,14 @@ void Communicator::fail(const Failure& failure, uint64_t epoch) {
   if (engine_ && engine_->place().epoch == epoch) engine_->report(failure);
 }
 
+std::shared_ptr<RegionPool> Communicator::pool() {
+  check_process();
+  const Turn turn(*this);
+  if (closing_) throw Failure(Cause::kClosed, "group \"" + name_ + "\" has been closed.");
+  if (!pool_) pool_ = std::make_shared<RegionPool>();
+  return pool_;
+}
+
 SharedFailure Communicator::failure() {
   check_process();
   const Turn turn(*this);
@@ -319,6 +327,7 @@ void Communicator::shut_down() {
   last_failure_ = engine_->failure();
   engine_.reset();
   wakeup_.reset();
+  pool_.reset();
   operations_ended_.notify_all();
 }
 

@@ -12,6 +12,7 @@
 #include "core/descriptor.h"
 #include "core/engine.h"
 #include "core/notifier.h"
+#include "core/region_pool.h"
 
 namespace pgsdk {
 
@@ -49,6 +50,9 @@ class Communicator {
 
   // How many collectives this membership has been given.
   uint64_t issued();
+  // Memory that peers on this host read without a copy. Throws once closed.
+  std::shared_ptr<RegionPool> pool();
+
   SharedFailure failure();
   // Fails the membership of that epoch, for a cause that the engine cannot see.
   void fail(const Failure& failure, uint64_t epoch);
@@ -89,6 +93,7 @@ class Communicator {
   std::condition_variable operations_ended_;
   std::unique_ptr<Engine> engine_;  // null once closed
   std::optional<Descriptor> wakeup_;
+  std::shared_ptr<RegionPool> pool_;  // made on first use
   SharedFailure last_failure_;
   SharedFailure retired_;
   TimePoint next_patrol_;

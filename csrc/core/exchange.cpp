@@ -39,7 +39,7 @@ void Exchange::each_peer(const Visit& visit) {
 void Exchange::start(Plan& plan, Greeting greeting) {
   plan_ = &plan;
   greeting_ = greeting;
-  balance_ = greeting.balance;
+  balance_ = plan.is_told_balance ? 0 : greeting.balance;
   unheard_ = 0;
   each_peer([&](const Route& route, Link&) { unheard_ += route.heard ? 0 : 1; });
   mismatch_ = spoiled_ = false;
@@ -50,7 +50,13 @@ Exchange::Step Exchange::step() {
   moved_ = false;
   each_peer([&](Route& route, Link& link) { send(route, link); });
   if (unheard_ > 0) each_peer([&](Route& route, Link& link) { hear(route, link); });
-  if (mismatch_ || (unheard_ == 0 && plan_->hears_all && balance_ != 0)) return Step::kMismatch;
+  if (mismatch_) return Step::kMismatch;
+  if (unheard_ == 0 && plan_->hears_all && balance_ != 0) {
+    // Only the two ranks whose pieces do not fit can tell, so every rank must learn of it.
+    bool all_told = true;
+    each_peer([&](const Route& route, Link&) { all_told = all_told && route.greeted; });
+    return all_told ? Step::kMismatch : Step::kBlocked;
+  }
   if (unheard_ == 0) {
     each_peer([&](Route& route, Link& link) { land(route, link); });
     if (plan_->result.remaining() > 0) plan_->reducer ? reduce(*plan_->reducer) : copy_own();

@@ -40,8 +40,10 @@ struct Plan {
   // With a codec, the copy goes from float32 to the short form, or else back.
   std::optional<Codec> codec;
   bool encodes = false;
-  // Whether the greetings, with those that led to them, cover every rank.
+  // Whether this rank knows the sum of all ranks' balances once it has heard this round's
+  // greetings, and whether it is told that sum instead of adding it up.
   bool hears_all = false;
+  bool is_told_balance = false;
 };
 
 // Rides on the first frame to a peer. No output is written until the ranks' digests are all

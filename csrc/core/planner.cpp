@@ -63,7 +63,7 @@ Plan& Planner::add_round(std::span<const int> team) {
   plan.own = plan.result = {};
   plan.reducer.reset();
   plan.codec.reset();
-  plan.result_overwrites_terms = false;
+  plan.result_overwrites_terms = plan.is_told_balance = false;
   plan.hears_all = !checked_ && team.size() == everyone_.size();
   plan.routes.resize(team.size());
   for (size_t index = 0; index < team.size(); ++index) {
@@ -213,7 +213,6 @@ void Planner::whole_allreduce(const Part* part) {
   convert(tensors, all, false);
   for (const Level& level : whole_levels_) {
     Plan& plan = add_round(level.team);
-    plan.hears_all = level.top && !checked_;
     for (size_t index = 0; index < level.team.size(); ++index) {
       Route& route = plan.routes[index];
       if (index < level.carriers) route.terms = all;
@@ -228,7 +227,7 @@ void Planner::whole_allreduce(const Part* part) {
   for (auto level = whole_levels_.rbegin(); level != whole_levels_.rend(); ++level) {
     if (level->team.size() == level->carriers) continue;
     Plan& plan = add_round(level->team);
-    plan.hears_all = false;
+    plan.is_told_balance = !level->carries();
     for (size_t index = 0; index < level->team.size(); ++index) {
       Route& route = plan.routes[index];
       const bool gives = index >= level->carriers && index % level->carriers == level->self;
@@ -239,6 +238,7 @@ void Planner::whole_allreduce(const Part* part) {
       route.heard |= !takes;
     }
   }
+  rounds_[planned_ - 1].hears_all = !checked_;
   convert(all, tensors, true);
 }
 

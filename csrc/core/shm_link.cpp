@@ -319,14 +319,14 @@ class ShmLink final : public Link {
   bool flushed(Lane lane) const override { return lanes_[index(lane)].all_returned(); }
 
   bool flush() override {
-    if (active_lanes_ == 0) return false;
+    if (active_lanes_ == 0) return socket_.took_ring();
     // With the fence in arm: either the peer sees our frames, or we see its alarm.
     full_fence();
     if ((peer_alarm_->lanes.load() & std::exchange(active_lanes_, 0)) != 0) {
       peer_alarm_->lanes.store(0);
       socket_.ring();
     }
-    return false;
+    return socket_.took_ring();
   }
 
   void refresh() override { socket_.drain(); }

@@ -95,6 +95,7 @@ bool ShmSocket::share(const Region& region) {
 std::optional<Bytes> ShmSocket::borrow(uint64_t region, uint64_t offset, uint64_t length) {
   while (!borrowed_.contains(region)) {
     if (!drain()) return std::nullopt;
+    took_ring_ = true;
   }
   const Mapping& mapping = *borrowed_.at(region);
   if (offset > mapping.size() || length > mapping.size() - offset) {

@@ -3,6 +3,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <utility>
 
 #include "core/array.h"
 #include "core/descriptor.h"
@@ -22,6 +23,9 @@ class ShmSocket {
   // Takes some of what has arrived. False if there was nothing.
   bool drain();
 
+  // Whether `borrow` has drained the socket since the last call, and so may have taken a ring.
+  bool took_ring() { return std::exchange(took_ring_, false); }
+
   // Sees to it that the peer can map `region`. False if that cannot be done now.
   bool share(const Region& region);
   // Bytes in one of the peer's regions, or nothing if that is gone. Throws if they are out of
@@ -34,6 +38,7 @@ class ShmSocket {
   int peer_;
   Descriptor socket_;
   bool ended_ = false;
+  bool took_ring_ = false;
   std::map<uint64_t, std::weak_ptr<const Region>> shared_;
   std::map<uint64_t, std::unique_ptr<Mapping>> borrowed_;
 };

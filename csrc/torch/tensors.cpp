@@ -6,6 +6,7 @@
 #include <string>
 
 #include "core/failure.h"
+#include "torch/shared_tensors.h"
 
 namespace pgsdk {
 namespace {
@@ -91,8 +92,10 @@ Array Tensors::view(const at::Tensor& tensor, bool written) {
   if (tensor.numel() == 0) return {nullptr, dtype, tensor.sizes()};
   void* data = written ? tensor.mutable_data_ptr() : const_cast<void*>(tensor.const_data_ptr());
   storages_.push_back(tensor.storage());
-  return {data, dtype, tensor.sizes(),
-          tensor.is_contiguous() ? at::IntArrayRef() : tensor.strides()};
+  Array array(data, dtype, tensor.sizes(),
+              tensor.is_contiguous() ? at::IntArrayRef() : tensor.strides());
+  array.region = region_of(tensor.storage());
+  return array;
 }
 
 Array Tensors::input(const at::Tensor& tensor) { return view(tensor, false); }

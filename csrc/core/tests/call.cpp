@@ -2,6 +2,8 @@
 
 #include <bit>
 
+#include "core/topology.h"
+
 namespace pgsdk::test {
 namespace {
 
@@ -28,7 +30,8 @@ Values slice(const Values& values, size_t offset, size_t count) {
 // Makes every rank's call of one collective.
 class Builder {
  public:
-  Builder(Random& random, int size, int most) : random_(random), size_(size), most_(most) {}
+  Builder(Random& random, int size, int most, bool floats)
+      : random_(random), size_(size), most_(most), floats_(floats) {}
 
   Calls build(Kind kind) {
     if (kind == Kind::kBarrier) {
@@ -49,10 +52,15 @@ class Builder {
   Collective& collective(int rank) { return calls_[rank]->collective({rank, size_}); }
   Tensor& add(int rank, const Shape& shape) { return calls_[rank]->add(random_, dtype_, shape); }
 
+  DType any_dtype() {
+    const DType dtype = random_dtype(random_);
+    return dtype == kFloat32 && !floats_ ? kUint32 : dtype;
+  }
+
   void fused(Kind kind) {
     std::vector<Arrays> arrays(size_);
     for (int left = random_.pick({1, 1, 2, 5}); left > 0; --left) {
-      if (op_ != ReduceOp::kBxor && random_.one_in(2)) dtype_ = random_dtype(random_);
+      if (op_ != ReduceOp::kBxor && random_.one_in(2)) dtype_ = any_dtype();
       const Shape shape = random_shape(random_, most_);
       Values result;
       for (int rank = 0; rank < size_; ++rank) {
@@ -178,10 +186,11 @@ class Builder {
   Random& random_;
   int size_;
   int most_;
+  bool floats_;
   Calls calls_ = new_calls(size_);
   int root_ = random_.below(size_);
   ReduceOp op_ = random_.pick({ReduceOp::kSum, ReduceOp::kSum, ReduceOp::kMax, ReduceOp::kBxor});
-  DType dtype_ = op_ == ReduceOp::kBxor ? kUint32 : random_dtype(random_);
+  DType dtype_ = op_ == ReduceOp::kBxor ? kUint32 : any_dtype();
   bool even_ = false;
   std::vector<Shape> shapes_;
 };
@@ -223,9 +232,17 @@ Calls new_calls(int count) {
   return calls;
 }
 
-Calls random_collective(Random& random, int size, int most, std::optional<Kind> kind) {
+Calls random_collective(Random& random, int size, int most, std::optional<Kind> kind,
+                        bool in_rank_order) {
   if (!kind) kind = static_cast<Kind>(random.below(kKindCount));
-  return Builder(random, size, most).build(*kind);
+  return Builder(random, size, most, in_rank_order && Topology(size, {}).flat()).build(*kind);
+}
+
+Ranks random_hosts(Random& random, int size) {
+  const int count = random.pick({1, 2, 3, random.between(1, size), 0});
+  Ranks hosts(size);
+  for (int rank = 0; rank < size; ++rank) hosts[rank] = count == 0 ? rank : random.below(count);
+  return hosts;
 }
 
 Calls random_transfer(Random& random, int size, int from, int to, int tag, const Shape& shape,

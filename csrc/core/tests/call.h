@@ -48,8 +48,12 @@ enum class Kind : uint8_t {
 inline constexpr int kKindCount = 10;
 
 Calls new_calls(int count);
-// One call for each rank. `most` bounds the elements of a piece.
-Calls random_collective(Random& random, int size, int most, std::optional<Kind> kind = {});
+// One call for each rank. `most` bounds the elements of a piece. Floats are left out unless they
+// are added `in_rank_order`, as they are on one host of few ranks.
+Calls random_collective(Random& random, int size, int most, std::optional<Kind> kind = {},
+                        bool in_rank_order = true);
+// A host for each rank: all on one, each on its own, or anything between.
+Ranks random_hosts(Random& random, int size);
 // A send, and then its recv.
 Calls random_transfer(Random& random, int size, int from, int to, int tag, const Shape& shape,
                       bool from_any = false);

@@ -94,7 +94,7 @@ std::string make_odd(Random& random, Arguments& usual, Arguments& odd) {
 void check_one_odd_rank(Random& random, int size, const Arguments& usual, const Arguments& odd,
                         const std::string& words) {
   const int culprit = random.below(size);
-  Simulator sim(random, size);
+  Simulator sim(random, size, random_hosts(random, size));
   Calls calls;
   for (int rank = 0; rank < size; ++rank) {
     calls.push_back(make_call(random, {rank, size}, rank == culprit ? odd : usual));
@@ -111,7 +111,7 @@ void check_one_odd_rank(Random& random, int size, const Arguments& usual, const 
 TEST(the_odd_rank_is_blamed_everywhere, 200) {
   Arguments usual, odd;
   const std::string words = make_odd(random, usual, odd);
-  check_one_odd_rank(random, random.between(2, 8), usual, odd, words);
+  check_one_odd_rank(random, random.between(2, 12), usual, odd, words);
 }
 
 TEST(the_odd_rank_among_64_is_blamed, 1) {
@@ -146,7 +146,7 @@ TEST(a_piece_that_does_not_fit_blames_both_of_its_ends, 100) {
   const int from = random.below(size);
   const int to = (from + random.between(1, size - 1)) % size;
   const Kind kind = random.pick({Kind::kGather, Kind::kScatter, Kind::kAlltoallSplits});
-  Simulator sim(random, size);
+  Simulator sim(random, size, random_hosts(random, size));
   Calls calls = new_calls(size);
   for (int rank = 0; rank < size; ++rank) {
     if (kind != Kind::kAlltoallSplits) {

@@ -9,7 +9,8 @@ constexpr Duration kRoundTime = 10us;
 
 }  // namespace
 
-Simulator::Simulator(Random& random, int size) : random_(random), network_{random}, ranks_(size) {
+Simulator::Simulator(Random& random, int size, const Ranks& hosts)
+    : random_(random), network_{random}, ranks_(size) {
   std::vector<Links> links(size);
   for (int rank = 0; rank < size; ++rank) {
     links[rank].resize(size);
@@ -20,7 +21,8 @@ Simulator::Simulator(Random& random, int size) : random_(random), network_{rando
     }
   }
   for (int rank = 0; rank < size; ++rank) {
-    ranks_[rank].engine = std::make_unique<Engine>("sim", rank, std::move(links[rank]));
+    ranks_[rank].engine =
+        std::make_unique<Engine>("sim", rank, std::move(links[rank]), Liveness(), hosts);
     ranks_[rank].laziness = random.pick({1, 1, 2, 6});
     order_.push_back(rank);
   }

@@ -13,7 +13,7 @@ namespace pgsdk::test {
 // after its operation has ended, and that nothing hangs.
 class Simulator {
  public:
-  Simulator(Random& random, int size);
+  Simulator(Random& random, int size, const Ranks& hosts = {});
 
   // The rank makes its calls in order, each at a random moment, and waits for none.
   void issue(int rank, const std::shared_ptr<Call>& call);

@@ -1,0 +1,91 @@
+// Memory that peers read where it lies.
+#include <algorithm>
+#include <cstring>
+
+#include "core/engine.h"
+#include "core/region_pool.h"
+#include "core/tests/call.h"
+#include "core/tests/wiring.h"
+
+namespace pgsdk::test {
+namespace {
+
+using Block = std::unique_ptr<RegionPool::Block>;
+
+TEST(a_pool_never_hands_memory_out_twice_and_uses_it_again, 10) {
+  const auto pool = std::make_shared<RegionPool>();
+  std::vector<std::pair<Block, size_t>> held;
+  for (int turn = 0; turn < 200; ++turn) {
+    if (!held.empty() && random.one_in(2)) held.erase(held.begin() + random.below(held.size()));
+    const size_t bytes = random.between(1, random.pick({100, 1 << 20, 80 << 20}));
+    Block block = pool->allocate(bytes);
+    const Region& region = *block->region();
+    CHECK(block->data() > region.base() && block->data() + bytes <= region.base() + region.bytes());
+    for (const auto& [other, length] : held) {
+      CHECK(block->data() + bytes <= other->data() || other->data() + length <= block->data());
+    }
+    held.emplace_back(std::move(block), bytes);
+  }
+  held.clear();
+  const std::byte* first = pool->allocate(64 * kMiB)->data();
+  CHECK(pool->allocate(64 * kMiB)->data() == first);
+}
+
+// Two engines over shared memory, each in an allreduce of a tensor that it lends.
+struct LendingPair {
+  static constexpr int64_t kCount = 300000;
+
+  LendingPair() {
+    auto ends = link_pair(Transport::kShm, 0, 1, 2, false);
+    for (int rank = 0; rank < 2; ++rank) {
+      Links links(2);
+      links[1 - rank] = std::move(ends[rank]);
+      engines[rank] = std::make_unique<Engine>("pair", rank, std::move(links));
+      blocks[rank] = pool->allocate(kCount * 4);
+      std::ranges::fill(values(rank), rank + 1);
+      Array array(blocks[rank]->data(), kUint32, Shape{kCount});
+      array.region = blocks[rank]->region();
+      calls[rank] = std::make_shared<Collective>(Place{rank, 2});
+      calls[rank]->allreduce({array}, ReduceOp::kSum);
+      calls[rank]->timeout = 60s;
+      engines[rank]->submit(calls[rank], {});
+    }
+  }
+
+  std::span<uint32_t> values(int rank) {
+    return {reinterpret_cast<uint32_t*>(blocks[rank]->data()), kCount};
+  }
+
+  std::shared_ptr<RegionPool> pool = std::make_shared<RegionPool>();
+  Block blocks[2];
+  std::shared_ptr<Collective> calls[2];
+  std::unique_ptr<Engine> engines[2];
+};
+
+TEST(what_a_rank_writes_after_giving_up_never_passes_for_a_result, 60) {
+  LendingPair pair;
+  for (int steps = random.below(24); steps > 0; --steps) pair.engines[random.below(2)]->advance({});
+  pair.engines[0]->abort("gave up");
+  std::ranges::fill(pair.values(0), 77);
+  if (random.one_in(2)) pair.pool.reset(), pair.blocks[0].reset();
+  for (int steps = 0; steps < 20; ++steps) pair.engines[1]->advance({});
+  pair.engines[1]->patrol(TimePoint(1s));
+  pair.engines[1]->patrol(TimePoint(2s));
+  CHECK(pair.calls[1]->done());
+  if (pair.calls[1]->failure())
+    return check_failure(pair.calls[1]->failure(), Cause::kAborted, {0});
+  CHECK(std::ranges::count(pair.values(1), 3) == LendingPair::kCount);
+}
+
+TEST(a_lender_is_not_done_until_its_memory_has_been_read, 20) {
+  LendingPair pair;
+  while (!pair.calls[0]->done()) pair.engines[random.one_in(5) ? 1 : 0]->advance({});
+  CHECK(std::ranges::count(pair.values(0), 3) == LendingPair::kCount);
+  std::ranges::fill(pair.values(0), 77);
+  while (!pair.calls[1]->done()) pair.engines[1]->advance({});
+  check_success(pair.calls[1]->failure());
+  CHECK(std::ranges::count(pair.values(1), 3) == LendingPair::kCount);
+}
+
+}  // namespace
+}  // namespace pgsdk::test
