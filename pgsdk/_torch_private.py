@@ -1,15 +1,21 @@
 """Every use of torch's private Python API, as thin accessors. Policy belongs to the callers.
 
 Stores and a group's own methods need only the first part, which checks what it relies on, and so
-runs on any torch. The rest starts with `require_known_torch`.
+runs on any torch. The other parts are reached only after `require_known_torch` or `is_known_torch`.
 """
 
+import contextlib
 import ctypes
+import dataclasses
+import enum
 import functools
-from collections.abc import Callable
-from typing import Any
+import sys
+import types
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch._C._distributed_c10d import GradBucket, HashStore, PrefixStore, Store, TCPStore
 
 from pgsdk._errors import UsageError
@@ -18,6 +24,8 @@ from pgsdk._errors import UsageError
 __all__ = ["GradBucket", "HashStore", "PrefixStore", "Store", "TCPStore"]
 
 KNOWN_VERSIONS = ("2.13", "2.14")
+
+_c10d: Any = dist.distributed_c10d
 
 
 def is_known_torch() -> bool:
@@ -59,3 +67,374 @@ def reduce_scatter_single(group: Any) -> Callable[[torch.Tensor, torch.Tensor], 
     method: Callable[[torch.Tensor, torch.Tensor], Any]
     method = getattr(group, "reduce_scatter_single", None) or group._reduce_scatter_base
     return method
+
+
+# The world: torch's default group, and its tables of groups.
+
+
+def torch_default_group() -> dist.ProcessGroup | None:
+    """What `init_process_group` made, whatever stands in for it."""
+    group: dist.ProcessGroup | None = _c10d._world._default_pg
+    return group
+
+
+def is_in_torch_tables(group: object) -> bool:
+    return group in _c10d._pg_map
+
+
+def name_of(group: dist.ProcessGroup) -> str:
+    return str(dist.ProcessGroup.group_name.__get__(group))  # type: ignore[attr-defined]
+
+
+def register_name(name: str, group: dist.ProcessGroup) -> None:
+    """Lets functional collectives find `group`. The registry is C++, and does not own it."""
+    _c10d._unregister_process_group(name)
+    _c10d._register_process_group(name, group)
+    dist.ProcessGroup._set_group_name(group, name)  # type: ignore[arg-type]
+
+
+def unregister_name(name: str) -> None:
+    _c10d._unregister_process_group(name)
+
+
+def group_named(name: str) -> dist.ProcessGroup | None:
+    with contextlib.suppress(RuntimeError):
+        group: dist.ProcessGroup = _c10d._resolve_process_group(name)
+        return group
+    return None
+
+
+class WorldView(NamedTuple):
+    """What torch is told, in place of its own state. All but the first two take one of `owns`."""
+
+    default_group: Callable[[], dist.ProcessGroup | None]
+    after_reset: Callable[[], None]  # `destroy_process_group` has emptied the registry of names
+    owns: Callable[[object], bool]
+    backend: Callable[[Any], str]
+    ranks: Callable[[Any], Iterable[int]]
+
+
+class _Table(MutableMapping[Any, Any]):
+    """One of torch's tables, with further entries that are worked out when asked for, and that
+    it neither lists nor keeps."""
+
+    def __init__(self, real: dict[Any, Any], owns: Callable[[Any], bool], entry: Any) -> None:
+        self._real, self._owns, self._entry = real, owns, entry
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._entry(key) if key not in self._real and self._owns(key) else self._real[key]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._real or self._owns(key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._real[key] = value
+
+    def __delitem__(self, key: Any) -> None:
+        if key in self._real or not self._owns(key):
+            del self._real[key]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._real)
+
+    def __len__(self) -> int:
+        return len(self._real)
+
+
+@functools.cache
+def _viewing_class(view: WorldView) -> type:
+    base = _c10d._World
+
+    def table(name: str, entry: Callable[[Any], object], owns: Any = view.owns) -> property:
+        return property(lambda self: _Table(getattr(base, name).fget(self), owns, entry))
+
+    def tagged(tag: str) -> list[dist.ProcessGroup]:
+        group = group_named(tag.removeprefix("ptd:"))
+        return [group] if group is not None and view.owns(group) else []
+
+    def set_count(self: object, count: int) -> None:
+        base.group_count.fset(self, count)
+        if count == 0:
+            view.after_reset()
+
+    members = {
+        "default_pg": base.default_pg.getter(lambda _: view.default_group()),
+        "group_count": base.group_count.setter(set_count),
+        "pg_map": table("pg_map", lambda group: (view.backend(group), group.get_group_store())),
+        "pg_names": table("pg_names", lambda group: group.group_name),
+        "pg_backend_config": table("pg_backend_config", lambda group: f"cpu:{view.backend(group)}"),
+        "pg_group_ranks": table(
+            "pg_group_ranks", lambda group: {outer: n for n, outer in enumerate(view.ranks(group))}
+        ),
+        "pg_to_tag": table("pg_to_tag", lambda group: f"ptd:{group.group_name}"),
+        "tags_to_pg": table("tags_to_pg", tagged, lambda tag: bool(tagged(tag))),
+    }
+    return type("_World", (base,), members)
+
+
+Undo = Callable[[], None]
+
+
+def stand_in_for_world(view: WorldView) -> Undo:
+    # The object stays the same, as other modules import it by name.
+    world = _c10d._world
+    before, world.__class__ = type(world), _viewing_class(view)
+    return lambda: setattr(world, "__class__", before)
+
+
+class Site(enum.Enum):
+    """A function of torch's that can be wrapped: its module, its class and its name."""
+
+    NEW_GROUP = "distributed.distributed_c10d", "", "_new_group_with_tag"
+    MESH_INIT = "distributed.device_mesh", "DeviceMesh", "__init__"
+    MESH_AXIS = "distributed.device_mesh", "DeviceMesh", "_init_one_process_group"
+    MESH_FROM_GROUP = "distributed.device_mesh", "DeviceMesh", "from_group"
+    DDP_REDUCER = "nn.parallel.distributed", "DistributedDataParallel", "_ddp_init_helper"
+    DDP_HOOK = "nn.parallel.distributed", "DistributedDataParallel", "register_comm_hook"
+    SAVE_ON_THREAD = (
+        "distributed.checkpoint._async_thread_executor",
+        "_ThreadBasedAsyncCheckpointExecutor",
+        "execute_save",
+    )
+
+
+def wrap(site: Site, wrapper: Callable[..., Any]) -> Undo | None:
+    """Has `wrapper(original, ...)` called at `site`. Gives None if torch has not imported it."""
+    module, class_name, name = site.value
+    owner = sys.modules.get(f"torch.{module}")
+    owner = getattr(owner, class_name, None) if class_name else owner
+    if owner is None:
+        return None
+    before, original = vars(owner)[name], getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    setattr(owner, name, staticmethod(wrapped) if isinstance(before, staticmethod) else wrapped)
+    return lambda: setattr(owner, name, before)
+
+
+# Who asks. Much of torch fetches the default group although it was handed another one, in
+# functions that are imported by name. So what it was handed is read from their frames.
+
+
+class Asker(enum.Enum):
+    """A kind of torch code that asks for the default group. Each comment gives its subject."""
+
+    INSISTING = enum.auto()  # nothing; it raises if there is no default group
+    COMPILER = enum.auto()  # nothing; it bakes the answer into a graph
+    BARRIER = enum.auto()  # nothing; `monitored_barrier`, which wants a backend named "gloo"
+    GROUP = enum.auto()  # the group that it was handed, or None
+    ROOTED = enum.auto()  # the group of an autograd-aware collective that has a root
+    DESTROY = enum.auto()  # the group to destroy, or None for all
+    BATCH_NORM = enum.auto()  # the layer's group, or None
+    ZERO = enum.auto()  # the optimizer
+    MESH = enum.auto()  # the mesh
+    MODEL = enum.auto()  # the module whose state is read or set
+    SAVE = enum.auto()  # a `Save`
+
+
+class Save(NamedTuple):
+    group: object
+    state: Mapping[str, Any]
+    alone: bool  # torch has decided not to communicate
+    executor: str | None  # "thread" or "process", for `async_save`
+
+
+_Locals = Mapping[str, Any]
+_Reader = tuple[Asker, Callable[[_Locals], Any] | None]
+
+
+def _save(local: _Locals) -> Save:
+    executor = getattr(local.get("async_checkpointer_type"), "value", None)
+    return Save(local["process_group"], local["state_dict"], local["no_dist"], executor)
+
+
+def _each(functions: str, asker: Asker, read: Any = None) -> dict[str, _Reader]:
+    reader = (lambda local: local.get(read)) if isinstance(read, str) else read
+    return dict.fromkeys(functions.split(), (asker, reader))
+
+
+_DISTRIBUTED = "torch.distributed"
+_ASKERS: dict[str, dict[str, _Reader]] = {
+    f"{_DISTRIBUTED}.distributed_c10d": {
+        **_each("_get_default_group", Asker.INSISTING),
+        **_each("monitored_barrier", Asker.BARRIER),
+        **_each("get_rank", Asker.GROUP, "group"),
+        **_each("destroy_process_group _abort_process_group", Asker.DESTROY, "group"),
+    },
+    f"{_DISTRIBUTED}._functional_collectives": _each("permute_tensor", Asker.GROUP, "group"),
+    f"{_DISTRIBUTED}.nn.functional": _each(
+        "forward", Asker.ROOTED, lambda local: local["group"] if {"src", "dst"} & {*local} else None
+    ),
+    f"{_DISTRIBUTED}.optim.zero_redundancy_optimizer": _each(
+        "__init__ consolidate_state_dict _broadcast_params_from_rank", Asker.ZERO, "self"
+    ),
+    f"{_DISTRIBUTED}.device_mesh": _each(
+        "mesh get_rank _get_all_submeshes _create_unflatten_mesh", Asker.MESH, "self"
+    ),
+    f"{_DISTRIBUTED}.tensor._api": _each("forward", Asker.MESH, "device_mesh"),
+    f"{_DISTRIBUTED}.tensor._tp_conv": _each(
+        "convolution_handler convolution_backward_handler",
+        Asker.MESH,
+        lambda local: getattr(local["args"][0], "device_mesh", None),
+    ),
+    f"{_DISTRIBUTED}.fsdp._fully_shard._fsdp_init": _each(
+        "_get_post_forward_mesh_info", Asker.MESH, lambda local: local["mesh_info"].mesh
+    ),
+    f"{_DISTRIBUTED}.checkpoint.state_dict": _each(
+        "get_model_state_dict get_optimizer_state_dict get_state_dict "
+        "set_model_state_dict set_optimizer_state_dict set_state_dict",
+        Asker.MODEL,
+        "model",
+    ),
+    f"{_DISTRIBUTED}.checkpoint.state_dict_saver": _each(
+        "save async_save _save_state_dict", Asker.SAVE, _save
+    ),
+    f"{_DISTRIBUTED}.checkpoint.state_dict_loader": _each(
+        "load _load_state_dict", Asker.GROUP, "process_group"
+    ),
+    "torch.nn.modules.batchnorm": _each(
+        "forward", Asker.BATCH_NORM, lambda local: local["self"].process_group
+    ),
+    "torch._dynamo.variables.torch": _each(
+        "handle_constant_processgroup_functions call_function", Asker.COMPILER
+    ),
+}
+# Frames that lie between an asker and its question: helpers, decorators and our own.
+_IN_BETWEEN = (_DISTRIBUTED, "torch.utils._contextlib", "typing_extensions", "warnings", "pgsdk._")
+
+
+def askers() -> Iterator[tuple[Asker, Any]]:
+    """The torch functions that led to this call, from the innermost, with their subjects."""
+    frame: types.FrameType | None = sys._getframe(1)
+    while frame is not None:
+        module = frame.f_globals.get("__name__") or ""
+        if (functions := _ASKERS.get(module)) is not None:
+            if (found := functions.get(frame.f_code.co_name)) is not None:
+                asker, read = found
+                yield asker, read and read(frame.f_locals)
+        elif not module.startswith(_IN_BETWEEN):
+            return
+        frame = frame.f_back
+
+
+# The compiler.
+
+
+def recompile_for_each_name(group_class: type) -> None:
+    """torch.compile bakes in a group's name, rank and size, but checks only the group's type."""
+    from torch._library import opaque_object
+
+    dist.device_mesh._register_distributed_opaque_types()
+    types_: Any = opaque_object._OPAQUE_TYPES
+    if group_class not in types_:
+        types_[group_class] = dataclasses.replace(
+            types_[dist.ProcessGroup], guard_fn=lambda group: [group.group_name]
+        )
+
+
+def recompile_for_each_default_group(group: dist.ProcessGroup | None) -> None:
+    """While torch.compile traces: ties the graph to `group` being the default one."""
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import AttrSource
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    module = InstructionTranslator.current_tx().import_source(_c10d.__name__)
+    world = AttrSource(AttrSource(module, "GroupMember"), "WORLD")
+    install_guard(world.make_guard(GuardBuilder.ID_MATCH))
+    if group is not None:
+        install_guard(AttrSource(world, "group_name").make_guard(GuardBuilder.EQUALS_MATCH))
+
+
+# Device meshes.
+
+
+def root_of_new_mesh(arguments: Mapping[str, Any]) -> dist.DeviceMesh | None:
+    """The mesh that a new one is cut from, by the keyword arguments of its constructor."""
+    return arguments.get("_root_mesh")
+
+
+def tell_mesh_apart(mesh: Any, mark: str, root: Any = None) -> None:
+    """Meshes compare and hash by their ranks, and by a field meant for ranks that are threads."""
+    mesh._thread_id = mark if root is None else root._thread_id
+    mesh._hash = None
+
+
+def keep_with_mesh(mesh: Any, group: dist.ProcessGroup) -> None:
+    """Keeps `group` alive in a way that pickling leaves out."""
+    mesh._pg_registry[group.group_name] = group
+
+
+def axis_rows(layout: Any, rank_map: torch.Tensor) -> list[list[int]]:
+    """The ranks of each group along an axis, from the arguments at `Site.MESH_AXIS`."""
+    meshes: Any = dist.device_mesh
+    return meshes._MeshLayout([layout]).remap_to_tensor(rank_map).flatten(1).tolist()  # type: ignore[no-any-return]
+
+
+# DistributedDataParallel.
+
+
+def point_reducer_at(ddp: Any, group: dist.ProcessGroup) -> None:
+    ddp.reducer._update_process_group(group)
+
+
+def has_python_reducer(ddp: Any) -> bool:
+    return bool(ddp._use_python_reducer)
+
+
+def comm_hook_states(ddp: Any) -> list[object]:
+    return [state for _, state in ddp._comm_hooks]
+
+
+def replicated_tensors(ddp: Any) -> list[torch.Tensor]:
+    named = *ddp.module.named_parameters(), *ddp.module.named_buffers()
+    return [tensor for name, tensor in named if name not in ddp.parameters_to_ignore]
+
+
+def replace_reducer(ddp: Any) -> None:
+    """Gives `ddp` the reducer that it started with: no divisor yet, and the first buckets."""
+    ddp.reducer._remove_autograd_hooks()
+    parameters, sparse = ddp._build_params_for_reducer()
+    names = ddp._build_debug_param_to_name_mapping(parameters)
+    ddp._ddp_init_helper(parameters, sparse, names, ddp.static_graph)
+    ddp._has_rebuilt_buckets = False
+    ddp.require_forward_param_sync = True
+    if ddp.static_graph:
+        ddp._static_graph_delay_allreduce_enqueued = False
+        ddp.reducer._set_static_graph()
+        ddp.logger._set_static_graph()
+    if ddp.mixed_precision is not None:
+        ddp.reducer._set_mixed_precision_param_dtype(ddp.mixed_precision.param_dtype)
+    if ddp._lazy_init_ran and any(hasattr(p, "_in_backward_optimizers") for p in parameters):
+        ddp.reducer._set_optimizer_in_backward()
+    for hook, state in ddp._comm_hooks:
+        dist._register_comm_hook(ddp.reducer, state, hook)
+
+
+# ZeroRedundancyOptimizer.
+
+
+def zero_overlaps_with_ddp(zero: Any) -> bool:
+    return bool(zero._overlap_with_ddp)
+
+
+def zero_shards(zero: Any, size: int) -> list[list[torch.Tensor]]:
+    """The parameters that each rank would own, of `size` ranks. It leaves `zero` as it is."""
+    draft = object.__new__(type(zero))
+    vars(draft).update(vars(zero), world_size=size, _partition_parameters_cache=[])
+    return [
+        [parameter for group in groups for parameter in group["params"]]
+        for groups in draft._partition_parameters()
+    ]
+
+
+def reshard_zero(zero: Any, rank: int, size: int) -> None:
+    """Gives `zero` a new, empty local optimizer."""
+    zero.rank, zero.global_rank, zero.world_size = rank, rank, size
+    zero._clear_cache()
+    zero._init_local_optimizer()
+    zero._build_param_buckets()
+    zero._all_state_dicts = []
+    zero.state.clear()

@@ -1,0 +1,88 @@
+"""Lets torch's training stack run on our groups, with no default group.
+
+While any group exists, `world` answers torch's questions about groups, and a few of torch's
+functions are wrapped. All of it passes torch's own groups through, and is undone with the last.
+"""
+
+import os
+import threading
+import warnings
+import weakref
+from typing import TYPE_CHECKING
+
+import torch
+
+from pgsdk import _torch_private as private
+from pgsdk._stack import bridge, checkpoint, mesh, replicas, world
+from pgsdk._stack.bridge import Bridge
+from pgsdk._stack.mesh import device_mesh
+from pgsdk._stack.resync import resync
+from pgsdk._stack.scopes import scope
+from pgsdk._torch_private import Site
+
+if TYPE_CHECKING:
+    from pgsdk._group import ProcessGroup
+
+__all__ = ["Bridge", "attach", "device_mesh", "resync", "scope"]
+
+_WRAPPERS = {
+    Site.NEW_GROUP: world.new_group,
+    Site.MESH_INIT: mesh.init,
+    Site.MESH_AXIS: mesh.axis_group,
+    Site.MESH_FROM_GROUP: mesh.from_group,
+    Site.DDP_REDUCER: replicas.make_reducer,
+    Site.DDP_HOOK: replicas.register_comm_hook,
+    Site.SAVE_ON_THREAD: checkpoint.save_on_thread,
+}
+
+_undo: dict[Site | None, private.Undo] = {}
+_lock = threading.RLock()  # The collector may drop a group while this thread holds it.
+
+
+def attach(group: "ProcessGroup") -> Bridge:
+    """Makes `group` known to torch, for as long as the object exists."""
+    made = Bridge(weakref.ref(group, _detach))
+    with _lock:
+        bridge.living[id(made.reference)] = made
+        if not _undo:
+            _install(type(group))
+    return made
+
+
+def _install(group_class: type) -> None:
+    if not private.is_known_torch():
+        warnings.warn(
+            f"pgsdk does not know torch {torch.__version__}, only "
+            f"{' and '.join(private.KNOWN_VERSIONS)}. A group's own methods work, but nothing "
+            "keeps torch's tools from going wrong on it: wrap DDP anew after a change of size, "
+            "and do not use distributed checkpoints or SyncBatchNorm.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+        return
+    private.recompile_for_each_name(group_class)
+    _undo[None] = private.stand_in_for_world(_VIEW)
+    _wrap_what_is_imported()
+
+
+def _wrap_what_is_imported() -> None:
+    with _lock:
+        for site, wrapper in _WRAPPERS.items():
+            if _undo and site not in _undo and (undo := private.wrap(site, wrapper)):
+                _undo[site] = undo
+
+
+def _detach(reference: "weakref.ref[ProcessGroup]") -> None:
+    with _lock:
+        bridge.living.pop(id(reference)).drop_name()
+        while _undo and not bridge.living:
+            _undo.popitem()[1]()
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+_VIEW = world.view(before_async_save=_wrap_what_is_imported)
+os.register_at_fork(after_in_child=_renew_lock)

@@ -1,0 +1,144 @@
+"""What torch has been told about one group, and what it has built on it."""
+
+import itertools
+import threading
+import weakref
+import zlib
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeGuard
+
+from pgsdk import _torch_private as private
+from pgsdk._errors import ClosedError
+from pgsdk._native import Group
+
+if TYPE_CHECKING:
+    from pgsdk._group import ProcessGroup
+
+# By the id of each one's weak reference. No entry keeps its group alive.
+living: dict[int, "Bridge"] = {}
+
+_NAME_PREFIX = "pgsdk-"
+_serial_numbers = itertools.count()
+
+
+class Bridge:
+    def __init__(self, reference: "weakref.ref[ProcessGroup]") -> None:
+        self.reference = reference
+        self.is_fixed = False
+        # The group's size when its replicas were last in step, if it has changed since it was made.
+        self.seniority = 0
+        self.in_step = True
+        self._name: str | None = None
+        self._naming = threading.Lock()
+        # Groups of one family descend from one rendezvous. Members are given as its ranks.
+        self._family = object()
+        self._members: Sequence[int] | None = None
+        self._fixed: dict[tuple[int, ...], ProcessGroup] = {}
+
+    @property
+    def group(self) -> "ProcessGroup":
+        if (group := self.reference()) is None:
+            raise ClosedError("the group has been closed.")
+        return group
+
+    @cached_property
+    def followers(self) -> "weakref.WeakKeyDictionary[Any, Callable[[Any], None]]":
+        """Objects that remember the group's rank or size, each with what to do when they change."""
+        return weakref.WeakKeyDictionary()
+
+    @cached_property
+    def _lent(self) -> "weakref.WeakSet[ProcessGroup]":
+        return weakref.WeakSet()
+
+    def name(self) -> str:
+        """The name of this membership in torch's registry. No other ever has it in this process.
+
+        It is the same in each run of a program, as the compiler's caches are keyed on it.
+        """
+        with self._naming:
+            if self._name is None:
+                group = self.group
+                given = private.name_of(group)
+                if (given and not given.startswith(_NAME_PREFIX)) or not private.is_known_torch():
+                    return given  # `init_process_group` has named it.
+                name = f"{_NAME_PREFIX}{next(_serial_numbers)}-{zlib.crc32(repr(group).encode()):x}"
+                private.register_name(name, group)
+                self._name = name
+            return self._name
+
+    def restore_name(self) -> None:
+        if self._name is not None and (group := self.reference()) is not None:
+            private.register_name(self._name, group)
+
+    def drop_name(self) -> None:
+        name, self._name = self._name, None
+        if name is not None:
+            private.unregister_name(name)
+
+    def descend_from(self, parent: "Bridge", ranks: Sequence[int]) -> None:
+        members = parent._members
+        self._family = parent._family
+        self._members = tuple(ranks) if members is None else [members[rank] for rank in ranks]
+
+    def ranks_in(self, outer: "Bridge") -> list[int] | None:
+        """This group's members as ranks of `outer`, or None unless it has them all."""
+        if self._family is not outer._family:
+            return None
+        places = {member: rank for rank, member in enumerate(outer._listed())}
+        ranks = [places[member] for member in self._listed() if member in places]
+        return ranks if len(ranks) == len(self._listed()) else None
+
+    def _listed(self) -> Sequence[int]:
+        return range(self.group.size()) if self._members is None else self._members
+
+    def lend(self, ranks: Sequence[int]) -> "ProcessGroup":
+        """A subgroup for torch. It ends with this membership, as torch's end with the world."""
+        subgroup = self.group.subgroup(ranks)
+        self._lent.add(subgroup)
+        return subgroup
+
+    def fixed(self, ranks: Sequence[int] | None = None) -> "ProcessGroup":
+        """The subgroup that meshes use for `ranks`. They never use the group itself: FSDP would
+        go on after a change of membership, with each shard in the wrong place."""
+        if ranks is None and self.is_fixed:
+            return self.group
+        key = tuple(range(self.group.size()) if ranks is None else ranks)
+        if key not in self._fixed:
+            self._fixed[key] = self.lend(key)
+            self._fixed[key]._bridge.is_fixed = True
+        return self._fixed[key]
+
+    def abort_lent(self) -> None:
+        """Wakes the ranks that wait in a mesh's groups, so that they learn of a failure too."""
+        for subgroup in list(vars(self).get("_lent", ())):
+            subgroup.abort()
+
+    def close_lent(self, patience: float | None) -> None:
+        if self.reference() is None:
+            return  # The group was only dropped, and they may still be in use.
+        self._fixed.clear()
+        for subgroup in list(vars(self).pop("_lent", ())):
+            subgroup._lifetime.close(patience)
+
+    def membership_changes(self, old_size: int, survivors: Sequence[int] | None = None) -> None:
+        """After a shrink to `survivors`, or just before a new membership takes over."""
+        if survivors is None:
+            self._family, self._members = object(), None
+        else:
+            self.descend_from(self, survivors)
+        if self.in_step:
+            self.seniority, self.in_step = old_size, False
+        self.drop_name()
+        for follower, outdate in list(vars(self).get("followers", {}).items()):
+            outdate(follower)
+        self.close_lent(0)
+
+
+def has_bridge(value: object) -> TypeGuard["ProcessGroup"]:
+    return isinstance(value, Group) and hasattr(value, "_bridge")
+
+
+def is_ours(value: object) -> TypeGuard["ProcessGroup"]:
+    """Whether `value` is one of our groups, and not one that torch made and keeps track of."""
+    return has_bridge(value) and not private.is_in_torch_tables(value)

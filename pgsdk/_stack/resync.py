@@ -1,0 +1,134 @@
+"""Brings replicas back in step after a change of membership."""
+
+import sys
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from pgsdk import _torch_private as private
+from pgsdk._errors import MismatchError, UsageError
+from pgsdk._settings import checked_integer
+from pgsdk._stack import replicas
+from pgsdk.stores._text import printable
+
+if TYPE_CHECKING:
+    from pgsdk._group import ProcessGroup
+
+
+def is_zero(part: object) -> bool:
+    optimizers = sys.modules.get("torch.distributed.optim")  # Importing it is slow.
+    return optimizers is not None and isinstance(part, optimizers.ZeroRedundancyOptimizer)
+
+
+def resync(group: "ProcessGroup", parts: Sequence[Any], root: int | None) -> None:
+    private.require_known_torch("resync()")
+    _check(group, parts, root)
+    bridge = group._bridge
+    bridge.in_step = False
+    call = ", ".join([*(type(part).__name__ for part in parts), f"root={root}"])
+    seniorities, calls = zip(
+        *group.allgather_object((bridge.seniority, call)).result(), strict=True
+    )
+    if odd := [rank for rank, each in enumerate(calls) if each != calls[0]]:
+        raise MismatchError(
+            f"rank 0 called resync({printable(calls[0])}), but rank {odd[0]} called "
+            f"resync({printable(calls[odd[0]])}). Nothing was changed.",
+            [0, *odd],
+        )
+    # Those who come from the largest group have the state. A newcomer comes from none.
+    veterans = [rank for rank, each in enumerate(seniorities) if each == max(seniorities)]
+    source = veterans[0] if root is None else root
+
+    _broadcast(group, (tensor for part in parts for tensor in _replicated(part)), source)
+    for part in parts:
+        if is_zero(part):
+            _reshard(group, part, source, veterans if source in veterans else [source])
+        elif isinstance(part, DistributedDataParallel):
+            replicas.restart_ddp(part)
+        else:
+            own = part.state_dict() if group.rank() == source else None
+            state = group.broadcast_object(own, source).result()
+            if group.rank() != source:
+                part.load_state_dict(state)
+    bridge.in_step = True
+
+
+def _check(group: "ProcessGroup", parts: Sequence[Any], root: int | None) -> None:
+    if not parts:
+        raise UsageError("resync needs what to bring in step, as in pg.resync(ddp, optimizer).")
+    if root is not None and not 0 <= checked_integer("root", root) < group.size():
+        raise UsageError(f"root is {root}, but the group has {group.size()} ranks.")
+    for part in parts:
+        kind = type(part).__name__
+        if not (hasattr(part, "state_dict") and hasattr(part, "load_state_dict")):
+            raise UsageError(f"resync takes what has state_dict and load_state_dict, not {kind}.")
+        if is_zero(part) or isinstance(part, DistributedDataParallel):
+            if part.process_group is not group:
+                raise UsageError(f"This {kind} is on another group.")
+        elif isinstance(part, torch.nn.Module) and any(
+            isinstance(inner, DistributedDataParallel) for inner in part.modules()
+        ):
+            raise UsageError(f"Give resync the DistributedDataParallel inside this {kind}.")
+        if is_zero(part) and private.zero_overlaps_with_ddp(part):
+            raise UsageError("With overlap_with_ddp, make DDP and the optimizer anew instead.")
+
+
+def _parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [parameter for each in optimizer.param_groups for parameter in each["params"]]
+
+
+def _replicated(part: Any) -> list[torch.Tensor]:
+    if isinstance(part, DistributedDataParallel):
+        return private.replicated_tensors(part)
+    return _parameters(part) if is_zero(part) else []
+
+
+def _broadcast(group: "ProcessGroup", tensors: Iterable[torch.Tensor], source: int) -> None:
+    distinct = {id(tensor): tensor for tensor in tensors}.values()
+    for tensor in distinct:
+        group.broadcast(tensor.detach(), source).wait()
+
+
+def _reshard(group: "ProcessGroup", zero: Any, source: int, veterans: list[int]) -> None:
+    """Moves each parameter's state to its new owner. `zero` changes only once all has arrived."""
+    parameters = _parameters(zero)
+    places = {parameter: place for place, parameter in enumerate(parameters)}
+    shards = private.zero_shards(zero, group.size())
+    owners = {places[parameter]: rank for rank, shard in enumerate(shards) for parameter in shard}
+    held = {places[p]: zero.optim.state.get(p, {}) for p in _parameters(zero.optim)}
+    settings = [{k: v for k, v in each.items() if k != "params"} for each in zero.param_groups]
+    has_state = {place: bool(state) for place, state in held.items()}
+    reports = group.allgather_object((has_state, settings)).result()
+
+    holders = {place: rank for rank in reversed(veterans) for place in reports[rank][0]}
+    states = {place: held[place] for place, rank in holders.items() if rank == group.rank()}
+    for holder in veterans:
+        moving = [p for p, rank in holders.items() if rank == holder != owners[p]]
+        if moving:
+            own = {place: held[place] for place in moving} if holder == group.rank() else None
+            arrived = group.broadcast_object(own, holder).result()
+            states.update({p: arrived[p] for p in moving if owners[p] == group.rank()})
+
+    lost = [place for place, p in enumerate(parameters) if p.requires_grad and place not in holders]
+    if lost and (not holders or any(any(reports[rank][0].values()) for rank in veterans)):
+        warnings.warn(
+            f"The optimizer's state for {len(lost)} of {len(parameters)} parameters was lost with "
+            "the ranks that left, and starts afresh. To restore it, load a consolidated state.",
+            RuntimeWarning,
+            stacklevel=4,
+        )
+    for each, values in zip(zero.param_groups, reports[source][1], strict=True):
+        each.update(values)
+    private.reshard_zero(zero, group.rank(), group.size())
+    for parameter in shards[group.rank()]:
+        if state := states.get(places[parameter]):
+            zero.optim.state[parameter] = {k: _beside(v, parameter) for k, v in state.items()}
+    replicas.mark_current(zero)
+
+
+def _beside(value: object, parameter: torch.Tensor) -> object:
+    """Step counters stay where they are, as torch keeps them on the CPU."""
+    return value.to(parameter.device) if isinstance(value, torch.Tensor) and value.dim() else value
