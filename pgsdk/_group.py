@@ -4,12 +4,13 @@ import dataclasses
 import threading
 import weakref
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, NoReturn, overload
 
 import torch.distributed as dist
 from typing_extensions import Self
 
-from pgsdk import _subgroups, _work  # noqa: F401  (_work makes Work awaitable)
+from pgsdk import _stack, _subgroups, _work  # noqa: F401  (_work makes Work awaitable)
 from pgsdk._connection import Connection
 from pgsdk._deadline import Deadline, Timeout, to_seconds
 from pgsdk._errors import AbortedError, ClosedError, Error, UsageError
@@ -54,6 +55,7 @@ class ProcessGroup(Group):
         super().__init__(store, self._session, lambda name, args: _call(owner(), name, args))
         self._handles = Handles()
         self._lifetime = Lifetime(self, connection, self._handles)
+        self._bridge = _stack.attach(self)
         self._reconfiguring = threading.Lock()
         self._latest_request = object()  # Replacing it cancels a reconfigure that is under way.
 
@@ -155,6 +157,7 @@ class ProcessGroup(Group):
         """Fails the group, which wakes every waiter on every rank."""
         self._latest_request = object()
         self._lifetime.connection.communicator.abort("called abort()")
+        self._bridge.abort_lent()
 
     def shrink(self, *, min_size: int | None = None, timeout: Timeout | None = None) -> list[int]:
         """Goes on with the ranks that call it too, in their order, and returns their old ranks.
@@ -165,7 +168,10 @@ class ProcessGroup(Group):
         minimum = 0 if min_size is None else checked_integer("min_size", min_size)
         if min_size is not None and not 1 <= minimum <= self.size():
             raise UsageError(f"min_size is {minimum}, but must be from 1 to {self.size()}.")
-        survivors = self._lifetime.connection.shrink(minimum, self._seconds(timeout))
+        size, seconds = self.size(), self._seconds(timeout)
+        self._bridge.abort_lent()
+        survivors = self._lifetime.connection.shrink(minimum, seconds)
+        self._bridge.membership_changes(size, survivors)
         self._follow_membership(self._lifetime.connection.store)
         return survivors
 
@@ -206,14 +212,41 @@ class ProcessGroup(Group):
         self.errored()  # Refuses a forked child.
         with self._reconfiguring:
             check()
+            self._bridge.abort_lent()
             self._lifetime.abandon(store)
             self._adopt(Connection.join(*arguments, deadline))
             if self._latest_request is not request:
                 self._lifetime.connection.communicator.abort("called abort()")
         return None
 
+    def resync(self, *parts: object, root: int | None = None) -> None:
+        """Brings DDP, ZeRO and other `parts` in step after `shrink` or `reconfigure`.
+
+        All ranks call it, and take `root`'s weights and state. By default that is the first rank
+        that was there before the change. Until then, DDP and ZeRO raise `UsageError`.
+        """
+        _stack.resync(self, parts, root)
+
+    def scope(self) -> AbstractContextManager[Self]:
+        """Inside it, on this thread, torch code that asks for the default group gets this one."""
+        return _stack.scope(self)
+
+    def device_mesh(self, device_type: str = "cpu", /, **axes: int) -> dist.DeviceMesh:
+        """A mesh of all ranks for DTensor and FSDP2, as in `device_mesh(dp=-1, tp=2)`.
+
+        All ranks call it alike. One size may be -1, and no axes give a mesh of one. It needs no
+        `scope`, and ends when this group is closed or changes its members.
+        """
+        return _stack.device_mesh(self, device_type, axes)
+
+    @property
+    def group_name(self) -> str:
+        """What torch's functional collectives know this membership by, in this process."""
+        return self._bridge.name()
+
     def _adopt(self, connection: Connection) -> Connection:
         """Carries on over `connection`, and returns the one before it."""
+        self._bridge.membership_changes(self.size())
         self._session.replace(connection.communicator)
         self._follow_membership(connection.store)
         return self._lifetime.replace(connection)
@@ -226,7 +259,13 @@ class ProcessGroup(Group):
 
     def close(self) -> None:
         """Frees the prefix, lets issued work end, then frees everything else."""
-        self._lifetime.close(None)
+        self._close(None)
+
+    def _close(self, patience: float | None) -> None:
+        try:
+            self._bridge.close_lent(patience)
+        finally:
+            self._lifetime.close(patience)
 
     def shutdown(self) -> None:
         """torch's name for `close`."""
@@ -237,7 +276,10 @@ class ProcessGroup(Group):
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         # After an exception the peers may never join in, so pending work is aborted.
-        self._lifetime.close(None if kind is None else 0)
+        self._close(None if kind is None else 0)
+
+    def __deepcopy__(self, _: object) -> Self:
+        return self  # A copy of a model or of a hook's state shares its group.
 
     def __reduce__(self) -> NoReturn:
         raise UsageError("A ProcessGroup cannot be copied or pickled. Make one in each process.")
