@@ -3,10 +3,11 @@
 import dataclasses
 import threading
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NoReturn, overload
 
+import torch
 import torch.distributed as dist
 from typing_extensions import Self
 
@@ -144,6 +145,19 @@ class ProcessGroup(Group):
         group = ProcessGroup.__new__(ProcessGroup)
         group._take_up(self._lifetime.connection.derive(selection, settings), settings)
         return group
+
+    def empty(self, *shape: int | Sequence[int], dtype: torch.dtype | None = None) -> torch.Tensor:
+        """Like `torch.empty`, in memory that peers on this host read without a copy.
+
+        It works with any group, and outlives this one. A forked child shares it.
+        """
+        try:
+            model = torch.empty(*shape or [()], dtype=dtype, device="meta")  # type: ignore[arg-type]
+        except (TypeError, RuntimeError) as error:
+            raise UsageError(
+                f"empty: no tensor has the shape {shape} and dtype {dtype}."
+            ) from error
+        return self._lifetime.connection.communicator.empty_like(model)
 
     def errored(self) -> Error | None:
         """The failure that ended this group's work, or None while it is sound."""

@@ -7,6 +7,7 @@
 #include "torch/mesh_binding.h"
 #include "torch/methods.h"
 #include "torch/objects.h"
+#include "torch/shared_tensors.h"
 
 namespace py = pybind11;
 
@@ -42,6 +43,10 @@ void bind_session(py::module_& module) {
   py::class_<Connection>(module, "Communicator")
       .def("failure", [](Connection& self) { return error_or_none(self.communicator->failure()); })
       .def("abort", [](Connection& self, const std::string& how) { self.communicator->abort(how); })
+      .def("empty_like",
+           [](Connection& self, const at::Tensor& model) {
+             return shared_empty(*self.communicator, model.sizes(), model.scalar_type());
+           })
       .def("retire",
            [](Connection& self, const std::string& how) { self.communicator->retire(how); })
       .def("shrink",
