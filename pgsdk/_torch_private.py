@@ -303,7 +303,14 @@ _ASKERS: dict[str, dict[str, _Reader]] = {
     ),
 }
 # Frames that lie between an asker and its question: helpers, decorators and our own.
-_IN_BETWEEN = (_DISTRIBUTED, "torch.utils._contextlib", "typing_extensions", "warnings", "pgsdk._")
+_IN_BETWEEN = (
+    _DISTRIBUTED,
+    "torch.utils._contextlib",
+    "typing_extensions",
+    "warnings",
+    "collections.abc",
+    "pgsdk._",
+)
 
 
 def askers() -> Iterator[tuple[Asker, Any]]:

@@ -16,14 +16,15 @@ from pgsdk import _torch_private as private
 from pgsdk._stack import bridge, checkpoint, mesh, replicas, world
 from pgsdk._stack.bridge import Bridge
 from pgsdk._stack.mesh import device_mesh
-from pgsdk._stack.resync import resync
+from pgsdk._stack.replicas import restart_outdated_ddps
+from pgsdk._stack.resync import is_zero, resync
 from pgsdk._stack.scopes import scope
 from pgsdk._torch_private import Site
 
 if TYPE_CHECKING:
     from pgsdk._group import ProcessGroup
 
-__all__ = ["Bridge", "attach", "device_mesh", "resync", "scope"]
+__all__ = ["Bridge", "attach", "device_mesh", "is_zero", "restart_outdated_ddps", "resync", "scope"]
 
 _WRAPPERS = {
     Site.NEW_GROUP: world.new_group,

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 from pgsdk import _torch_private as private
 from pgsdk._errors import ClosedError
 from pgsdk._native import Group
+from pgsdk._subgroups import Selection
 
 if TYPE_CHECKING:
     from pgsdk._group import ProcessGroup
@@ -92,9 +93,14 @@ class Bridge:
     def _listed(self) -> Sequence[int]:
         return range(self.group.size()) if self._members is None else self._members
 
-    def lend(self, ranks: Sequence[int]) -> "ProcessGroup":
+    def subgroup(self, ranks: Sequence[int], purpose: str) -> "ProcessGroup":
+        """Counted apart from the user's own, so that neither can be taken for the other."""
+        group = self.group
+        return group._derive(Selection(tuple(ranks), purpose, purpose), group._inherit(None, None))
+
+    def lend(self, ranks: Sequence[int], purpose: str) -> "ProcessGroup":
         """A subgroup for torch. It ends with this membership, as torch's end with the world."""
-        subgroup = self.group.subgroup(ranks)
+        subgroup = self.subgroup(ranks, purpose)
         self._lent.add(subgroup)
         return subgroup
 
@@ -105,7 +111,7 @@ class Bridge:
             return self.group
         key = tuple(range(self.group.size()) if ranks is None else ranks)
         if key not in self._fixed:
-            self._fixed[key] = self.lend(key)
+            self._fixed[key] = self.lend(key, "mesh")
             self._fixed[key]._bridge.is_fixed = True
         return self._fixed[key]
 
@@ -119,7 +125,7 @@ class Bridge:
             return  # The group was only dropped, and they may still be in use.
         self._fixed.clear()
         for subgroup in list(vars(self).pop("_lent", ())):
-            subgroup._lifetime.close(patience)
+            subgroup._close(patience)
 
     def membership_changes(self, old_size: int, survivors: Sequence[int] | None = None) -> None:
         """After a shrink to `survivors`, or just before a new membership takes over."""

@@ -62,7 +62,7 @@ def save_on_thread(
     group = process_group or scoped()
     if not is_ours(group) or kwargs.get("no_dist"):
         return original(*args, process_group=process_group, **kwargs)
-    own = group.subgroup(range(group.size()))
+    own = group._bridge.subgroup(range(group.size()), "async_save")
     try:
         saved = original(*args, process_group=own, **kwargs)
     except BaseException:

@@ -1,6 +1,5 @@
 """Device meshes over our groups. Each remembers the group whose ranks it lays out."""
 
-import math
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -9,9 +8,9 @@ import torch.distributed as dist
 
 from pgsdk import _torch_private as private
 from pgsdk._errors import UsageError
-from pgsdk._settings import checked_integer
 from pgsdk._stack.bridge import is_ours
 from pgsdk._stack.scopes import our_default, scope, scoped
+from pgsdk._subgroups import sizes_of_axes
 
 if TYPE_CHECKING:
     from pgsdk._group import ProcessGroup
@@ -24,15 +23,7 @@ def device_mesh(
     group: "ProcessGroup", device_type: str, axes: Mapping[str, int]
 ) -> dist.DeviceMesh:
     private.require_known_torch("device_mesh()")
-    sizes = [checked_integer(name, size) for name, size in axes.items()] or [-1]
-    known = math.prod(size for size in sizes if size != -1)
-    if sizes.count(-1) == 1 and known > 0:
-        sizes[sizes.index(-1)] = group.size() // known
-    if min(sizes) < 1 or math.prod(sizes) != group.size():
-        raise UsageError(
-            f"The axes {dict(axes)} must multiply to the group's size, {group.size()}. "
-            "One of them may be -1."
-        )
+    sizes = sizes_of_axes("device_mesh", axes, group.size()).values() if axes else [group.size()]
     with scope(group):
         return dist.init_device_mesh(device_type, tuple(sizes), mesh_dim_names=tuple(axes) or None)
 

@@ -130,7 +130,7 @@ def new_group(
         raise UsageError(f"new_group needs distinct ranks below {parent.size()}, not {members}.")
     if parent.rank() not in members:
         return dist.GroupMember.NON_GROUP_MEMBER
-    subgroup = parent._bridge.lend(members)
+    subgroup = parent._bridge.lend(members, "new_group")
     if timeout is not None:
         subgroup.set_timeout(timeout)
     return subgroup
