@@ -144,6 +144,7 @@ class ProcessGroup(Group):
     def _derive(self, selection: _subgroups.Selection, settings: Settings) -> "ProcessGroup":
         group = ProcessGroup.__new__(ProcessGroup)
         group._take_up(self._lifetime.connection.derive(selection, settings), settings)
+        group._bridge.descend_from(self._bridge, selection.ranks)
         return group
 
     def empty(self, *shape: int | Sequence[int], dtype: torch.dtype | None = None) -> torch.Tensor:

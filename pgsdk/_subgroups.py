@@ -63,7 +63,7 @@ def by_color(parent: Group, color: int | None, key: int | None, timeout: float) 
 
 
 def by_axes(parent: Group, axes: Mapping[str, int]) -> dict[str, Selection]:
-    own, sizes = parent.rank(), _grid_sizes(axes, parent.size())
+    own, sizes = parent.rank(), sizes_of_axes("grid", axes, parent.size())
     selections, stride = {}, parent.size()
     for axis, size in sizes.items():
         stride //= size
@@ -73,9 +73,9 @@ def by_axes(parent: Group, axes: Mapping[str, int]) -> dict[str, Selection]:
     return selections
 
 
-def _grid_sizes(axes: Mapping[str, int], total: int) -> dict[str, int]:
+def sizes_of_axes(method: str, axes: Mapping[str, int], total: int) -> dict[str, int]:
     sizes = {axis: checked_integer(f"the size of {axis!r}", size) for axis, size in axes.items()}
-    call = "grid(" + ", ".join(f"{axis}={size}" for axis, size in sizes.items()) + ")"
+    call = f"{method}(" + ", ".join(f"{axis}={size}" for axis, size in sizes.items()) + ")"
     known = [size for size in sizes.values() if size != -1]
     if not sizes or min(known, default=1) < 1 or len(known) < len(sizes) - 1:
         raise UsageError(f"{call} needs named sizes of 1 or more, of which one may be -1.")

@@ -14,6 +14,7 @@ from pgsdk._errors import ClosedError, UsageError
 from pgsdk._group import ProcessGroup
 from pgsdk._native import MAX_RANKS
 from pgsdk._settings import Settings, checked_integer, checked_store
+from pgsdk._stack import restart_outdated_ddps
 from pgsdk.stores import MemoryStore
 
 
@@ -116,6 +117,7 @@ class Elastic:
             if self._closed:
                 raise ClosedError("This Elastic has been closed.")
             self._crew.assemble()
+            restart_outdated_ddps(self._group)
             step = Step(self._crew, self._group)
             yield step
             if not step._entered:
@@ -125,7 +127,7 @@ class Elastic:
         """Leaves the job, which goes on if other workers are left."""
         self._closed = True
         try:
-            self._group._lifetime.close(0)
+            self._group._close(0)
         finally:
             self._crew.close()
 

@@ -8,6 +8,7 @@ import torch
 
 from pgsdk._errors import MismatchError, UsageError
 from pgsdk._native import Group
+from pgsdk._stack import is_zero
 from pgsdk.stores._text import printable
 
 MAX_STATE_BYTES = 64 << 30
@@ -23,6 +24,11 @@ class State:
             if not methods and not isinstance(part, torch.Tensor):
                 raise UsageError(
                     f"state[{name!r}] must be a tensor, or have state_dict and load_state_dict."
+                )
+            if is_zero(part):
+                raise UsageError(
+                    f"state[{name!r}] is sharded, so no one worker can hand it to a newcomer. Use "
+                    "a plain optimizer, or a ProcessGroup with shrink and resync."
                 )
 
     def send(self, group: Group, ranks: range, extras: dict[str, Any]) -> None:
