@@ -6,14 +6,14 @@ import sys
 from collections.abc import Sequence
 
 from pgsdk._bench import command as bench
-from pgsdk._commands import build
+from pgsdk._commands import build, claims, doctor, timeline
 from pgsdk._errors import Error, UsageError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m pgsdk")
     commands = parser.add_subparsers(dest="command", required=True)
-    for command in (build, bench):
+    for command in (claims, timeline, doctor, build, bench):
         command.add_parser(commands.add_parser)
     args = parser.parse_args(argv)
     try:

@@ -21,4 +21,5 @@ def _load() -> ModuleType:
     return module
 
 
-globals().update({name: value for name, value in vars(_load()).items() if name[0] != "_"})
+_extension = _load()
+globals().update({name: value for name, value in vars(_extension).items() if name[0] != "_"})

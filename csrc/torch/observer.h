@@ -1,0 +1,10 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+namespace pgsdk {
+
+// Python's way to a communicator's journal and tap, which pgsdk/_inside builds on.
+void bind_observer(pybind11::module_& module);
+
+}  // namespace pgsdk

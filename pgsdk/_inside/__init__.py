@@ -1,0 +1,1 @@
+"""What a group tells of itself: records, statistics, hooks, logging and traces."""
