@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     from pgsdk import testing as testing
     from pgsdk._elastic import Elastic, Step
     from pgsdk._group import ProcessGroup
+    from pgsdk._inside.records import Record, Stats, Totals
+    from pgsdk._inside.watch import HookHandle
     from pgsdk._work import Work
 else:
 
@@ -41,6 +43,8 @@ else:
         module = {
             "ProcessGroup": "pgsdk._group",
             "Work": "pgsdk._work",
+            "HookHandle": "pgsdk._inside.watch",
+            **dict.fromkeys(("Record", "Stats", "Totals"), "pgsdk._inside.records"),
             "Elastic": "pgsdk._elastic",
             "Step": "pgsdk._elastic",
         }.get(name)
@@ -60,18 +64,22 @@ __all__ = [
     "Error",
     "EtcdStore",
     "FileStore",
+    "HookHandle",
     "MemoryStore",
     "MismatchError",
     "PeerError",
     "PrefixInUseError",
     "PrefixStore",
     "ProcessGroup",
+    "Record",
     "RedisStore",
     "RendezvousError",
+    "Stats",
     "Step",
     "Store",
     "StoreError",
     "TCPStore",
+    "Totals",
     "UsageError",
     "Work",
     "open_store",

@@ -16,13 +16,15 @@ from pgsdk._connection import Connection
 from pgsdk._deadline import Deadline, Timeout, to_seconds
 from pgsdk._errors import AbortedError, ClosedError, Error, UsageError
 from pgsdk._handles import Handles
+from pgsdk._inside.observed import Observed
+from pgsdk._inside.watch import Watch
 from pgsdk._launchers import find_launch
 from pgsdk._lifetime import Lifetime
 from pgsdk._native import Group, Session
 from pgsdk._settings import Settings, checked_integer, checked_place, checked_store
 
 
-class ProcessGroup(Group):
+class ProcessGroup(Observed, Group):
     """A group of `size` ranks that meet through `store`. Every method is safe from any thread.
 
     It returns once all ranks are connected. The store's prefix names this group alone until it is
@@ -56,6 +58,8 @@ class ProcessGroup(Group):
         super().__init__(store, self._session, lambda name, args: _call(owner(), name, args))
         self._handles = Handles()
         self._lifetime = Lifetime(self, connection, self._handles)
+        self._watch = Watch()
+        self._watch.attach(self._session, connection)
         self._bridge = _stack.attach(self)
         self._reconfiguring = threading.Lock()
         self._latest_request = object()  # Replacing it cancels a reconfigure that is under way.
@@ -264,6 +268,7 @@ class ProcessGroup(Group):
         self._bridge.membership_changes(self.size())
         self._session.replace(connection.communicator)
         self._follow_membership(connection.store)
+        self._watch.attach(self._session, connection)
         return self._lifetime.replace(connection)
 
     def _reconfigure_handle(self) -> str:

@@ -60,6 +60,7 @@ class Communicator::Turn {
 
   ~Turn() {
     if (!owner_.engine_) return;
+    owner_.journal_.follow(*owner_.engine_);
     // Most turns end one operation, and need not allocate for it.
     Operations& ended = owner_.engine_->ended();
     if (ended.size() == 1 && ended[0]->watcher < 0 && owner_.sleepers_ == 0) {
@@ -95,6 +96,7 @@ Communicator::Communicator(std::string name, int rank, Links links, bool crowded
       place_(&places_.back()),
       crowded_(crowded),
       engine_(std::make_unique<Engine>(name_, rank, std::move(links), liveness, hosts)),
+      journal_(place()),
       wakeup_(make_eventfd()),
       last_call_(Clock::now()),
       progress_(start_thread("pgsdk-progress", [this] { run_progress(); })) {}
@@ -112,14 +114,45 @@ void Communicator::check_process() const {
          "Make a new group here.");
 }
 
+void Communicator::configure_journal(std::string identity, size_t capacity) {
+  const Turn turn(*this);
+  journal_.configure(std::move(identity), capacity);
+}
+
+std::string Communicator::status(size_t records) {
+  check_process();
+  const Status status = [&] {
+    const Turn turn(*this);
+    return journal_.status(engine_.get(), records);
+  }();
+  return to_json(name_, status);
+}
+
+Tap& Communicator::tap() {
+  check_process();
+  if (Tap* active = journal_.active_tap()) return *active;
+  const Turn turn(*this);
+  return journal_.tap();
+}
+
+void Communicator::announce(Tap& tap, const Operation& operation) {
+  const Record record = [&] {
+    const Turn turn(*this);
+    return journal_.draft(operation, Clock::now());
+  }();
+  tap.before(record);
+}
+
 void Communicator::submit(const std::shared_ptr<Operation>& operation) {
   check_process();
+  if (Tap* tap = journal_.active_tap(); tap && tap->has_before()) announce(*tap, *operation);
   const TimePoint now = Clock::now();
   last_call_.store(now, std::memory_order_relaxed);  // only a hint
   const Turn turn(*this);
   if (retired_) throw Failure(*retired_);
   if (closing_) throw Failure(Cause::kClosed, "group \"" + name_ + "\" has been closed.");
   engine_->submit(operation, now);
+  journal_.begin(*operation, now);
 }
 
 bool Communicator::drive(TimePoint now) {
@@ -130,6 +163,7 @@ bool Communicator::drive(TimePoint now) {
     next_patrol_ = had_mail ? now : now + kTick;
     moved |= had_mail;
   }
+  journal_.sample_if_due(*engine_, now);
   return moved;
 }
 
@@ -312,6 +346,7 @@ void Communicator::close(std::optional<Duration> patience, const Interrupt& inte
   }
   shut_down();
   notifier_.drain();
+  if (Tap* tap = journal_.active_tap()) tap->flush();
 }
 
 void Communicator::shut_down() {
@@ -326,6 +361,7 @@ void Communicator::shut_down() {
   const std::scoped_lock lock(mutex_);
   last_failure_ = engine_->failure();
   engine_.reset();
+  journal_.close();
   wakeup_.reset();
   pool_.reset();
   operations_ended_.notify_all();
@@ -381,6 +417,8 @@ void Communicator::run_progress() {
       if (!ticking) moved |= engine_->arm(events, now);
       parked_ = !moved && !ticking;
     }
+    journal_.follow(*engine_);
+    if (parked_) journal_.sample(*engine_, now);
     hand_over_ended(nullptr);
     const TimePoint until = ticking ? now + kTick : engine_->next_timer(now);
     lock.unlock();

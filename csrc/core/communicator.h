@@ -11,6 +11,7 @@
 
 #include "core/descriptor.h"
 #include "core/engine.h"
+#include "core/journal.h"
 #include "core/notifier.h"
 #include "core/region_pool.h"
 
@@ -64,6 +65,11 @@ class Communicator {
   void close(std::optional<Duration> patience, const Interrupt& interrupt);
   bool in_forked_child() const { return generation_ != fork_generation(); }
 
+  void configure_journal(std::string identity, size_t capacity);
+  // Versioned JSON, with up to three times `records` records. By default it is under 64 KiB.
+  std::string status(size_t records = 16);
+  Tap& tap();
+
  private:
   class Turn;
 
@@ -72,6 +78,7 @@ class Communicator {
   ~Communicator();
 
   void check_process() const;
+  void announce(Tap& tap, const Operation& operation);
   template <typename Done>
   bool drive_until(const Done& done, TimePoint limit, const Interrupt& interrupt);
   bool drive(TimePoint now);
@@ -92,6 +99,7 @@ class Communicator {
   std::mutex mutex_;
   std::condition_variable operations_ended_;
   std::unique_ptr<Engine> engine_;  // null once closed
+  Journal journal_;
   std::optional<Descriptor> wakeup_;
   std::shared_ptr<RegionPool> pool_;  // made on first use
   SharedFailure last_failure_;

@@ -58,8 +58,13 @@ std::vector<std::pair<int, std::string>> Mesh::missing() {
 std::shared_ptr<Communicator> Mesh::start(std::string name, bool crowded, Liveness liveness) {
   const int rank = line().rank();
   const std::shared_ptr<Line> line = std::move(line_);
-  return Communicator::create(std::move(name), rank, make_lazy_links(line, partners_), crowded,
-                              liveness, hosts_);
+  auto communicator = Communicator::create(std::move(name), rank, make_lazy_links(line, partners_),
+                                           crowded, liveness, hosts_);
+  line->set_status([weak = std::weak_ptr(communicator)] {
+    const auto alive = weak.lock();
+    return alive ? alive->status() : std::string();
+  });
+  return communicator;
 }
 
 void Mesh::close() {

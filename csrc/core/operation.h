@@ -87,7 +87,8 @@ class Operation {
   Duration timeout{};
   TimePoint deadline = kNever;
   std::unique_ptr<Attachment> attachment;
-  int watcher = -1;  // which notifier thread reports the end, if any
+  uint64_t serial = 0;  // of its record in the journal, if it has one
+  int watcher = -1;     // which notifier thread reports the end, if any
 
  private:
   std::atomic<bool> done_ = false;

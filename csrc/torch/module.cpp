@@ -7,6 +7,7 @@
 #include "torch/mesh_binding.h"
 #include "torch/methods.h"
 #include "torch/objects.h"
+#include "torch/observer.h"
 #include "torch/shared_tensors.h"
 
 namespace py = pybind11;
@@ -110,6 +111,7 @@ PYBIND11_MODULE(_pgsdk_native, module) {
   bind_objects(module);
   bind_session(module);
   bind_work(module);
+  bind_observer(module);
   py::class_<Group, c10d::ProcessGroup, c10::intrusive_ptr<Group>> group(module, "Group");
   group.def(py::init<c10::intrusive_ptr<c10d::Store>, std::shared_ptr<Session>, Owner>())
       .def("_follow_membership", &Group::follow_membership);

@@ -2,6 +2,7 @@
 
 #include "core/collective.h"
 #include "core/transfer.h"
+#include "torch/profiling.h"
 #include "torch/sparse.h"
 
 namespace pgsdk {
@@ -50,6 +51,7 @@ WorkPointer Session::submit(OpType type, Timeout timeout, const Make& make) {
   std::shared_ptr<Operation> operation = make(current->place(), *tensors);
   operation->attachment = std::move(tensors);
   operation->timeout = timeout.value_or(timeout_);
+  const ProfilerSpan span(operation.get());
   current->submit(operation);
   return batches_.note(c10::make_intrusive<Work>(std::move(current), std::move(operation), type));
 }

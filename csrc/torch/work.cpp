@@ -2,6 +2,7 @@
 
 #include "core/transfer.h"
 #include "torch/gil.h"
+#include "torch/profiling.h"
 
 namespace pgsdk {
 
@@ -13,6 +14,7 @@ Work::Work(std::shared_ptr<Communicator> communicator, std::shared_ptr<Operation
 
 void Work::finish_within(std::optional<Duration> timeout) {
   if (!operation_->done()) {
+    const ProfilerSpan span(nullptr);
     const WithoutGil released;
     communicator_->wait(*operation_, timeout, check_signals);
   }

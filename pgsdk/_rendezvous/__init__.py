@@ -29,7 +29,7 @@ from pgsdk.stores._prefix import CLAIM_KEY
 _HANDOVER_SECONDS = 0.5
 _WAY_OUT = (
     "Use another prefix, or close that group first. If its job is dead, free the prefix with "
-    f'store.delete_key("{CLAIM_KEY}").'
+    f'`python -m pgsdk release STORE_URL`, or with store.delete_key("{CLAIM_KEY}").'
 )
 
 

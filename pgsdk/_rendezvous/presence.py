@@ -64,18 +64,25 @@ class Presence:
 
     def sees_gone(self, other: Member, trusted: bool) -> bool:
         """Whether `other` has provably died or closed its groups: its listener refuses."""
-        own = self.member
-        if own.boot and (other.boot, other.network) == (own.boot, own.network):
+        return self.knock(other, trusted) == errno.ECONNREFUSED
+
+    def knock(self, other: Member, trusted: bool) -> int | None:
+        """The error number of a connection to `other`'s listener, or None if none can be tried."""
+        if self.is_beside(other):
             address = other.unix
         elif trusted and not is_loopback(other.address):
             address = other.tcp
         else:
-            return False
+            return None
         with contextlib.suppress(OSError), socket_for(address) as probe:
             if not isinstance(address, str):
                 probe.settimeout(_PROBE_SECONDS)
-            return probe.connect_ex(address) == errno.ECONNREFUSED
-        return False
+            return probe.connect_ex(address)
+        return None
+
+    def is_beside(self, other: Member) -> bool:
+        own = self.member
+        return bool(own.boot) and (other.boot, other.network) == (own.boot, own.network)
 
 
 def _this_machine() -> tuple[str, int]:
