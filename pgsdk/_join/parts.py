@@ -1,0 +1,105 @@
+"""What a Join was given: its group and its joinables."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch.distributed.algorithms.join import Joinable, JoinHook
+from torch.nn.parallel import DistributedDataParallel
+
+from pgsdk import _torch_private as private
+from pgsdk._errors import UsageError
+from pgsdk._group import ProcessGroup
+from pgsdk._stack.resync import is_zero
+
+_DIVIDE = "divide_by_initial_world_size"
+
+
+class Parts:
+    def __init__(self, given: object, kwargs: Mapping[str, Any]) -> None:
+        alone = isinstance(given, Joinable) or not isinstance(given, Iterable)
+        self.joinables: list[Any] = []
+        self._kwargs: list[Mapping[str, Any]] = []
+        groups: list[tuple[object, object]] = []
+        for part in [given] if alone else list(given):  # type: ignore[call-overload]
+            own: Mapping[str, Any] = {}
+            if isinstance(part, tuple) and len(part) == 2 and isinstance(part[1], Mapping):
+                part, own = part
+            if isinstance(part, Joinable):
+                self._add(part, {**kwargs, **own})
+                groups.append((part, part.join_process_group))
+            elif isinstance(part, torch.distributed.ProcessGroup):
+                groups.append((part, part))
+            else:
+                raise UsageError(f"Join takes joinables and groups, not {type(part).__name__}.")
+        self.group = _one_group(groups)
+        self.ddps = [each for each in self.joinables if isinstance(each, DistributedDataParallel)]
+        self.zeros = [each for each in self.joinables if is_zero(each)]
+        # Its notice starts an iteration. ZeRO's would not do: a loop may skip steps.
+        self.leader = next((each for each in self.joinables if not is_zero(each)), None)
+
+    def _add(self, joinable: Joinable, kwargs: Mapping[str, Any]) -> None:
+        private.require_known_torch("A joinable")
+        name = type(joinable).__name__
+        if not private.is_initialized_joinable(joinable):
+            raise UsageError(f"{name}.__init__ must call Joinable.__init__(self).")
+        if any(joinable is each for each in self.joinables):
+            raise UsageError(f"Join was given the same {name} twice.")
+        if is_zero(joinable) and private.zero_overlaps_with_ddp(joinable):
+            raise UsageError("Join cannot shadow a ZeroRedundancyOptimizer with overlap_with_ddp.")
+        self.joinables.append(joinable)
+        self._kwargs.append(kwargs)
+
+    @property
+    def has_comm_hook(self) -> bool:
+        return any(map(private.comm_hook_states, self.ddps))
+
+    def make_hooks(self) -> list[JoinHook]:
+        pairs = list(zip(self.joinables, self._kwargs, strict=True))
+        for joinable, kwargs in pairs:
+            if joinable in self.ddps:
+                _check_ddp(joinable, kwargs)
+        return [joinable.join_hook(**kwargs) for joinable, kwargs in pairs]
+
+    def enable(self, *, notifying: bool) -> None:
+        for each in self.joinables:
+            # A DDP's notice also tells it how many ranks are active.
+            notifies = notifying and (each is self.leader or each in self.ddps)
+            private.configure_joinable(each, enable=True, notifies=notifies)
+
+    def disable(self) -> None:
+        for each in self.joinables:
+            private.configure_joinable(each, enable=False, notifies=False)
+        for ddp in self.ddps:
+            private.divide_by_whole_group(ddp)
+
+
+def _one_group(groups: list[tuple[object, object]]) -> ProcessGroup:
+    if not groups:
+        raise UsageError("Join needs a joinable, or the group itself: Join(pg).")
+    (first, group), *others = groups
+    for part, other in others:
+        if other is not group:
+            raise UsageError(
+                f"All of a Join must be on one group, but {type(first).__name__} is on {group!r} "
+                f"and {type(part).__name__} is on {other!r}."
+            )
+    if not isinstance(group, ProcessGroup):
+        raise UsageError(
+            f"Join needs a pgsdk.ProcessGroup, but {type(first).__name__} is on "
+            f"{type(group).__name__}. For torch's own groups, use torch's Join."
+        )
+    return group
+
+
+def _check_ddp(ddp: DistributedDataParallel, kwargs: Mapping[str, Any]) -> None:
+    """Refuses at once what DDP's hook would get wrong when the first rank joins."""
+    if private.has_python_reducer(ddp):
+        raise UsageError("Join cannot shadow DDP's Python reducer.")
+    if private.has_sparse_gradients(ddp):
+        raise UsageError("DDP's join hook cannot shadow sparse gradients. Pass sparse=False.")
+    if private.comm_hook_states(ddp) and not kwargs.get(_DIVIDE, True):
+        raise UsageError(
+            f"{_DIVIDE}=False would have no effect, as this DDP's comm hook does the dividing. "
+            "Drop one of the two."
+        )
