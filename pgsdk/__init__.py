@@ -14,6 +14,7 @@ from pgsdk._errors import (
     PrefixInUseError,
     RendezvousError,
     StoreError,
+    UnevenInputsError,
     UsageError,
 )
 from pgsdk.stores import (
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from pgsdk._group import ProcessGroup
     from pgsdk._inside.records import Record, Stats, Totals
     from pgsdk._inside.watch import HookHandle
+    from pgsdk._join import Join, Joinable, JoinHook
     from pgsdk._work import Work
 else:
 
@@ -45,6 +47,7 @@ else:
             "Work": "pgsdk._work",
             "HookHandle": "pgsdk._inside.watch",
             **dict.fromkeys(("Record", "Stats", "Totals"), "pgsdk._inside.records"),
+            **dict.fromkeys(("Join", "Joinable", "JoinHook"), "pgsdk._join"),
             "Elastic": "pgsdk._elastic",
             "Step": "pgsdk._elastic",
         }.get(name)
@@ -65,6 +68,9 @@ __all__ = [
     "EtcdStore",
     "FileStore",
     "HookHandle",
+    "Join",
+    "JoinHook",
+    "Joinable",
     "MemoryStore",
     "MismatchError",
     "PeerError",
@@ -80,6 +86,7 @@ __all__ = [
     "StoreError",
     "TCPStore",
     "Totals",
+    "UnevenInputsError",
     "UsageError",
     "Work",
     "open_store",

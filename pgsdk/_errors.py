@@ -48,3 +48,7 @@ class ClosedError(Error):
 
 class StoreError(Error):
     """The store is unreachable, or refused a request."""
+
+
+class UnevenInputsError(Error):
+    """`ranks` ran out of inputs before the others, in a Join with `throw_on_early_termination`."""

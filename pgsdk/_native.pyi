@@ -49,6 +49,7 @@ class Communicator:
 
 class Session:
     timeout: float
+    gate: Callable[[str, list[Tensor], str, float | None], Work | None] | None
     def __init__(self, communicator: Communicator, timeout: float, /) -> None: ...
     def replace(self, communicator: Communicator, /) -> None: ...
 

@@ -420,6 +420,29 @@ def replace_reducer(ddp: Any) -> None:
         dist._register_comm_hook(ddp.reducer, state, hook)
 
 
+# Joinables.
+
+
+def is_initialized_joinable(joinable: object) -> bool:
+    return hasattr(joinable, "_join_config")
+
+
+def configure_joinable(joinable: Any, *, enable: bool, notifies: bool) -> None:
+    """With `notifies`, its `notify_join_context` makes one allreduce, of a one from each rank."""
+    joinable._join_config = joinable._join_config._replace(
+        enable=enable, throw_on_early_termination=False, is_first_joinable=notifies
+    )
+
+
+def has_sparse_gradients(ddp: Any) -> bool:
+    return any(ddp._build_params_for_reducer()[1])
+
+
+def divide_by_whole_group(ddp: Any) -> None:
+    """The reducer would go on dividing by the last count of active ranks that it was given."""
+    ddp.reducer._set_forward_pass_work_handle(None, True)
+
+
 # ZeroRedundancyOptimizer.
 
 

@@ -70,6 +70,9 @@ void bind_session(py::module_& module) {
       .def("replace",
            [](Session& self, const Connection& other) { self.replace(other.communicator); })
       .def_property(
+          "gate", [](Session& self) { return self.gate().keeper(); },
+          [](Session& self, const py::object& keeper) { self.gate().set_keeper(keeper); })
+      .def_property(
           "timeout",
           [](const Session& self) { return std::chrono::duration<double>(self.timeout()).count(); },
           [](Session& self, double timeout) { self.set_timeout(duration_from_seconds(timeout)); });

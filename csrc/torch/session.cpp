@@ -46,6 +46,7 @@ void Session::replace(std::shared_ptr<Communicator> communicator) {
 
 template <typename Make>
 WorkPointer Session::submit(OpType type, Timeout timeout, const Make& make) {
+  gate_.pass(type, timeout);
   std::shared_ptr<Communicator> current = communicator();
   auto tensors = std::make_unique<Tensors>();
   std::shared_ptr<Operation> operation = make(current->place(), *tensors);
@@ -82,6 +83,9 @@ WorkPointer Session::barrier(Timeout timeout) {
 }
 
 WorkPointer Session::allreduce(List tensors, ReduceOp op, Timeout timeout, bool restore) {
+  if (gate_.is_kept()) {
+    if (WorkPointer instead = gate_.allreduce(place(), tensors, op, timeout)) return instead;
+  }
   if (tensors.size() == 1 && tensors[0].is_sparse()) {
     return allreduce_sparse(*this, tensors[0], op, timeout);
   }

@@ -9,6 +9,7 @@
 
 #include "core/communicator.h"
 #include "torch/batch.h"
+#include "torch/gate.h"
 #include "torch/work.h"
 
 namespace pgsdk {
@@ -32,6 +33,7 @@ class Session {
   Duration timeout() const { return timeout_; }
   void set_timeout(Duration timeout) { timeout_ = timeout; }
   Batches& batches() { return batches_; }
+  Gate& gate() { return gate_; }
 
   WorkPointer barrier(Timeout timeout);
   WorkPointer agree(bool flag, Timeout timeout);
@@ -62,6 +64,7 @@ class Session {
   std::shared_ptr<Communicator> communicator_;
   std::atomic<Duration> timeout_;
   Batches batches_;
+  Gate gate_;
 };
 
 }  // namespace pgsdk
