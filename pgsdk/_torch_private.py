@@ -12,6 +12,7 @@ import functools
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch
@@ -69,6 +70,15 @@ def reduce_scatter_single(group: Any) -> Callable[[torch.Tensor, torch.Tensor], 
     return method
 
 
+def gloo_on_loopback(store: Store, rank: int, size: int, timeout: timedelta) -> Any:
+    """A `ProcessGroupGloo` that listens on 127.0.0.1, whatever the environment says."""
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices = [gloo.create_device(hostname="127.0.0.1")]
+    options._timeout = timeout
+    return gloo(store, rank, size, options)
+
+
 # The world: torch's default group, and its tables of groups.
 
 
@@ -105,7 +115,7 @@ def group_named(name: str) -> dist.ProcessGroup | None:
 
 
 class WorldView(NamedTuple):
-    """What torch is told, in place of its own state. All but the first two take one of `owns`."""
+    """What torch is told beside its own state. `backend` and `ranks` are for groups it `owns`."""
 
     default_group: Callable[[], dist.ProcessGroup | None]
     after_reset: Callable[[], None]  # `destroy_process_group` has emptied the registry of names
@@ -140,17 +150,26 @@ class _Table(MutableMapping[Any, Any]):
     def __len__(self) -> int:
         return len(self._real)
 
+    def copy(self) -> dict[Any, Any]:
+        return self._real.copy()
+
 
 @functools.cache
 def _viewing_class(view: WorldView) -> type:
     base = _c10d._World
 
     def table(name: str, entry: Callable[[Any], object], owns: Any = view.owns) -> property:
-        return property(lambda self: _Table(getattr(base, name).fget(self), owns, entry))
+        real = getattr(_c10d, f"_{name}")
+        ours = _Table(real, owns, entry)
+        # torch.compile can trace the real one, and must go on doing so for torch's own groups.
+        return property(lambda _: real if torch.compiler.is_dynamo_compiling() else ours)
 
     def tagged(tag: str) -> list[dist.ProcessGroup]:
         group = group_named(tag.removeprefix("ptd:"))
         return [group] if group is not None and view.owns(group) else []
+
+    def backends(group: Any) -> str:
+        return ",".join(f"{device.type}:{view.backend(group)}" for device in group._device_types)
 
     def set_count(self: object, count: int) -> None:
         base.group_count.fset(self, count)
@@ -162,7 +181,7 @@ def _viewing_class(view: WorldView) -> type:
         "group_count": base.group_count.setter(set_count),
         "pg_map": table("pg_map", lambda group: (view.backend(group), group.get_group_store())),
         "pg_names": table("pg_names", lambda group: group.group_name),
-        "pg_backend_config": table("pg_backend_config", lambda group: f"cpu:{view.backend(group)}"),
+        "pg_backend_config": table("pg_backend_config", backends),
         "pg_group_ranks": table(
             "pg_group_ranks", lambda group: {outer: n for n, outer in enumerate(view.ranks(group))}
         ),
@@ -219,7 +238,7 @@ def wrap(site: Site, wrapper: Callable[..., Any]) -> Undo | None:
 # functions that are imported by name. So what it was handed is read from their frames.
 
 
-class Asker(enum.Enum):
+class Asker(enum.IntEnum):
     """A kind of torch code that asks for the default group. Each comment gives its subject."""
 
     INSISTING = enum.auto()  # nothing; it raises if there is no default group
@@ -230,8 +249,8 @@ class Asker(enum.Enum):
     DESTROY = enum.auto()  # the group to destroy, or None for all
     BATCH_NORM = enum.auto()  # the layer's group, or None
     ZERO = enum.auto()  # the optimizer
-    MESH = enum.auto()  # the mesh
-    MODEL = enum.auto()  # the module whose state is read or set
+    MESH = enum.auto()  # the mesh, or the group, that it works on
+    MODEL = enum.auto()  # the module whose state is read or set, and a dict that lasts the call
     SAVE = enum.auto()  # a `Save`
 
 
@@ -264,7 +283,7 @@ _ASKERS: dict[str, dict[str, _Reader]] = {
         **_each("get_rank", Asker.GROUP, "group"),
         **_each("destroy_process_group _abort_process_group", Asker.DESTROY, "group"),
     },
-    f"{_DISTRIBUTED}._functional_collectives": _each("permute_tensor", Asker.GROUP, "group"),
+    f"{_DISTRIBUTED}._functional_collectives": _each("permute_tensor", Asker.MESH, "group"),
     f"{_DISTRIBUTED}.nn.functional": _each(
         "forward", Asker.ROOTED, lambda local: local["group"] if {"src", "dst"} & {*local} else None
     ),
@@ -287,13 +306,16 @@ _ASKERS: dict[str, dict[str, _Reader]] = {
         "get_model_state_dict get_optimizer_state_dict get_state_dict "
         "set_model_state_dict set_optimizer_state_dict set_state_dict",
         Asker.MODEL,
-        "model",
+        lambda local: (local["model"], local.setdefault("pgsdk's notes", {})),
     ),
     f"{_DISTRIBUTED}.checkpoint.state_dict_saver": _each(
         "save async_save _save_state_dict", Asker.SAVE, _save
     ),
     f"{_DISTRIBUTED}.checkpoint.state_dict_loader": _each(
         "load _load_state_dict", Asker.GROUP, "process_group"
+    ),
+    f"{_DISTRIBUTED}.checkpoint._consolidate_hf_safetensors": _each(
+        "consolidate_safetensors_files_on_every_rank", Asker.GROUP, "process_group"
     ),
     "torch.nn.modules.batchnorm": _each(
         "forward", Asker.BATCH_NORM, lambda local: local["self"].process_group

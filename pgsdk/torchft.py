@@ -43,6 +43,7 @@ class ProcessGroup(ProcessGroupWrapper):
         )
         super().__init__(timedelta(seconds=to_seconds(timeout)))
         self._pg = self._group
+        self._bridge = self._group._bridge  # Stops torch's own DDP after a change of size.
         self._client: TCPStore | None = None
 
     def configure(

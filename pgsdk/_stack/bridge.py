@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 
 from pgsdk import _torch_private as private
 from pgsdk._errors import ClosedError
-from pgsdk._native import Group
 from pgsdk._subgroups import Selection
 
 if TYPE_CHECKING:
@@ -141,10 +140,13 @@ class Bridge:
         self.close_lent(0)
 
 
-def has_bridge(value: object) -> TypeGuard["ProcessGroup"]:
-    return isinstance(value, Group) and hasattr(value, "_bridge")
+def bridge_of(value: object) -> Bridge | None:
+    """Of one of our groups, or of a wrapper that shares its group's."""
+    bridge = getattr(value, "_bridge", None)
+    return bridge if isinstance(bridge, Bridge) else None
 
 
 def is_ours(value: object) -> TypeGuard["ProcessGroup"]:
     """Whether `value` is one of our groups, and not one that torch made and keeps track of."""
-    return has_bridge(value) and not private.is_in_torch_tables(value)
+    bridge = bridge_of(value)
+    return bool(bridge and bridge.reference() is value and not private.is_in_torch_tables(value))

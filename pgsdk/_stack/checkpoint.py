@@ -44,8 +44,14 @@ def _on_our_meshes(value: object) -> Iterator[Any]:
             yield from _on_our_meshes(item)
 
 
-def holder_of(model: torch.nn.Module) -> object:
-    """The mesh or the group of ours that `model` is spread over, if any."""
+def holder_of(model: torch.nn.Module, notes: dict[str, object]) -> object:
+    """The mesh or the group that `model` is spread over, if any."""
+    if "holder" not in notes:  # torch asks for each parameter.
+        notes["holder"] = _find_holder(model)
+    return notes["holder"]
+
+
+def _find_holder(model: torch.nn.Module) -> object:
     for module in model.modules():
         if isinstance(module, DistributedDataParallel):
             return module.process_group

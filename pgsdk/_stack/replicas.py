@@ -14,7 +14,7 @@ from torch.utils.hooks import RemovableHandle
 
 from pgsdk import _torch_private as private
 from pgsdk._errors import UsageError
-from pgsdk._stack.bridge import has_bridge, is_ours
+from pgsdk._stack.bridge import bridge_of, is_ours
 from pgsdk._torch_private import GradBucket
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ _outdated: weakref.WeakKeyDictionary[Any, RemovableHandle] = weakref.WeakKeyDict
 def _refuse(what: str) -> NoReturn:
     raise UsageError(
         f"The group's members have changed since this {what} was set up. Call "
-        "pg.resync(ddp, optimizer) on every rank, then start the step again."
+        "pg.resync(ddp, optimizer) on every rank, or make it anew, and start the step again."
     )
 
 
@@ -47,8 +47,8 @@ _OUTDATED_GROUP = _Outdated(0, 1)  # type: ignore[call-arg, arg-type]
 
 def make_reducer(original: Callable[..., None], ddp: Any, *args: Any, **kwargs: Any) -> None:
     original(ddp, *args, **kwargs)
-    if has_bridge(ddp.process_group):
-        ddp.process_group._bridge.followers[ddp] = _outdate_ddp
+    if (bridge := bridge_of(ddp.process_group)) is not None:
+        bridge.followers[ddp] = _outdate_ddp
 
 
 def _outdate_ddp(ddp: DistributedDataParallel) -> None:
@@ -64,9 +64,9 @@ def _before_forward(ddp: torch.nn.Module, _: object) -> None:
 
 def group_of_zero(zero: Any) -> object:
     group = getattr(zero, "process_group", None)  # Its constructor asks before it has one.
-    if has_bridge(group):
+    if (bridge := bridge_of(group)) is not None:
         _before_step(zero)
-        group._bridge.followers[zero] = _outdate_zero
+        bridge.followers[zero] = _outdate_zero
     return group
 
 

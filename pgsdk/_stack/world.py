@@ -5,7 +5,7 @@ one. Other code gets the scope's group, or else torch's own.
 """
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
@@ -23,22 +23,24 @@ if TYPE_CHECKING:
 
 
 def view(before_async_save: Callable[[], None]) -> private.WorldView:
-    default = functools.partial(_default_group, before_async_save)
+    def saving(save: private.Save) -> object:
+        checkpoint.check(save)
+        if save.executor:
+            before_async_save()
+        return save.group
+
+    default = functools.partial(_default_group, {**_RULES, Asker.SAVE: saving})
     return private.WorldView(default, _restore_names, is_ours, _backend, _ranks)
 
 
-def _default_group(before_async_save: Callable[[], None]) -> dist.ProcessGroup | None:
-    group = scoped() or private.torch_default_group()
+def _default_group(rules: Mapping[Asker, Callable[[Any], object]]) -> dist.ProcessGroup | None:
     insisting = False
     for asker, subject in private.askers():
-        insisting = insisting or asker is Asker.INSISTING
-        if asker is Asker.COMPILER:
-            private.recompile_for_each_default_group(group)
-        elif asker is Asker.SAVE and subject.executor:
-            before_async_save()
-        if isinstance(handed := _handed(asker, subject), dist.ProcessGroup | dist.DeviceMesh):
-            handed = mesh.group_under(handed) if isinstance(handed, dist.DeviceMesh) else handed
+        if (rule := rules.get(asker)) is None:
+            insisting = insisting or asker is Asker.INSISTING
+        elif (handed := rule(subject)) is not None:
             return handed if is_ours(handed) else private.torch_default_group()
+    group = _plain_default()
     if insisting and group is None:
         raise UsageError(
             "torch asked for the default process group, which has not been initialized. Pass it "
@@ -47,52 +49,64 @@ def _default_group(before_async_save: Callable[[], None]) -> dist.ProcessGroup |
     return group
 
 
-def _handed(asker: Asker, subject: Any) -> object:
-    """The group or mesh that `asker` is to work on. Refuses what would go wrong in silence."""
-    match asker:
-        case Asker.GROUP | Asker.MESH:
-            return subject
-        case Asker.ZERO:
-            return replicas.group_of_zero(subject)
-        case Asker.SAVE:
-            checkpoint.check(subject)
-            return subject.group
-        case Asker.MODEL if scoped() is None:
-            return checkpoint.holder_of(subject)
-        case Asker.BATCH_NORM:
-            _check_batch_norm(subject)
-            return subject
-        case Asker.ROOTED if is_ours(subject):
-            _check_rooted(subject)
-        case Asker.DESTROY if (group := scoped()) is not None:
-            if subject is None or subject is group:
-                raise UsageError(
-                    "destroy_process_group would end torch's own groups too, so it is refused "
-                    "inside scope(). Leave the scope, and close the group."
-                )
-            return None if is_ours(subject) else subject
-    return None
+def _plain_default() -> dist.ProcessGroup | None:
+    return scoped() or private.torch_default_group()
 
 
-def _check_batch_norm(group: object) -> None:
-    if group or scoped() or private.torch_default_group():
-        return
+def _group_of(handed: object) -> object:
+    """Of a group or a mesh. A mesh of torch's own stands for itself, and so for torch's world."""
+    if isinstance(handed, dist.DeviceMesh):
+        return mesh.group_under(handed) or handed
+    return handed if isinstance(handed, dist.ProcessGroup) else None
+
+
+def _holder_of_model(call: tuple[Any, dict[str, object]]) -> object:
+    return None if scoped() else _group_of(checkpoint.holder_of(*call))
+
+
+def _check_destroy(group: object) -> object:
+    if scoped() is None:
+        return None
+    if group is None or group is scoped():
+        raise UsageError(
+            "destroy_process_group would end torch's own groups too, so it is refused inside "
+            "scope(). Leave the scope, and close the group."
+        )
+    return None if is_ours(group) else group
+
+
+def _check_batch_norm(group: object) -> object:
+    if group or _plain_default():
+        return group
     groups = [each.reference() for each in list(bridge.living.values())]
     if any(each and not each._lifetime.closed and each.size() > 1 for each in groups):
         raise UsageError(
             "This SyncBatchNorm has no process group, so it would not sync. Give it "
             "process_group=pg, run it inside `with pg.scope():`, or use a plain BatchNorm."
         )
+    return None
 
 
-def _check_rooted(group: "ProcessGroup") -> None:
-    ranks = _ranks_under(scoped(), group)
-    if list(ranks) != list(range(group.size())):
+def _check_rooted(group: object) -> None:
+    if is_ours(group) and list(_ranks_under(scoped(), group)) != list(range(group.size())):
         raise UsageError(
             "torch.distributed.nn mixes up a subgroup's ranks with the default group's, which "
             "gives wrong gradients. Call it inside the subgroup's own scope(), or in none, with "
             "a rank of the subgroup for the root."
         )
+
+
+# Each gives the group that its asker was handed, if any. Some refuse what would be silently wrong.
+_RULES: dict[Asker, Callable[[Any], object]] = {
+    Asker.GROUP: lambda group: group,
+    Asker.MESH: _group_of,
+    Asker.MODEL: _holder_of_model,
+    Asker.ZERO: replicas.group_of_zero,
+    Asker.BATCH_NORM: _check_batch_norm,
+    Asker.ROOTED: _check_rooted,
+    Asker.DESTROY: _check_destroy,
+    Asker.COMPILER: lambda _: private.recompile_for_each_default_group(_plain_default()),
+}
 
 
 def _ranks(group: "ProcessGroup") -> Iterable[int]:

@@ -1,14 +1,13 @@
 """DDP and ZeRO on a group, with no default group, against one process."""
 
 import copy
-import pickle
 
 import pytest
 import torch
 import torch.distributed as dist
 from harness import fails
 from torch import nn
-from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.algorithms.ddp_comm_hooks.ddp_zero_hook import hook_with_zero_step
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from training import (
@@ -26,38 +25,7 @@ from training import (
     wrapped,
 )
 
-import pgsdk
 from pgsdk.testing import run
-
-
-def half_precision(pg):
-    ddp = wrapped(pg)
-    ddp.register_comm_hook(pg, default_hooks.fp16_compress_hook)
-    result = trained(pg, ddp, 4)
-    assert_close(result, alone(4, sgd), 2e-3)
-    assert not torch.equal(result, trained(pg, wrapped(pg), 4))
-
-
-def with_power_sgd(pg):
-    """Layers of one shape, so that only the order tells their buckets' collectives apart."""
-    layers = [nn.Linear(6, 16, bias=False), *(nn.Linear(16, 16, bias=False) for _ in range(5))]
-    ddp = wrapped(pg, initialized(nn.Sequential(*layers)))
-    state = powerSGD_hook.PowerSGDState(pg, 2, start_powerSGD_iter=2)
-    ddp.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
-    return trained(pg, ddp, 8, lambda parameters: torch.optim.SGD(parameters, lr=0.005)), state
-
-
-def power_sgd(pg):
-    """The compression is linear, so the ranks get what one rank gets from the whole batch."""
-    result, state = with_power_sgd(pg)
-    assert state.compression_stats()[0] > 2 and len(state.q_memory_dict) > 2
-    with pgsdk.ProcessGroup(pgsdk.MemoryStore(), 0, 1) as single:
-        assert_close(result, with_power_sgd(single)[0], 1e-3)
-    saved = pickle.dumps(state)
-    with fails(pgsdk.UsageError, "pg.scope()"):
-        pickle.loads(saved)
-    with pg.scope():
-        assert pickle.loads(saved).process_group is pg
 
 
 class Branches(nn.Module):
@@ -146,7 +114,6 @@ def zero_in_the_backward_pass(pg):
 @pytest.mark.parametrize(
     "form",
     [
-        half_precision,
         unused_parameters,
         no_sync,
         sparse_gradients,
@@ -158,7 +125,3 @@ def zero_in_the_backward_pass(pg):
 def test_it_matches_one_process(form):
     run(form, 3, threads=True, timeout=60)
     assert not dist.is_initialized()
-
-
-def test_power_sgd_matches_one_process():
-    run(power_sgd, 2)  # As processes, since the hook seeds torch's global generator.

@@ -110,6 +110,27 @@ def zero_loses_a_shard(pg):
         assert_close(zero.state_dict()["state"], whole.state_dict()["state"])
 
 
+def interrupted(store, rank, size):
+    """Rank 0 is new, and a failure cuts its first resync short. It must not pass for a veteran."""
+    pg = group(store, rank - 1, 2) if rank else group(store, 0, 3, "grown")
+    model = mlp(0 if rank else 5)
+    if rank:
+        pg.agree(True).wait()
+        pg.reconfigure(store.prefix("grown"), rank, 3)
+    if rank == 2:
+        return pg.close()
+    with pg:
+        with fails(pgsdk.PeerError):
+            pg.resync(model)
+        pg.shrink()
+        pg.resync(model)
+    assert torch.equal(weights(model), weights(mlp()))
+
+
+def test_a_resync_that_failed_is_tried_again_from_the_same_root():
+    launch(interrupted, 3, threads=True, timeout=TIMEOUT)
+
+
 def mistakes(pg):
     ddp = wrapped(pg)
     with fails(pgsdk.UsageError, "resync needs"):
@@ -193,6 +214,16 @@ def test_elastic_keeps_ddp_in_step_by_itself():
     train(single, sgd(single.parameters()), [step % 5 for step in range(len(sizes))])
     assert sizes.count(2) == 3
     assert_close(result, weights(single))
+
+
+def test_torch_s_ddp_on_torchft_s_group_is_stopped_too(tcp):
+    pytest.importorskip("torchft")
+    pg = pgsdk.torchft.ProcessGroup()
+    ddp = torch.nn.parallel.DistributedDataParallel(mlp(), process_group=pg, init_sync=False)
+    pg.configure(f"127.0.0.1:{tcp.port}/quorum", "replica", 0, 1)
+    with fails(pgsdk.UsageError, "make it anew"):
+        ddp(batch(0))
+    pg.shutdown()
 
 
 def test_elastic_refuses_zero():
