@@ -12,7 +12,6 @@ import functools
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
-from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch
@@ -68,15 +67,6 @@ def reduce_scatter_single(group: Any) -> Callable[[torch.Tensor, torch.Tensor], 
     method: Callable[[torch.Tensor, torch.Tensor], Any]
     method = getattr(group, "reduce_scatter_single", None) or group._reduce_scatter_base
     return method
-
-
-def gloo_on_loopback(store: Store, rank: int, size: int, timeout: timedelta) -> Any:
-    """A `ProcessGroupGloo` that listens on 127.0.0.1, whatever the environment says."""
-    gloo: Any = dist.ProcessGroupGloo
-    options = gloo._Options()
-    options._devices = [gloo.create_device(hostname="127.0.0.1")]
-    options._timeout = timeout
-    return gloo(store, rank, size, options)
 
 
 # The world: torch's default group, and its tables of groups.
