@@ -8,7 +8,7 @@ BIN := $(abspath $(VENV))/bin
 CORE_TESTS := $(MAKE) --no-print-directory -j$(JOBS) -C csrc/core/tests
 CXX_FILES := $(shell find csrc -name '*.h' -o -name '*.cpp')
 
-.PHONY: run test test-python test-slow test-torch-2.14 sanitize chaos bench lint format
+.PHONY: run test test-python test-slow test-torch-2.14 test-torch-2.11 sanitize chaos bench lint format
 
 run: $(VENV)/.installed
 	$(BIN)/python examples/train_char_lm.py $(ARGS)
@@ -27,6 +27,11 @@ test-slow: $(VENV)/.has-test,bench,torchft $(VENV)/.has-slow
 test-torch-2.14:
 	$(MAKE) test-python VENV=.venv-2.14 TORCH=2.14.1
 
+# The oldest torch that the core builds on. torch's training stack is not supported there.
+test-torch-2.11:
+	$(MAKE) .venv-2.11/.has-test VENV=.venv-2.11 TORCH=2.11.0
+	.venv-2.11/bin/python -m pytest tests/groups/test_collectives.py $(ARGS)
+
 sanitize:
 	$(CORE_TESTS) sanitize
 
@@ -39,6 +44,7 @@ bench: $(VENV)/.has-test,bench,torchft $(VENV)/mpich
 	$(BIN)/python benchmarks/limits.py
 	$(BIN)/python benchmarks/overlap.py
 	$(BIN)/python benchmarks/growth.py
+	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/footprint.py
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/recovery.py
