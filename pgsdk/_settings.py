@@ -7,22 +7,29 @@ from dataclasses import dataclass, field
 
 import torch.distributed as dist
 
+from pgsdk._backends.routes import Route, in_words, routes_of
 from pgsdk._deadline import to_seconds
 from pgsdk._errors import UsageError
 from pgsdk._native import MAX_RANKS
 
-_OPTIONS = ("transport", "host", "heartbeat_timeout")
+_OPTIONS = ("transport", "host", "heartbeat_timeout", "check", "backend")
 _TRANSPORTS = ("auto", "tcp")
 
 
 @dataclass(frozen=True)
 class Settings:
-    backend: str
+    backend: tuple[Route, ...]
     timeout: float
     secret: bytes = field(repr=False)
     shares_memory: bool
     host: str | None
     heartbeat_timeout: float | None
+    check_devices: bool | None
+    backend_options: Mapping[str, object] = field(repr=False)
+
+    @property
+    def backend_in_words(self) -> str:
+        return in_words(self.backend, self.check_devices)
 
     @classmethod
     def check(cls, backend: object, timeout: object, secret: object, options: object) -> "Settings":
@@ -38,12 +45,14 @@ class Settings:
             raise UsageError(f"transport must be one of {_TRANSPORTS}, not {transport!r}.")
         silence = options.get("heartbeat_timeout")
         return cls(
-            backend=_backend(backend),
+            backend=routes_of(backend),
             timeout=to_seconds(timeout),
             secret=_secret(secret),
             shares_memory=transport.lower() == "auto",
             host=_option(options, "host"),
             heartbeat_timeout=None if silence is None else to_seconds(silence),
+            check_devices=_check_devices(options.get("check")),
+            backend_options=_backend_options(options.get("backend", {})),
         )
 
 
@@ -83,16 +92,16 @@ def _option(options: Mapping[str, object], name: str) -> str | None:
     return value.strip()
 
 
-def _backend(backend: object) -> str:
-    def folded(name: object) -> object:
-        return name.strip().lower() if isinstance(name, str) else name
+def _check_devices(check: object) -> bool | None:
+    if check is not None and not isinstance(check, bool):
+        raise UsageError(f"the option 'check' must be True or False, not {check!r}.")
+    return check
 
-    by_device = backend if isinstance(backend, Mapping) else {"cpu": backend}
-    if [(folded(device), folded(name)) for device, name in by_device.items()] != [
-        ("cpu", "native")
-    ]:
-        raise UsageError(f'unknown backend {backend!r}; the only one is "native", for "cpu".')
-    return "native"
+
+def _backend_options(options: object) -> Mapping[str, object]:
+    if not isinstance(options, Mapping):
+        raise UsageError(f"the option 'backend' must be a dict, not {type(options).__name__}.")
+    return dict(options)
 
 
 def _secret(secret: object) -> bytes:

@@ -261,6 +261,16 @@ Group::Group(c10::intrusive_ptr<c10d::Store> store, std::shared_ptr<Session> ses
       c10::make_intrusive<NativeBackend>(session_, std::move(owner));
   setBackend(c10::DeviceType::CPU, BackendType::CUSTOM, backend);
   setDefaultBackend(BackendType::CUSTOM);
+  // Unlisted devices reach the session too, which refuses them as it does in our own call form.
+  for (int type = 0; type < c10::COMPILE_TIME_MAX_DEVICE_TYPES; ++type) {
+    deviceTypeToBackend_[static_cast<c10::DeviceType>(type)] = backend;
+  }
+}
+
+void Group::serve(const std::vector<std::string>& devices) {
+  for (const std::string& device : devices) {
+    setBackend(at::Device(device).type(), BackendType::CUSTOM, getDefaultBackend());
+  }
 }
 
 void Group::follow_membership(c10::intrusive_ptr<c10d::Store> store) {

@@ -21,6 +21,8 @@ class Group final : public c10d::ProcessGroup {
   Session& session() const { return *session_; }
   // Brings what torch's base classes keep up to date, after a shrink or a reconfigure.
   void follow_membership(c10::intrusive_ptr<c10d::Store> store);
+  // Lists these device types, beside the CPU, as having a backend.
+  void serve(const std::vector<std::string>& devices);
   int getRank() const override { return session_->place().rank; }
   int getSize() const override { return session_->place().size; }
   const std::string getBackendName() const override;  // NOLINT(*-const-return-type): torch's

@@ -8,6 +8,7 @@
 #include <optional>
 
 #include "core/communicator.h"
+#include "torch/backend_dispatcher.h"
 #include "torch/batch.h"
 #include "torch/gate.h"
 #include "torch/work.h"
@@ -28,6 +29,8 @@ class Session {
 
   std::shared_ptr<Communicator> communicator() const;
   void replace(std::shared_ptr<Communicator> communicator);
+  // Takes the tensors that are not for the native backend. One is needed for each membership.
+  void dispatch_with(std::shared_ptr<backends::Dispatcher> dispatcher);
   Place place() const { return communicator()->place(); }
   int size() const { return place().size; }
   Duration timeout() const { return timeout_; }
@@ -43,6 +46,8 @@ class Session {
   // These two fuse as many operations as they get narrow tensors, each with its wide side.
   WorkPointer allgather(c10::ArrayRef<List> wides, List inputs, Timeout timeout);
   WorkPointer reduce_scatter(List outputs, c10::ArrayRef<List> wides, ReduceOp op, Timeout timeout);
+  // For the library's own CPU tensors, whatever the group's backends are.
+  WorkPointer allgather_natively(c10::ArrayRef<List> wides, List inputs, Timeout timeout);
   WorkPointer gather(List wide, const at::Tensor& input, int64_t root, Timeout timeout);
   WorkPointer scatter(const at::Tensor& output, List wide, int64_t root, Timeout timeout);
   WorkPointer alltoall(List outputs, List inputs, Timeout timeout);
@@ -59,12 +64,22 @@ class Session {
   WorkPointer collective(c10d::OpType type, Timeout timeout, const Plan& plan);
   template <typename Make>
   WorkPointer submit(c10d::OpType type, Timeout timeout, const Make& make);
+  template <typename Make>
+  WorkPointer submit_to(std::shared_ptr<Communicator> current, c10d::OpType type, Timeout timeout,
+                        const Make& make);
+  bool is_native(const at::Tensor& tensor) const { return tensor.is_cpu() && native_on_cpu_; }
+  bool is_native(List tensors) const { return tensors.empty() || is_native(tensors[0]); }
+  std::shared_ptr<backends::Dispatcher> dispatcher() const;
+  WorkPointer dispatch(c10d::OpType type, Timeout timeout, backends::Call call);
 
   mutable std::mutex mutex_;
   std::shared_ptr<Communicator> communicator_;
   std::atomic<Duration> timeout_;
   Batches batches_;
   Gate gate_;
+  std::shared_ptr<backends::Dispatcher> dispatcher_;
+  std::atomic<bool> native_on_cpu_ = true;
+  std::atomic<bool> has_dispatched_ = false;
 };
 
 }  // namespace pgsdk

@@ -17,19 +17,19 @@ inline std::optional<Duration> timeout_from_torch(std::chrono::milliseconds time
 }
 
 // torch's view of an operation, which goes on whether or not this is kept. Thread-safe.
-class Work final : public c10d::Work {
+class Work : public c10d::Work {
  public:
   Work(std::shared_ptr<Communicator> communicator, std::shared_ptr<Operation> operation,
        c10d::OpType type);
 
   // Throws the operation's failure.
-  void finish_within(std::optional<Duration> timeout);
+  virtual void finish_within(std::optional<Duration> timeout);
   // Null while pending, and after success.
-  SharedFailure failure() const;
+  virtual SharedFailure failure() const;
   Outcome* outcome() const { return tensors().outcome.get(); }
   // The result, if this is an `agree` that has finished.
   std::optional<bool> agreed() const;
-  std::string describe() const;
+  virtual std::string describe() const;
 
   bool wait(std::chrono::milliseconds timeout) override;
   bool isCompleted() override;

@@ -1,6 +1,7 @@
-"""Helpers for testing code that uses pgsdk, and stores of one's own."""
+"""Helpers for testing code that uses pgsdk, and stores and backends of one's own."""
 
+from pgsdk.testing._backend_suite import BackendConformance
 from pgsdk.testing._ranks import RankError, launch, run
 from pgsdk.testing._store_suite import StoreConformance
 
-__all__ = ["RankError", "StoreConformance", "launch", "run"]
+__all__ = ["BackendConformance", "RankError", "StoreConformance", "launch", "run"]

@@ -1,0 +1,5 @@
+import pgsdk.testing
+
+
+class TestSockets(pgsdk.testing.BackendConformance):
+    backend = "sockets"

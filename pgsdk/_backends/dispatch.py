@@ -1,0 +1,34 @@
+"""Gives a group a dispatcher for each membership that it has."""
+
+import torch
+
+from pgsdk._backends.maker import Maker
+from pgsdk._connection import Connection
+from pgsdk._native import Dispatcher, Group, Session
+from pgsdk._settings import Settings
+
+
+class Dispatch:
+    def __init__(self, group: Group, session: Session, settings: Settings) -> None:
+        self._session, self._settings = session, settings
+        self._dispatchers: list[Dispatcher] = []
+        # torch's code takes a listed device to be usable.
+        usable = torch.backends.cuda.is_built()  # type: ignore[no-untyped-call]
+        group._serve([each.device for each in settings.backend if each.device != "cuda" or usable])
+
+    def follow(self, group: Group, connection: Connection) -> None:
+        """Aborts the backends of the last membership. The new ones are made on first use."""
+        settings = self._settings
+        routes = [
+            (r.device, r.name, r.is_checked(settings.check_devices)) for r in settings.backend
+        ]
+        maker = Maker(connection, settings, group.rank(), group.size())
+        old = self._dispatchers
+        new = Dispatcher(self._session, connection.name, routes, maker)
+        for dispatcher in old:
+            dispatcher.retire()
+        self._dispatchers = [new, *(each for each in old if each.has_threads())]
+
+    def close(self, patience: float | None) -> None:
+        for dispatcher in self._dispatchers:
+            dispatcher.close(patience)
