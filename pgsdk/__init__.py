@@ -30,6 +30,9 @@ from pgsdk.stores import (
 
 if TYPE_CHECKING:
     from pgsdk import testing as testing
+    from pgsdk._backends.api import Backend, BackendContext, get_include
+    from pgsdk._backends.for_torch import register_with_torch
+    from pgsdk._backends.registry import register_backend
     from pgsdk._elastic import Elastic, Step
     from pgsdk._group import ProcessGroup
     from pgsdk._inside.records import Record, Stats, Totals
@@ -48,6 +51,11 @@ else:
             "HookHandle": "pgsdk._inside.watch",
             **dict.fromkeys(("Record", "Stats", "Totals"), "pgsdk._inside.records"),
             **dict.fromkeys(("Join", "Joinable", "JoinHook"), "pgsdk._join"),
+            "Backend": "pgsdk._backends.api",
+            "BackendContext": "pgsdk._backends.api",
+            "get_include": "pgsdk._backends.api",
+            "register_backend": "pgsdk._backends.registry",
+            "register_with_torch": "pgsdk._backends.for_torch",
             "Elastic": "pgsdk._elastic",
             "Step": "pgsdk._elastic",
         }.get(name)
@@ -61,6 +69,8 @@ else:
 
 __all__ = [
     "AbortedError",
+    "Backend",
+    "BackendContext",
     "ClosedError",
     "DeadlineError",
     "Elastic",
@@ -89,5 +99,8 @@ __all__ = [
     "UnevenInputsError",
     "UsageError",
     "Work",
+    "get_include",
     "open_store",
+    "register_backend",
+    "register_with_torch",
 ]

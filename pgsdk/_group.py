@@ -12,6 +12,8 @@ import torch.distributed as dist
 from typing_extensions import Self
 
 from pgsdk import _stack, _subgroups, _work  # noqa: F401  (_work makes Work awaitable)
+from pgsdk._backends.api import Choice
+from pgsdk._backends.dispatch import Dispatch
 from pgsdk._connection import Connection
 from pgsdk._deadline import Deadline, Timeout, to_seconds
 from pgsdk._errors import AbortedError, ClosedError, Error, UsageError
@@ -32,6 +34,10 @@ class ProcessGroup(Observed, Group):
     each operation that has none of its own. With a `secret`, or `PGSDK_SECRET`, only ranks that
     know it can join. `options` takes `transport` ("auto" or "tcp"), `host` (the address to
     listen on) and `heartbeat_timeout` (after which a silent peer fails pending work).
+
+    `backend` is a name, a factory, or a dict from device type to either. A single one serves the
+    CPU, beside NCCL for CUDA. Factories get `options["backend"]`, and `options["check"]` says
+    whether ranks compare their calls on devices other than the CPU.
     """
 
     def __init__(
@@ -40,7 +46,7 @@ class ProcessGroup(Observed, Group):
         rank: int | None = None,
         size: int | None = None,
         *,
-        backend: str | Mapping[str, str] = "native",
+        backend: Choice = "native",
         timeout: Timeout = 300,
         secret: str | bytes | None = None,
         options: Mapping[str, object] | None = None,
@@ -57,7 +63,9 @@ class ProcessGroup(Observed, Group):
         owner = weakref.ref(self)
         super().__init__(store, self._session, lambda name, args: _call(owner(), name, args))
         self._handles = Handles()
-        self._lifetime = Lifetime(self, connection, self._handles)
+        self._dispatch = Dispatch(self, self._session, settings)
+        self._dispatch.follow(self, connection)
+        self._lifetime = Lifetime(self, connection, self._handles, self._dispatch)
         self._watch = Watch()
         self._watch.attach(self._session, connection)
         self._bridge = _stack.attach(self)
@@ -69,7 +77,7 @@ class ProcessGroup(Observed, Group):
         cls,
         prefix: str = "default",
         *,
-        backend: str | Mapping[str, str] = "native",
+        backend: Choice = "native",
         timeout: Timeout = 300,
         secret: str | bytes | None = None,
         options: Mapping[str, object] | None = None,
@@ -89,7 +97,7 @@ class ProcessGroup(Observed, Group):
         self,
         ranks: Iterable[int],
         *,
-        backend: str | Mapping[str, str] | None = None,
+        backend: Choice | None = None,
         timeout: Timeout | None = None,
     ) -> "ProcessGroup":
         """The group of these `ranks`, numbered in the order given. Only they call it.
@@ -105,7 +113,7 @@ class ProcessGroup(Observed, Group):
         color: int | None,
         key: int | None = None,
         *,
-        backend: str | Mapping[str, str] | None = None,
+        backend: Choice | None = None,
         timeout: Timeout | None = None,
     ) -> "ProcessGroup | None":
         """The `subgroup` of the ranks that pass this `color`, or None if it is None.
@@ -119,7 +127,7 @@ class ProcessGroup(Observed, Group):
     def grid(
         self,
         *,
-        backend: str | Mapping[str, str] | None = None,
+        backend: Choice | None = None,
         timeout: Timeout | None = None,
         **axes: int,
     ) -> dict[str, "ProcessGroup"]:
@@ -192,6 +200,7 @@ class ProcessGroup(Observed, Group):
         survivors = self._lifetime.connection.shrink(minimum, seconds)
         self._bridge.membership_changes(size, survivors)
         self._follow_membership(self._lifetime.connection.store)
+        self._dispatch.follow(self, self._lifetime.connection)
         return survivors
 
     @overload
@@ -269,6 +278,7 @@ class ProcessGroup(Observed, Group):
         self._session.replace(connection.communicator)
         self._follow_membership(connection.store)
         self._watch.attach(self._session, connection)
+        self._dispatch.follow(self, connection)
         return self._lifetime.replace(connection)
 
     def _reconfigure_handle(self) -> str:

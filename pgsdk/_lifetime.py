@@ -6,6 +6,7 @@ import weakref
 
 import torch.distributed as dist
 
+from pgsdk._backends.dispatch import Dispatch
 from pgsdk._connection import Connection
 from pgsdk._errors import ClosedError
 from pgsdk._handles import Handles
@@ -17,11 +18,14 @@ _EXIT_PATIENCE_SECONDS = 2.0
 
 
 class Lifetime:
-    def __init__(self, owner: object, connection: Connection, handles: Handles) -> None:
+    def __init__(
+        self, owner: object, connection: Connection, handles: Handles, dispatch: Dispatch
+    ) -> None:
         self.connection = connection
         self.closed = False
         self._abandoned: list[Connection] = []
         self._handles = handles
+        self._dispatch = dispatch
         self._pid = os.getpid()
         self._finalizer = weakref.finalize(owner, self._collected)
         self._finalizer.atexit = False
@@ -52,7 +56,10 @@ class Lifetime:
         self.closed = True
         try:
             self._finalizer.detach()
-            self.connection.close(patience)
+            try:
+                self._dispatch.close(patience)
+            finally:
+                self.connection.close(patience)
             for old in self._abandoned:
                 old.release()
         finally:

@@ -47,7 +47,7 @@ def by_color(parent: Group, color: int | None, key: int | None, timeout: float) 
     order = own if key is None else _checked_int64("key", key)
     row = [_SPLIT_MARK, *choice, order, secrets.randbits(63)]
     table = torch.empty(parent.size(), len(row), dtype=torch.int64, device="cpu")
-    parent.allgather(table, torch.tensor(row, device="cpu"), timeout).wait()
+    parent._allgather_natively(table, torch.tensor(row, device="cpu"), timeout).wait()
     rows = table.tolist()
     if others := [rank for rank, other in enumerate(rows) if other[0] != _SPLIT_MARK]:
         parent.abort()

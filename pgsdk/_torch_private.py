@@ -11,17 +11,19 @@ import enum
 import functools
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import Backend as C10dBackend
 from torch._C._distributed_c10d import GradBucket, HashStore, PrefixStore, Store, TCPStore
 
 from pgsdk._errors import UsageError
 
 # The classes are public in `torch.distributed`, but a type checker finds them only here.
-__all__ = ["GradBucket", "HashStore", "PrefixStore", "Store", "TCPStore"]
+__all__ = ["C10dBackend", "GradBucket", "HashStore", "PrefixStore", "Store", "TCPStore"]
 
 KNOWN_VERSIONS = ("2.13", "2.14")
 
@@ -60,6 +62,25 @@ def _count_is_readable() -> bool:
     alone = _read_count(probe)
     _holder = PrefixStore("probe", probe)
     return (alone, _read_count(probe)) == (1, 2)
+
+
+def make_gloo(store: Store, rank: int, size: int, timeout: timedelta, host: str | None) -> Any:
+    """Gloo, listening on `host`, or else where its own environment variables say."""
+    gloo: Any = torch.distributed.ProcessGroupGloo
+    if host is None:
+        return gloo(store, rank, size, timeout)
+    options = gloo._Options()
+    options._timeout, options._devices = timeout, [gloo.create_device(hostname=host)]
+    return gloo(store, rank, size, options)
+
+
+def make_nccl(store: Store, rank: int, ranks: Sequence[int], timeout: timedelta, name: str) -> Any:
+    nccl: Any = torch.distributed.ProcessGroupNCCL
+    options = nccl.Options()
+    options._timeout, options.group_name = timeout, name
+    options.global_ranks_in_group = list(ranks)
+    options.config.blocking = 0  # Otherwise abort() cannot end a communicator's creation.
+    return nccl(store, rank, len(ranks), options)
 
 
 def reduce_scatter_single(group: Any) -> Callable[[torch.Tensor, torch.Tensor], Any]:

@@ -103,6 +103,7 @@ class Collective final : public Operation {
 
   uint64_t sequence = 0;
   std::unique_ptr<Delivery> delivery;  // if parcels go with it
+  bool silent = false;                 // it only takes its number, and no peer hears of it
 
  private:
   void begin(const char* name, Pattern pattern, const Array* sample, int64_t root = -1);

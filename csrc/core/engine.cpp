@@ -108,8 +108,8 @@ void Engine::submit(const std::shared_ptr<Operation>& operation, TimePoint now) 
 
 void Engine::start_collective() {
   check_leavers();
-  parts_->schedule.start(*collectives_.front());
-  only_parcels_left_ = false;
+  only_parcels_left_ = collectives_.front()->silent;
+  if (!only_parcels_left_) parts_->schedule.start(*collectives_.front());
   if (const auto& delivery = collectives_.front()->delivery) delivery->start(parts_->courier);
 }
 

@@ -3,6 +3,7 @@
 
 #include "core/shm_link.h"
 #include "torch/arguments.h"
+#include "torch/backend_work.h"
 #include "torch/group.h"
 #include "torch/mesh_binding.h"
 #include "torch/methods.h"
@@ -115,8 +116,15 @@ PYBIND11_MODULE(_pgsdk_native, module) {
   bind_session(module);
   bind_work(module);
   bind_observer(module);
+  backends::bind(module);
   py::class_<Group, c10d::ProcessGroup, c10::intrusive_ptr<Group>> group(module, "Group");
   group.def(py::init<c10::intrusive_ptr<c10d::Store>, std::shared_ptr<Session>, Owner>())
+      .def("_serve", &Group::serve)
+      .def("_allgather_natively",
+           [](Group& self, const at::Tensor& output, const at::Tensor& input, double timeout) {
+             return self.session().allgather_natively({at::TensorList(output)}, input,
+                                                      duration_from_seconds(timeout));
+           })
       .def("_follow_membership", &Group::follow_membership);
   add_group_methods(group);
 }

@@ -40,6 +40,8 @@ Element element_of(at::ScalarType type) {
   return Element::kOpaque;
 }
 
+}  // namespace
+
 const DType& dtype_of(at::ScalarType type) {
   struct Table {
     Table() {
@@ -56,20 +58,26 @@ const DType& dtype_of(at::ScalarType type) {
   return table.dtypes.at(static_cast<size_t>(type));
 }
 
-void check_plain_cpu_memory(const at::Tensor& tensor) {
+void refuse_two_devices(at::Device first, at::Device second) {
+  refuse("the tensors of one call must be on one device, but got \"" + first.str() + "\" and \"" +
+         second.str() + "\".");
+}
+
+void refuse_unresolved_output() {
+  refuse("an output is a conjugated or negated view. Call resolve_conj() or resolve_neg().");
+}
+
+void check_plain_memory(const at::Tensor& tensor) {
   if (!tensor.defined()) refuse("a tensor is undefined.");
-  if (!tensor.is_cpu()) {
-    refuse("a tensor is on the device \"" + tensor.device().str() +
-           "\", but this group has a backend only for \"cpu\".");
-  }
   if (tensor.layout() != at::kStrided || tensor.is_nested() || tensor.is_quantized()) {
     refuse(
         "sparse, nested and quantized tensors are not supported, except for an allreduce of one "
         "sparse COO tensor. Pass a dense tensor.");
   }
   if (tensor.numel() == 0) return;
-  const bool backed = tensor.has_storage() && tensor.storage().device_type() == at::kCPU &&
-                      tensor.storage().data() != nullptr &&
+  const bool backed = tensor.has_storage() &&
+                      tensor.storage().device_type() == tensor.device().type() &&
+                      (tensor.storage().data() != nullptr || tensor.is_meta()) &&
                       tensor.storage().nbytes() >= at::detail::computeStorageNbytes(
                                                        tensor.sizes(), tensor.strides(),
                                                        tensor.itemsize(), tensor.storage_offset());
@@ -80,13 +88,12 @@ void check_plain_cpu_memory(const at::Tensor& tensor) {
   }
 }
 
-}  // namespace
-
 Array Tensors::view(const at::Tensor& tensor, bool written) {
-  check_plain_cpu_memory(tensor);
+  check_plain_memory(tensor);
+  if (!tensor.is_cpu()) refuse_two_devices(at::kCPU, tensor.device());
   if (tensor.is_conj() || tensor.is_neg()) {
     if (!written) return view(tensor.resolve_conj().resolve_neg(), false);
-    refuse("an output is a conjugated or negated view. Call resolve_conj() or resolve_neg().");
+    refuse_unresolved_output();
   }
   const DType& dtype = dtype_of(tensor.scalar_type());
   if (tensor.numel() == 0) return {nullptr, dtype, tensor.sizes()};

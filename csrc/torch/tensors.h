@@ -13,6 +13,12 @@
 
 namespace pgsdk {
 
+const DType& dtype_of(at::ScalarType type);
+// Refuses a tensor that is not dense, or has no memory of its own.
+void check_plain_memory(const at::Tensor& tensor);
+[[noreturn]] void refuse_two_devices(at::Device first, at::Device second);
+[[noreturn]] void refuse_unresolved_output();
+
 // Shows an operation's tensors to the core, refusing those that it cannot take, and keeps their
 // memory alive for as long as the operation is.
 class Tensors final : public Attachment {

@@ -40,7 +40,8 @@ def join_group(
     try:
         address = own_address(store, settings, deadline)
         with in_rendezvous(store):
-            presence = Presence(rank, size, settings.backend, address, settings.shares_memory)
+            backend = settings.backend_in_words
+            presence = Presence(rank, size, backend, address, settings.shares_memory)
             try:
                 formed = _claim_or_join(Applicant(key, settings.secret, presence, deadline))
             except BaseException:
