@@ -26,6 +26,7 @@ class LazyLink final : public Link {
   LazyLink(std::shared_ptr<Line> line, int peer, bool needed)
       : line_(std::move(line)),
         peer_(peer),
+        present_rank_(peer),
         // It must be known before the link is. Shared memory's is the smaller, so it suits both.
         max_body_((line_->shares_memory(peer) ? shm_max_body : tcp_max_body)(line_->size())),
         needed_(needed),
@@ -44,7 +45,11 @@ class LazyLink final : public Link {
   void send(Lane lane, const Head& head, Bytes body) override { real_->send(lane, head, body); }
 
   std::optional<Frame> peek(Lane lane) override {
-    if (real_ || (lane == Lane::kMail ? look() : ask())) return real_->peek(lane);
+    try {
+      if (real_ || (lane == Lane::kMail ? look() : ask())) return real_->peek(lane);
+    } catch (const ProtocolError& error) {
+      throw ProtocolError(present_rank_, error.what());
+    }
     if (lane != Lane::kMail || farewells_.empty()) return std::nullopt;
     return Frame{farewells_.back(), {}};
   }
@@ -75,7 +80,7 @@ class LazyLink final : public Link {
   bool peer_is_dead() override {
     if (real_ && real_->peer_is_dead()) return true;
     line_->probe(peer_);
-    return line_->standing(peer_) == Standing::kGone;
+    return line_->gone(peer_);
   }
 
   bool finish() override {
@@ -94,6 +99,7 @@ class LazyLink final : public Link {
     events.push_back({doorbell, POLLIN, 0});
   }
 
+  void renumber(int peer) override { present_rank_ = peer; }
   bool dormant() const override { return dormant_; }
 
   void need() override {
@@ -110,10 +116,11 @@ class LazyLink final : public Link {
 
   std::string fate() const override {
     if (!trouble_.empty()) return trouble_;
-    const bool late = was_late_ || line_->standing(peer_) == Standing::kAbsent;
-    if (!failed_ && (heard_ || !late)) return Link::fate();
-    return "died, or closed its groups before it took part in this one. Its own log should say "
-           "which.";
+    const Standing standing = line_->standing(peer_);
+    if (real_ && (heard_ || (!was_late_ && standing != Standing::kAbsent))) return Link::fate();
+    const std::string unlinked = "closed the group before a link to it was open.";
+    if (!real_ && standing == Standing::kClosed) return unlinked;
+    return "died, or " + unlinked + " Its own log should say which.";
   }
 
  private:
@@ -154,7 +161,7 @@ class LazyLink final : public Link {
   }
 
   void fail() {
-    if (line_->standing(peer_) != Standing::kGone) return give_reason(line_->trouble(peer_));
+    if (!line_->gone(peer_)) return give_reason(line_->trouble(peer_));
     failed_ = true;
     // If it has died, or has left too early, its partners know, and will tell.
     if (!needed_) farewells_ = {head_of(Mail::kGoodbye), head_of(Mail::kLeaving, UINT64_MAX)};
@@ -171,7 +178,8 @@ class LazyLink final : public Link {
   std::shared_ptr<Line> line_;
   std::unique_ptr<Link> real_;
   int tcp_mail_ = -1;  // the real link owns it
-  int peer_;
+  int peer_;           // its rank when the group was made
+  int present_rank_;
   size_t max_body_;
   bool needed_;
   bool dormant_;

@@ -70,7 +70,7 @@ std::string Line::trouble(int peer) const {
 void Line::probe(int peer) {
   const std::scoped_lock lock(board_->mutex_);
   Slot& slot = slots_[peer];
-  if (slot.probing || slot.standing == Standing::kGone) return;
+  if (slot.probing || gone(peer)) return;
   const TimePoint start = std::max(Clock::now(), slot.next_probe);
   board_->dial(*this, peer, Request::Purpose::kProbe, start);
   slot.next_probe = start + kProbePause;

@@ -26,6 +26,14 @@ constexpr Duration kVisitTime = 10s;
 constexpr Duration kAcceptPause = 20ms;
 constexpr int kMaxReporters = 4;
 
+Standing standing_after(const Dial& dial, Dial::State state) {
+  if (state == Dial::State::kNoListener) return Standing::kNoListener;
+  if (state != Dial::State::kAnswered) return Standing::kUnknown;
+  if (dial.answer() == Answer::kClosed) return Standing::kClosed;
+  const bool absent = dial.answer() == Answer::kParked || dial.answer() == Answer::kAbsent;
+  return absent ? Standing::kAbsent : Standing::kPresent;
+}
+
 }  // namespace
 
 Switchboard::Outgoing::Outgoing(Line& line, int peer, Request request, size_t memory_bytes,
@@ -143,38 +151,37 @@ TimePoint Switchboard::arm(std::vector<pollfd>& events, TimePoint now) {
     if (visitor.call.state() != Handshake::State::kUnderWay) continue;
     events.push_back({visitor.call.socket().get(), POLLIN, 0});
   }
-  const std::set<const Contact*> engaged = engaged_contacts();
+  const std::set<Turn> taken = turns_taken();
   for (Outgoing& each : dials_) {
     each.dial.arm(events);
-    const bool queued = !each.dial.under_way() && engaged.contains(&each.dial.callee());
+    const bool queued = !each.dial.under_way() && taken.contains(each.turn());
     if (!queued) until = std::min(until, each.dial.due());
   }
   return until;
 }
 
-// A member is called once at a time, so that members never crowd each other out.
-std::set<const Contact*> Switchboard::engaged_contacts() const {
-  std::set<const Contact*> engaged;
+std::set<Switchboard::Turn> Switchboard::turns_taken() const {
+  std::set<Turn> taken;
   for (const Outgoing& each : dials_) {
-    if (each.dial.under_way()) engaged.insert(&each.dial.callee());
+    if (each.dial.under_way()) taken.insert(each.turn());
   }
-  return engaged;
+  return taken;
 }
 
 void Switchboard::advance_dials(const std::set<int>& ready, TimePoint now) {
-  std::set<const Contact*> engaged = engaged_contacts();
+  std::set<Turn> taken = turns_taken();
   dials_.remove_if([&](Outgoing& each) {
     Dial& dial = each.dial;
     std::vector<pollfd> awaited;
     dial.arm(awaited);
     const auto is_ready = [&](const pollfd& event) { return ready.contains(event.fd); };
     if (now < dial.due() && std::ranges::none_of(awaited, is_ready)) return false;
-    if (!dial.under_way() && engaged.contains(&dial.callee())) return false;
+    if (!dial.under_way() && taken.contains(each.turn())) return false;
     const bool over = conclude(each, dial.advance(key_, now), now);
     if (over || !dial.under_way()) {
-      engaged.erase(&dial.callee());
+      taken.erase(each.turn());
     } else {
-      engaged.insert(&dial.callee());
+      taken.insert(each.turn());
     }
     return over;
   });
@@ -184,33 +191,33 @@ void Switchboard::advance_dials(const std::set<int>& ready, TimePoint now) {
 bool Switchboard::conclude(Outgoing& outgoing, Dial::State state, TimePoint now) {
   if (state == Dial::State::kPending) return false;
   auto& [line, peer, dial] = outgoing;
-  Line::Slot& slot = line.slots_[peer];
-  std::string trouble = dial.trouble();
-  Standing standing = state == Dial::State::kNoListener ? Standing::kGone : Standing::kUnknown;
-  if (state == Dial::State::kAnswered) {
-    const Answer answer = dial.answer();
-    const bool absent = answer == Answer::kParked || answer == Answer::kAbsent;
-    standing = absent ? Standing::kAbsent : Standing::kPresent;
-    if (answer == Answer::kClosed) standing = Standing::kGone;
-    trouble = answer == Answer::kClosed     ? "it has closed the group"
-              : answer == Answer::kNoMemory ? "it got no usable shared memory, and may have run "
-                                              "out of descriptors"
-                                            : "the connection broke as it was made";
-    if (dial.wants_link() && (answer == Answer::kPresent || answer == Answer::kParked)) {
+  const Standing standing = standing_after(dial, state);
+  line.slots_[peer].standing = standing;
+  if (!dial.wants_link()) {
+    line.slots_[peer].probing = false;
+    return true;
+  }
+  if (state != Dial::State::kAnswered) {
+    line.fail(peer, dial.trouble());
+    return true;
+  }
+  switch (dial.answer()) {
+    case Answer::kPresent:
+    case Answer::kParked:
       line.arrive(peer, dial.take_wires(), standing);
-      return true;
-    }
-    if (dial.wants_link() && (answer == Answer::kAbsent || answer == Answer::kCrossed)) {
-      slot.standing = standing;
+      break;
+    case Answer::kAbsent:
+    case Answer::kCrossed:
       dial.postpone(now);
       return false;
-    }
-  }
-  slot.standing = standing;
-  if (dial.wants_link()) {
-    line.fail(peer, trouble);
-  } else {
-    slot.probing = false;
+    case Answer::kClosed:
+      line.fail(peer, "it has closed the group");
+      break;
+    case Answer::kRefused:
+      line.fail(peer, "the connection broke as it was made");
+      break;
+    case Answer::kNoMemory:
+      line.fail(peer, "it got no usable shared memory, and may have run out of descriptors");
   }
   return true;
 }
@@ -229,7 +236,8 @@ void Switchboard::accept_from(const Descriptor& listener, TimePoint now) {
     visitors_.push_back(
         {Handshake(key_, contacts_[own_seat_].name, local, std::move(socket)), now + kVisitTime});
     attend(std::prev(visitors_.end()));
-    if (visitors_.size() > kMaxStrangers + (kLaneCount * contacts_.size())) visitors_.pop_front();
+    if (visitors_.size() > kMaxStrangers + ((kLaneCount + 1) * contacts_.size()))
+      visitors_.pop_front();
   }
 }
 

@@ -42,8 +42,11 @@ class Switchboard {
     Handshake call;
     TimePoint due;
   };
+  // One link and one probe go to a member at a time, so that members never crowd each other out.
+  using Turn = std::pair<const Contact*, bool>;
   struct Outgoing {
     Outgoing(Line& line, int peer, Request request, size_t memory_bytes, TimePoint start);
+    Turn turn() const { return {&dial.callee(), dial.wants_link()}; }
 
     Line& line;
     int peer;
@@ -72,7 +75,7 @@ class Switchboard {
   Answer judge_link(const Request& request) const;
   void admit(const Request& request, Answer answer, Wires wires);
   void report_status(Handshake& call);
-  std::set<const Contact*> engaged_contacts() const;
+  std::set<Turn> turns_taken() const;
   void advance_dials(const std::set<int>& ready, TimePoint now);
   static bool conclude(Outgoing& outgoing, Dial::State state, TimePoint now);
 
@@ -110,7 +113,7 @@ class Line {
     kSealed,  // this rank is closing, and never had the link
   };
   // What a peer's switchboard last said about the group.
-  enum class Standing : uint8_t { kUnknown, kAbsent, kPresent, kGone };
+  enum class Standing : uint8_t { kUnknown, kAbsent, kPresent, kClosed, kNoListener };
 
   // `seats` are the members', by rank.
   Line(std::shared_ptr<Switchboard> board, const GroupId& id, std::vector<int> seats);
@@ -136,6 +139,7 @@ class Line {
   std::string trouble(int peer) const;
 
   Standing standing(int peer) const { return slots_[peer].standing; }
+  bool gone(int peer) const { return standing(peer) >= Standing::kClosed; }
   // Asks the peer anew. The answer shows in `standing`.
   void probe(int peer);
 

@@ -17,6 +17,7 @@ def partitioned(_, rank, size, hosts, path, how):
     files = pgsdk.FileStore(path, timeout=60)
     store = pgsdk.TCPStore(ADDRESSES[0], 29500, is_server=rank == size - 1, timeout=60)
     with store, group(store, rank, size, options={"heartbeat_timeout": 1}) as pg:
+        pg.agree(True).wait()  # It opens every link, so that a reset leaves none to be opened.
         meet(files, "formed", rank, size)
         if rank == 0 and how == "silence":
             cut(hosts)
