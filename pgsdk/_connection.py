@@ -9,13 +9,12 @@ from dataclasses import dataclass, field
 import torch.distributed as dist
 
 from pgsdk._deadline import Deadline
-from pgsdk._errors import ClosedError, Error, RendezvousError
+from pgsdk._errors import Error, RendezvousError
 from pgsdk._native import Mesh
 from pgsdk._rendezvous import join_group
 from pgsdk._rendezvous.membership import Membership
 from pgsdk._settings import Settings
 from pgsdk._subgroups import Selection
-from pgsdk.stores import PrefixStore
 from pgsdk.stores._introspect import prefix_name
 from pgsdk.stores._text import printable
 
@@ -90,10 +89,8 @@ class Connection:
             serial = next(lineup.serials.setdefault(selection, itertools.count()))
         unique_id = _digest(lineup.unique_id, tuple(selection), serial, settings.backend)
         name = _name(self.name, selection)
-        try:
-            store: dist.Store = PrefixStore(f"pgsdk.subgroup.{unique_id}", self._family.store)
-        except ClosedError:  # Whatever uses it gets this error then.
-            store = self._family.store
+        # torch's class, which costs far less to make than ours, and takes a closed store too.
+        store = dist.PrefixStore(f"pgsdk.subgroup.{unique_id}", self._family.store)
         seats = [lineup.seats[rank] for rank in selection.ranks]
         try:
             mesh = self._mesh.derive(bytes.fromhex(unique_id), seats)

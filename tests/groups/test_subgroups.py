@@ -89,13 +89,15 @@ def in_any_order(pg):
         works.append((sub.allgather(output, torch.tensor(me + 10 * turn)), turn))
     for sub, (work, turn) in zip(groups, works, strict=True):
         assert work.result()[0].tolist() == [rank + 10 * turn for rank in sub.parent_ranks]
-    names = [
-        (sub._lifetime.connection.unique_id, repr(sub._lifetime.connection.store)) for sub in groups
-    ]
-    assert len({store for _, store in names}) == len(groups)
+    # Each store is the same on a group's members, and no other group's.
+    for sub in groups:
+        sub.get_group_store().add("members", 1)
+    pg.barrier().wait()
+    assert [sub.get_group_store().add("members", 0) for sub in groups] == [g.size() for g in groups]
+    ids = [sub._lifetime.connection.unique_id for sub in groups]
     for sub in groups:
         sub.close()
-    return [unique_id for unique_id, _ in names], len(every)
+    return ids, len(every)
 
 
 def test_overlapping_subgroups_are_made_in_any_order_and_never_collide(transport):
