@@ -125,7 +125,9 @@ class Connection:
 
     def release(self) -> None:
         with self._claiming:
-            if self.membership is not None:
+            if self.membership is None:
+                self._mesh.close()
+            else:
                 self.membership.release()
             self.released = True
 

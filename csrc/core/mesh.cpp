@@ -22,26 +22,22 @@ std::vector<int> all_seats(int size) {
 
 // While the root group forms, the rendezvous watches for deaths.
 Mesh::Mesh(const std::shared_ptr<Switchboard>& board, int size)
-    : Mesh(board, GroupId{}, all_seats(size), kNever) {
-  kept_ = board;
-}
+    : Mesh(board, GroupId{}, all_seats(size), kNever) {}
 
 Mesh::Mesh(const std::shared_ptr<Switchboard>& board, const GroupId& id, std::vector<int> seats,
            TimePoint patience)
-    : board_(board), line_(std::make_shared<Line>(board, id, std::move(seats))) {
+    : line_(std::make_shared<Line>(board, id, std::move(seats))) {
   for (int rank = 0; rank < line_->size(); ++rank) hosts_.push_back(line_->contact(rank).host);
   partners_ = Topology(line_->size(), hosts_).partners(line_->rank());
   for (const int peer : partners_) line_->open(peer, peer < line_->rank() ? TimePoint() : patience);
 }
 
 Mesh Mesh::derive(const GroupId& id, std::vector<int> seats) const {
-  const std::shared_ptr<Switchboard> board = board_.lock();
-  if (!board) throw Failure(Cause::kClosed, "the group has been closed.");
-  return {board, id, std::move(seats), Clock::now() + kPatience};
+  return {line().board(), id, std::move(seats), Clock::now() + kPatience};
 }
 
 Line& Mesh::line() const {
-  if (!line_) throw Failure(Cause::kClosed, "the group has been started or closed.");
+  if (!line_) throw Failure(Cause::kClosed, "the group has been closed.");
   return *line_;
 }
 
@@ -57,19 +53,13 @@ std::vector<std::pair<int, std::string>> Mesh::missing() {
 
 std::shared_ptr<Communicator> Mesh::start(std::string name, bool crowded, Liveness liveness) {
   const int rank = line().rank();
-  const std::shared_ptr<Line> line = std::move(line_);
-  auto communicator = Communicator::create(std::move(name), rank, make_lazy_links(line, partners_),
+  auto communicator = Communicator::create(std::move(name), rank, make_lazy_links(line_, partners_),
                                            crowded, liveness, hosts_);
-  line->set_status([weak = std::weak_ptr(communicator)] {
+  line_->set_status([weak = std::weak_ptr(communicator)] {
     const auto alive = weak.lock();
     return alive ? alive->status() : std::string();
   });
   return communicator;
-}
-
-void Mesh::close() {
-  line_.reset();
-  kept_.reset();
 }
 
 }  // namespace pgsdk

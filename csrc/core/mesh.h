@@ -13,7 +13,7 @@ namespace pgsdk {
 // makes the communicator and the subgroups. Not thread-safe.
 class Mesh {
  public:
-  // The root group, of all the board's `size` contacts. It keeps the board until `close`.
+  // The root group, of all the board's `size` contacts.
   Mesh(const std::shared_ptr<Switchboard>& board, int size);
 
   // A subgroup of the root's ranks in `seats`. It waits for no peer.
@@ -24,17 +24,16 @@ class Mesh {
   // Readable once `missing` has news.
   int doorbell() const { return line().doorbell(); }
 
+  // Only once.
   std::shared_ptr<Communicator> start(std::string name, bool crowded, Liveness liveness);
-  // A communicator that has been started goes on.
-  void close();
+  // The line ends once the communicator, if one was started, has closed too.
+  void close() { line_.reset(); }
 
  private:
   Mesh(const std::shared_ptr<Switchboard>& board, const GroupId& id, std::vector<int> seats,
        TimePoint patience);
   Line& line() const;
 
-  std::weak_ptr<Switchboard> board_;
-  std::shared_ptr<Switchboard> kept_;
   std::shared_ptr<Line> line_;
   std::vector<int> hosts_;
   std::vector<int> partners_;

@@ -121,6 +121,7 @@ def on_their_own(store, rank, size):
     after = pg.subgroup([2, 1, 0])
     assert pg.shrink() == [0, 1, 2]
     shrunk = pg.subgroup([0, 1, 2])
+    alone = pg.subgroup([rank])
     pg.close()
     with fails(pgsdk.ClosedError, '"g"'):
         pg.subgroup([rank])
@@ -130,6 +131,8 @@ def on_their_own(store, rank, size):
         assert sub.errored() is None
         assert listeners()
         sub.close()
+    with alone:
+        assert members(alone.split(0), rank) == [rank]
     assert not listeners() and not shared_segments()
 
 
