@@ -47,6 +47,7 @@ bench: $(VENV)/.has-test,bench,torchft $(VENV)/mpich
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/footprint.py
 	$(BIN)/python benchmarks/startup.py
+	$(BIN)/python benchmarks/split.py
 	$(BIN)/python benchmarks/recovery.py
 	$(BIN)/python benchmarks/network.py
 

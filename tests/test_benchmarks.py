@@ -26,6 +26,10 @@ def test_startup():
     }
 
 
+def test_split():
+    assert rows_of("split.py") == {"split": "5x", "split and a first barrier": "5x"}
+
+
 def test_recovery():
     pytest.importorskip("torchft")
     assert rows_of("recovery.py") == {

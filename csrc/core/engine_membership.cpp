@@ -14,7 +14,9 @@ void Engine::submit_vote(const std::shared_ptr<Vote>& vote, TimePoint now) {
 
 void Engine::check_heartbeats(TimePoint now) {
   Heartbeat& heartbeat = parts_->heartbeat;
-  if (!heartbeat.tick(now, !idle(), links_, parts_->mailbox)) return;
+  // Ranks that have left pass no failure on, so a rank that still waits asks the others itself.
+  const bool cut_off = fewest_issued_by_leavers_ != UINT64_MAX;
+  if (!heartbeat.tick(now, !idle(), cut_off, links_, parts_->mailbox)) return;
   if (!liveness_.fails_operations || !working()) return;
   std::vector<int> silent;
   for (int peer = 0; peer < place_.size; ++peer) {
@@ -63,6 +65,7 @@ void Engine::regroup(const RankSet& members) {
   Links kept;
   std::vector<Peer> peers;
   for (const int old_rank : survivors_) {
+    if (links_[old_rank]) links_[old_rank]->renumber(static_cast<int>(kept.size()));
     kept.push_back(std::move(links_[old_rank]));
     peers.emplace_back().rounds_decided = peers_[old_rank].rounds_decided;
   }

@@ -86,6 +86,8 @@ class Link {
   virtual bool finish() { return true; }
   // Adds what to sleep on, to be woken by mail and, if asked, by the collective lane.
   virtual void arm(bool /*collective*/, std::vector<pollfd>& /*events*/) {}
+  // After a shrink, for its errors.
+  virtual void renumber(int /*peer*/) {}
 
   // A link may open on demand: by can_send, lend, a peek at the collective lane, or the peer's
   // call. Until then it is dormant.

@@ -14,7 +14,7 @@ CLANG_TIDY ?= clang-tidy
 CORE := $(patsubst $(CSRC)/%.cpp,%,$(wildcard $(CSRC)/core/*.cpp))
 TESTS := $(patsubst %.cpp,core/tests/%,$(wildcard *.cpp))
 # The other tests have one thread, and so nothing for the thread sanitizer to find.
-THREADED := $(addprefix core/tests/,runner tensor call wiring link_test communicator_test)
+THREADED := $(addprefix core/tests/,runner tensor call wiring link_test communicator_test switchboard_test)
 
 COMMON := -std=c++20 -I$(CSRC) -pthread -ffp-contract=off -fno-trapping-math -Wall -Wextra
 plain_FLAGS := -O1
