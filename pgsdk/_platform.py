@@ -4,7 +4,7 @@ import platform
 import re
 import sys
 
-_OLDEST_TORCH = (2, 13)
+_OLDEST_TORCH = (2, 11)
 
 
 def _obstacle() -> str | None:

@@ -77,7 +77,7 @@ def test_a_build_in_the_package_needs_no_cache_and_serves_one_torch(links, tmp_p
         (sys, "platform", "darwin", "only on Linux, and this is darwin"),
         (sys, "platform", "win32", "Use WSL 2"),
         (sys, "maxsize", 2**31 - 1, "64-bit"),
-        (torch, "__version__", "2.9.1+cpu", "torch 2.13 or later, and this is 2.9.1"),
+        (torch, "__version__", "2.9.1+cpu", "torch 2.11 or later, and this is 2.9.1"),
         (torch.distributed, "is_available", lambda: False, "USE_DISTRIBUTED"),
     ],
 )
