@@ -8,7 +8,8 @@ BIN := $(abspath $(VENV))/bin
 CORE_TESTS := $(MAKE) --no-print-directory -j$(JOBS) -C csrc/core/tests
 CXX_FILES := $(shell find csrc -name '*.h' -o -name '*.cpp')
 
-.PHONY: run test test-python test-slow test-torch-2.14 test-torch-2.11 sanitize chaos bench lint format
+.PHONY: run test test-python test-slow test-install test-torch-2.14 test-torch-2.11 sanitize chaos
+.PHONY: bench docs lint format
 
 run: $(VENV)/.installed
 	$(BIN)/python examples/train_char_lm.py $(ARGS)
@@ -23,6 +24,9 @@ test-python: $(VENV)/.has-test,bench,torchft $(VENV)/mpich
 test-slow: $(VENV)/.has-test,bench,torchft $(VENV)/.has-slow
 	$(BIN)/python -m pytest -m slow $(ARGS)
 	PGSDK_TEST_SCALE=12 $(CORE_TESTS) plain
+
+test-install: $(VENV)/.has-test,bench,torchft $(VENV)/.has-slow
+	$(BIN)/python -m pytest tests/install_matrix.py $(ARGS)
 
 test-torch-2.14:
 	$(MAKE) test-python VENV=.venv-2.14 TORCH=2.14.1
@@ -50,6 +54,9 @@ bench: $(VENV)/.has-test,bench,torchft $(VENV)/mpich
 	$(BIN)/python benchmarks/split.py
 	$(BIN)/python benchmarks/recovery.py
 	$(BIN)/python benchmarks/network.py
+
+docs: $(VENV)/.has-test,bench,torchft
+	$(BIN)/python docs/generate_api.py
 
 lint: $(VENV)/.has-test,bench,torchft $(VENV)/.has-lint
 	$(BIN)/ruff check .

@@ -156,9 +156,11 @@ class Store(_torch.Store):
 
     # torch's C++ looks these two up under their C++ names.
     def deleteKey(self, key: str) -> bool:
+        """:meta private:"""
         return self.delete_key(key)
 
     def getNumKeys(self) -> int:
+        """:meta private:"""
         return self.num_keys()
 
     def __enter__(self) -> Self:

@@ -42,6 +42,7 @@ class FileStore(Store):
         return f'{type(self).__name__}("{printable(self.path)}")'
 
     def after_fork(self) -> None:
+        """:meta private:"""
         # A child's copy would keep the lock held if the parent died inside a call.
         for fd in self._open.values():
             _fork.disarm(fd)
