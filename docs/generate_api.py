@@ -36,9 +36,8 @@ def render() -> str:
         own = [(name, value) for owner, name, value in names if owner is module]
         links = ", ".join(f"[`{name}`](#{_anchor(module, name)})" for name, _ in own)
         summary = (inspect.getdoc(module) or UNDOCUMENTED).partition("\n\n")[0]
-        parts.append(
-            f"## {module.__name__}\n\n{summary}\n\n{textwrap.fill(links, _WIDTH, break_long_words=False)}\n"
-        )
+        contents = textwrap.fill(links, _WIDTH, break_long_words=False)
+        parts.append(f"## {module.__name__}\n\n{summary}\n\n{contents}\n")
         for name, value in own:
             parts.append(f"### {module.__name__}.{name}\n")
             parts += _class(name, value, public) if inspect.isclass(value) else _other(name, value)
