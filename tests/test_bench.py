@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from pgsdk.__main__ import main
-from pgsdk._bench import mpi_launchers, plots
+from pgsdk._bench import launchers, plots, rivals
 from pgsdk._bench.cases import Case, WrongResultError
 from pgsdk._bench.measure import Contender, measure, summarize
 from pgsdk._bench.plan import OPS, Plan
@@ -25,7 +25,7 @@ from pgsdk._bench.targets import sweeps, verdicts
 
 QUICK = ["bench", "--seconds", "0.005"]
 needs_mpi = pytest.mark.skipif(
-    not (mpi_launchers.find("openmpi") and mpi_launchers.find("mpich")),
+    not (launchers.find("openmpi") and launchers.find("mpich")),
     reason="needs the 'bench' extra, and MPICH as `make test` installs it",
 )
 
@@ -94,15 +94,38 @@ def test_every_op_beside_gloo_and_mpi(transport, mpis, tmp_path, capsys):
     report = check_report(path, capsys.readouterr().out, ["pgsdk", "gloo", *mpis], rows)
     allreduce = report["rows"][0]
     for mpi in mpis:
-        assert report["versions"][mpi] == mpi_launchers.find(mpi).version
+        assert report["versions"][mpi] == launchers.find(mpi).version
         assert allreduce["timings"][mpi]["form"] in ("blocking", "nonblocking", "persistent")
     assert ("mpi" in allreduce["targets"]) == (transport == "auto")
 
 
-def test_every_op_where_mpi_is_missing(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(mpi_launchers, "find", lambda name: None)
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("rival", ["deepspeed", "oneccl"])
+def test_a_rivals_allreduce(rival, tmp_path):
+    if not (rivals.has_deepspeed() if rival == "deepspeed" else launchers.find(rival)):
+        pytest.skip(f"{rival} is optional, and not installed")
     path = tmp_path / "results.json"
-    flags = ["--ranks", "3", "--sizes", "60", "--dtype", "int32", "--json", str(path)]
+    flags = ["--ranks", "2", "--ops", "allreduce,barrier", "--sizes", "64KiB", "--peers", rival]
+    assert main([*QUICK, *flags, "--json", str(path)]) == 0
+    assert [list(row["ratios"]) for row in json.loads(path.read_text())["rows"]] == [[rival], []]
+
+
+def test_every_op_where_mpi_is_missing(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(launchers, "find", lambda name: None)
+    path = tmp_path / "results.json"
+    flags = [
+        "--ranks",
+        "3",
+        "--sizes",
+        "60",
+        "--dtype",
+        "int32",
+        "--tensors",
+        "empty",
+        "--json",
+        str(path),
+    ]
     assert main([*QUICK, *flags]) == 0
     table = capsys.readouterr().out
     assert "Running without Open MPI" in table
@@ -181,6 +204,8 @@ def test_no_worker_outlives_the_command(peer, signum, status, tmp_path):
         ("--peers none,gloo", "cannot be combined"),
         ("--peers openmpi --dtype bfloat16", "MPI has no bfloat16"),
         ("--peers mpich --transport tcp", "only compared over shared memory"),
+        ("--peers deepspeed --dtype int32", "only compared in allreduce of float32, bfloat16"),
+        ("--peers oneccl --ops barrier", "only compared in allreduce of float32"),
         ("--tensors pinned", "'pinned' is not one of plain, empty"),
         ("--plots /dev/null/plots", "cannot write in '/dev/null/plots'"),
         ("--seconds 0", "not a positive number"),

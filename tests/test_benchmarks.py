@@ -46,6 +46,7 @@ def printed():
     """What each of these scripts prints. One interpreter runs them all, which saves seconds."""
     scripts = {
         "footprint": "--mib 1 --seconds 0.01",
+        "limits": "--mib 1 --seconds 0.001",
         "overlap": "--mib 1 --trials 1",
         "growth": "--scale 0.01 --seconds 0.001",
     }
@@ -83,6 +84,12 @@ def tables(text):
 def test_footprint(printed):
     rows = re.findall(r"^(\w+) +(\d+)(?: +[-\d.]+){3}$", printed["footprint"], re.M)
     assert rows == [("auto", "2"), ("auto", "8"), ("tcp", "2"), ("tcp", "8")]
+
+
+def test_limits(printed):
+    targets = "80%", "At most 2×", "At most 1.2×"
+    for table, target, rows in zip(tables(printed["limits"]), targets, (2, 4, 1), strict=True):
+        assert [row[target] in VERDICTS for row in table] == [True] * rows
 
 
 def test_overlap(printed):

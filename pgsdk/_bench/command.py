@@ -9,7 +9,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import TypeVar
 
-from pgsdk._bench import launch, mpi_launchers, plots, report
+from pgsdk._bench import launch, launchers, plots, report, rivals
 from pgsdk._bench.plan import (
     DTYPES,
     MAX_RANKS,
@@ -17,6 +17,7 @@ from pgsdk._bench.plan import (
     MPIS,
     OPS,
     PEERS,
+    RIVALS,
     TITLES,
     UNITS,
     Plan,
@@ -75,7 +76,7 @@ def add_parser(add: Callable[..., argparse.ArgumentParser]) -> None:
     parser.add_argument(
         "--peers",
         type=_list_of(_one_of(*PEERS, "none")),
-        help=f"any of {', '.join(PEERS)}, or none (default: those that are installed)",
+        help=f"any of {', '.join(PEERS)}, or none (default: the first three, if installed)",
     )
     parser.add_argument(
         "--seconds",
@@ -129,7 +130,7 @@ def _choose_peers(args: argparse.Namespace) -> list[str]:
         raise UsageError("--peers: 'none' cannot be combined with a library")
     peers = []
     for peer in PEERS:
-        if asked and peer not in asked:
+        if peer not in (asked or set(PEERS) - set(RIVALS)):
             continue
         if (obstacle := _obstacle(peer, args)) is None:
             peers.append(peer)
@@ -141,13 +142,17 @@ def _choose_peers(args: argparse.Namespace) -> list[str]:
 
 
 def _obstacle(peer: str, args: argparse.Namespace) -> str | None:
-    if peer not in MPIS:
+    if peer == "gloo":
         return None
-    if args.dtype not in MPI_DTYPES:
+    if peer in MPIS and args.dtype not in MPI_DTYPES:
         return f"MPI has no {args.dtype}"
-    if peer == "mpich" and args.transport == "tcp":
+    if peer in RIVALS and (args.dtype not in rivals.DTYPES[peer] or "allreduce" not in args.ops):
+        return f"it is only compared in allreduce of {', '.join(rivals.DTYPES[peer])}"
+    if peer != "openmpi" and args.transport == "tcp":
         return "it is only compared over shared memory"
-    return None if mpi_launchers.find(peer) else mpi_launchers.HOW_TO_INSTALL[peer]
+    if peer == "deepspeed":
+        return None if rivals.has_deepspeed() else "it is missing; `pip install deepspeed`"
+    return None if launchers.find(peer) else launchers.HOW_TO_INSTALL[peer]
 
 
 def _check_memory(size: int, ranks: int) -> None:

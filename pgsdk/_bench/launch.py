@@ -17,8 +17,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pgsdk
-from pgsdk._bench import mpi_launchers
-from pgsdk._bench.plan import MPIS, Plan, Row
+from pgsdk._bench import launchers, rivals
+from pgsdk._bench.plan import LAUNCHED, RIVALS, Plan, Row
 
 PLAN_FILE = "plan.json"
 MESSAGES_FILE = "messages.jsonl"
@@ -36,7 +36,7 @@ def rows(plan: Plan) -> Iterator[Iterator[Row]]:
 
     Two MPIs cannot share a process. So a second one gets a run of its own, beside pgsdk again.
     """
-    apart = [peer for peer in plan.peers if peer in MPIS][1:]
+    apart = [peer for peer in plan.peers if peer in LAUNCHED][1:]
     earlier = []
     for peer in apart:
         with _workers(dataclasses.replace(plan, peers=[peer])) as results:
@@ -66,10 +66,13 @@ def _workers(plan: Plan) -> Iterator[Iterator[Row]]:
         stack.callback(_reap, processes)
         fcntl.flock(stack.enter_context((folder / PLAN_FILE).open()), fcntl.LOCK_EX)
 
+        for peer in plan.peers:
+            if peer in RIVALS:
+                rivals.build(peer, folder)
         worker = [sys.executable, "-m", "pgsdk._bench.worker", str(folder), str(store.port)]
         commands = [[*worker, str(rank)] for rank in range(plan.ranks)]
-        if plan.mpi:
-            launcher, variables = mpi_launchers.command(plan)
+        if plan.launcher:
+            launcher, variables = launchers.command(plan)
             commands, environment = [[*launcher, *worker]], environment | variables
         for command in commands:
             # In a session of its own, so that Ctrl-C reaches only this process.

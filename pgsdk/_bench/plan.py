@@ -22,9 +22,21 @@ UNITS = {"B": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 MAX_RANKS = 128
 
 MPIS = ("openmpi", "mpich")
-PEERS = ("gloo", *MPIS)
+# These have only an allreduce, and run only when asked for.
+RIVALS = ("deepspeed", "oneccl")
+PEERS = ("gloo", *MPIS, *RIVALS)
+# Each of these brings an MPI, whose launcher must start the workers.
+LAUNCHED = (*MPIS, "oneccl")
 # "mpi" stands for whichever of the two is faster in a row.
-TITLES = {"pgsdk": "pgsdk", "gloo": "Gloo", "openmpi": "Open MPI", "mpich": "MPICH", "mpi": "MPI"}
+TITLES = {
+    "pgsdk": "pgsdk",
+    "gloo": "Gloo",
+    "openmpi": "Open MPI",
+    "mpich": "MPICH",
+    "mpi": "MPI",
+    "deepspeed": "DeepSpeed",
+    "oneccl": "oneCCL",
+}
 
 
 @dataclass(frozen=True)
@@ -46,9 +58,8 @@ class Plan:
         return self.ranks > len(self.cpus)
 
     @property
-    def mpi(self) -> str | None:
-        """The MPI whose launcher starts the workers."""
-        return next((peer for peer in self.peers if peer in MPIS), None)
+    def launcher(self) -> str | None:
+        return next((peer for peer in self.peers if peer in LAUNCHED), None)
 
 
 class Timing(TypedDict):

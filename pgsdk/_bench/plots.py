@@ -14,6 +14,8 @@ STYLES = {
     "gloo": ("#777777", "s"),
     "openmpi": ("#d55e00", "^"),
     "mpich": ("#e69f00", "v"),
+    "deepspeed": ("#009e73", "D"),
+    "oneccl": ("#cc79a7", "x"),
 }
 # Text stays text, which keeps a file small, and the same figures give the same file.
 SETTINGS = {"svg.fonttype": "none", "svg.hashsalt": "pgsdk", "font.size": 9}

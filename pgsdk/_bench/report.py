@@ -9,9 +9,9 @@ from pathlib import Path
 
 import torch
 
-from pgsdk._bench import mpi_launchers
+from pgsdk._bench import launchers
 from pgsdk._bench.markdown import MARKS, Markdown, number, times
-from pgsdk._bench.plan import MPIS, TITLES, Plan, Row, format_size
+from pgsdk._bench.plan import LAUNCHED, MPIS, TITLES, Plan, Row, format_size
 from pgsdk._bench.targets import MEAN_OVER_MPI, Sweep, sweeps, verdicts
 
 FORMAT_VERSION = 2
@@ -34,7 +34,7 @@ class Table:
         print("Microseconds for a call plus its wait, each call taken on its slowest rank.")
         if plan.peers:
             print("Ratio: that library's median over pgsdk's. Above 1, pgsdk is faster.")
-        if plan.mpi:
+        if set(plan.peers) & set(MPIS):
             print("Each MPI counts in its fastest form: (b)locking, (n)onblocking or (p)ersistent.")
         self._table = Markdown(
             {"Operation": -14, "Ranks": 5, "Size": 7, "Median µs": 9, "p99 µs": 8}
@@ -129,9 +129,13 @@ def _versions(plan: Plan) -> dict[str, str | None]:
         "python": platform.python_version(),
         "torch": str(torch.__version__),
     }
-    for peer in MPIS:
-        if peer in plan.peers and (mpi := mpi_launchers.find(peer)):
-            versions |= {"mpi4py": _installed("mpi4py"), peer: mpi.version}
+    if set(plan.peers) & set(MPIS):
+        versions["mpi4py"] = _installed("mpi4py")
+    for peer in plan.peers:
+        if peer in LAUNCHED and (launcher := launchers.find(peer)):
+            versions[peer] = launcher.version
+        elif peer == "deepspeed":
+            versions[peer] = _installed(peer)
     return versions
 
 

@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import re
 import sys
 import threading
 import traceback
@@ -16,11 +17,11 @@ import torch
 import torch.distributed as dist
 
 import pgsdk
-from pgsdk._bench import libraries, mpi_calls
+from pgsdk._bench import libraries, mpi_calls, rivals
 from pgsdk._bench.cases import Case, WrongResultError
 from pgsdk._bench.launch import MESSAGES_FILE, PLAN_FILE
-from pgsdk._bench.measure import measure
-from pgsdk._bench.plan import Plan, Row
+from pgsdk._bench.measure import Contender, measure
+from pgsdk._bench.plan import MPIS, RIVALS, Plan, Row
 
 TIMEOUT = timedelta(seconds=120)
 
@@ -37,26 +38,47 @@ def run(plan: Plan, folder: Path, port: int, rank: int) -> None:
         _exit_on_error(folder, rank),
     ):
         gloo = dist.ProcessGroupGloo(store.prefix("gloo"), rank, plan.ranks, TIMEOUT)
+        others = {peer: rivals.start(peer, gloo, folder) for peer in plan.peers if peer in RIVALS}
+        gloo.barrier().wait()
+        _unlink_shared_memory()
         for op in plan.ops:
             for size in [0] if op == "barrier" else plan.sizes:
-                row = _measure_row(plan, pg, gloo, op, size)
+                row = _measure_row(plan, pg, gloo, others, op, size)
                 if rank == 0:
                     _send(folder, row=row)
 
 
-def _measure_row(plan: Plan, pg: pgsdk.ProcessGroup, gloo: Any, op: str, size: int) -> Row:
+def _measure_row(
+    plan: Plan,
+    pg: pgsdk.ProcessGroup,
+    gloo: Any,
+    others: dict[str, rivals.Allreduce],
+    op: str,
+    size: int,
+) -> Row:
     arguments = op, size, getattr(torch, plan.dtype), pg.rank(), plan.ranks
     case = Case(*arguments)
     ours = Case(*arguments, empty=pg.empty) if plan.tensors == "empty" else case
     contenders = [libraries.contender("pgsdk", libraries.pgsdk_calls(pg, ours), ours)]
     if "gloo" in plan.peers:
         contenders.append(libraries.contender("gloo", libraries.gloo_calls(gloo, case), case))
-    if plan.mpi:
-        contenders += mpi_calls.contenders(plan.mpi, case)
+    if plan.launcher in MPIS:
+        contenders += mpi_calls.contenders(plan.launcher, case)
+    if op == "allreduce":
+        # A barrier that spins, as they do, starts the ranks together.
+        barrier = contenders[0].barrier
+        contenders += [Contender(name, bind(case), barrier, case) for name, bind in others.items()]
     timings = measure(contenders, gloo, plan.seconds)
     median = timings["pgsdk"]["median_us"]
     ratios = {name: each["median_us"] / median for name, each in timings.items() if name != "pgsdk"}
     return Row(op=op, ranks=plan.ranks, bytes=case.bytes, timings=timings, ratios=ratios)
+
+
+def _unlink_shared_memory() -> None:
+    """DeepSpeed always leaves the files that it has mapped behind, and MPICH when it is killed."""
+    maps = Path("/proc/self/maps").read_text()
+    for path in set(re.findall(r"/dev/shm/(?:deepspeed_allreduce|mpich_shm)_\S+$", maps, re.M)):
+        Path(path).unlink(missing_ok=True)
 
 
 @contextmanager
@@ -90,7 +112,10 @@ def main() -> None:
     plan = Plan(**json.loads((folder / PLAN_FILE).read_text()))
     os.sched_setaffinity(0, plan.cpus)  # mpirun may have widened what taskset chose.
     threading.Thread(target=_exit_with_command, args=(folder / PLAN_FILE,), daemon=True).start()
-    rank = mpi_calls.mpi().COMM_WORLD.rank if plan.mpi else int(sys.argv[3])
+    if plan.launcher in MPIS:
+        rank = mpi_calls.mpi().COMM_WORLD.rank
+    else:
+        rank = int(os.environ["PMI_RANK"] if plan.launcher else sys.argv[3])
     run(plan, folder, port, rank)
 
 
