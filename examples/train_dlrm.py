@@ -99,14 +99,14 @@ def train(pg: pgsdk.ProcessGroup, steps: int) -> tuple[list[float], list[Tensor]
     share = slice(pg.rank() * BATCH // size, (pg.rank() + 1) * BATCH // size)
     for step in range(steps):
         features, indices, clicks = make_batch(step)
-        # Every rank's indices for this rank's tables, as [rank, table, sample, bag].
-        asked = alltoall(pg, indices[:, share], to_owners, from_owner).unflatten(0, (size, -1))
-        found = torch.cat([tables(of_rank) for of_rank in asked])
-        embeddings = Exchange.apply(found, pg, from_owner, to_owners)
+        # Each rank's indices for this rank's tables, one rank after another.
+        asked = alltoall(pg, indices[:, share], to_owners, from_owner)
+        found = torch.cat([tables(of_rank) for of_rank in asked.chunk(size)])
+        embeddings = Exchange.apply(found, pg, from_owner, to_owners)  # type: ignore[no-untyped-call]
         logits = dense(features[share], embeddings)
         loss = nn.functional.binary_cross_entropy_with_logits(logits, clicks[share])
         optimizer.zero_grad()
-        loss.backward()
+        loss.backward()  # type: ignore[no-untyped-call]
         optimizer.step()
         losses.append(pg.allreduce(loss.detach(), op="avg").result()[0].item())
     return losses, [*tables.state_dict().values()], [*dense.state_dict().values()]

@@ -43,7 +43,7 @@ def train(pg: pgsdk.ProcessGroup, counts: list[int]) -> tuple[list[float], dict[
     with pgsdk.Join([model, optimizer], divide_by_initial_world_size=False):
         for inputs, targets in batches(pg.rank(), counts[pg.rank()]):
             optimizer.zero_grad()
-            loss = nn.functional.mse_loss(model(inputs), targets)
+            loss = (model(inputs) - targets).square().mean()
             loss.backward()
             nn.utils.clip_grad_norm_(model.parameters(), MAX_NORM)
             optimizer.step()

@@ -4,6 +4,7 @@ import importlib.util
 import itertools
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from pgsdk._bench.plan import TITLES, Plan, Row, format_size
 from pgsdk._errors import Error, UsageError
@@ -18,7 +19,7 @@ STYLES = {
     "oneccl": ("#cc79a7", "x"),
 }
 # Text stays text, which keeps a file small, and the same figures give the same file.
-SETTINGS = {"svg.fonttype": "none", "svg.hashsalt": "pgsdk", "font.size": 9}
+SETTINGS: Any = {"svg.fonttype": "none", "svg.hashsalt": "pgsdk", "font.size": 9}
 
 
 def prepare(folder: Path) -> None:
@@ -62,8 +63,8 @@ def _draw_one(rows: list[Row], title: str, path: Path) -> None:
                 line.set(label=TITLES[name], linewidth=2.2 if name == "pgsdk" else 1.2)
         latency.set(yscale="log", ylabel="Median µs (lower is better)")
         latency.yaxis.set_major_formatter("{x:,.7g}")
-        latency.legend(frameon=False)
         bandwidth.set(ylim=(0, None), ylabel="Size over time, GB/s (higher is better)")
+        bandwidth.legend(frameon=False, loc="upper left")
         for axes in (latency, bandwidth):
             axes.set_xscale("log")
             axes.set_xticks(sizes, [format_size(size).replace(" ", "\n") for size in sizes])

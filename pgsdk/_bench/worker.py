@@ -37,7 +37,7 @@ def run(plan: Plan, folder: Path, port: int, rank: int) -> None:
         # Again, so that the cause is sent before closing the group makes the peers fail too.
         _exit_on_error(folder, rank),
     ):
-        gloo = dist.ProcessGroupGloo(store.prefix("gloo"), rank, plan.ranks, TIMEOUT)
+        gloo: Any = dist.ProcessGroupGloo(store.prefix("gloo"), rank, plan.ranks, TIMEOUT)
         others = {peer: rivals.start(peer, gloo, folder) for peer in plan.peers if peer in RIVALS}
         gloo.barrier().wait()
         _unlink_shared_memory()

@@ -39,7 +39,7 @@ def average(
     work = group.allreduce(tensors, op, timeout, restore=True)
     work.wait()
     for tensor in tensors:
-        values = (tensor._values() if tensor.is_sparse else tensor).data  # Unseen by autograd.
+        values = tensor.data.values() if tensor.is_sparse else tensor.data  # Unseen by autograd.
         with torch.inference_mode(tensor.is_inference()):
             values.copy_((values.float() if _is_narrow(values) else values) / divisor)
     return work
