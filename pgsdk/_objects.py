@@ -18,6 +18,7 @@ from pgsdk.stores._text import printable
 
 AllowPickle: TypeAlias = bool | Collection[object]
 
+_LEAVES = (type(None), bool, int, float, complex, str, bytes, torch.Size, torch.dtype, torch.device)
 _NUMPY_DTYPE = re.compile(r"[<>|][biufc]\d{1,2}")
 _ROW_LAYOUTS = {"sparse_csr": torch.sparse_csr, "sparse_bsr": torch.sparse_bsr}
 _COMPRESSED_LAYOUTS = _ROW_LAYOUTS | {
@@ -86,6 +87,15 @@ def checked_allowance(allow_pickle: object) -> bool | frozenset[str]:
         "allow_pickle must be True, False, or a list of classes or their dotted names, not "
         f"{printable(repr(allow_pickle))}."
     )
+
+
+def is_plain(value: Any, depth: int = 0) -> bool:
+    """Whether it is made only of common types that need no pickle."""
+    if type(value) in (dict, OrderedDict, Counter):
+        value = [*value, *value.values(), *getattr(value, "__dict__", {}).values()]
+    if type(value) in (list, tuple, set, frozenset):
+        return depth < 64 and all(is_plain(item, depth + 1) for item in value)
+    return type(value) in _LEAVES or _travels_as_tensor(value)
 
 
 def to_device(memory: torch.Tensor, device_type: str) -> torch.Tensor:

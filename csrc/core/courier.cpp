@@ -34,6 +34,7 @@ Courier::Courier(int rank, const Links& links, Mailbox& mailbox, Operations& end
 }
 
 void Courier::submit(const Pointer& transfer) {
+  if (transfer->peer != Transfer::kAnyPeer) links_[transfer->peer]->need();
   pending_.emplace(transfer.get(), transfer);
   transfer->type == Operation::Type::kSend ? send(*transfer) : recv(*transfer);
 }
