@@ -6,11 +6,14 @@ Replace `from vllm.distributed.utils import ...` with `from pgsdk.vllm import ..
 import os
 import socket
 import sys
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from pgsdk import _torch_private as private
 from pgsdk._deadline import Timeout, to_seconds
 from pgsdk._errors import UsageError
 from pgsdk._group import ProcessGroup
@@ -169,9 +172,12 @@ def _checked_tensor(value: object, src: int) -> torch.Tensor:
 
 class _StatelessTorchGroup(ProcessGroup):
     owned_store: TCPStore | None = None
+    drop_name: Callable[[], object] | None = None
 
     def close(self) -> None:
         super().close()
+        if self.drop_name is not None:
+            self.drop_name()
         if self.owned_store is not None:
             self.owned_store.close()
 
@@ -193,6 +199,10 @@ def stateless_init_torch_distributed_process_group(
     a rank that passes `listen_socket`. `group_name` is a name that torch can find the group by.
     """
     checked_place(rank, world_size)
+    if group_name is not None:
+        private.require_known_torch("group_name")
+        if private.group_named(group_name) is not None:
+            raise UsageError(f"another group of this process has the name {group_name!r}.")
     seconds = _TORCH_TIMEOUT if timeout is None else to_seconds(timeout)
     serves = rank == 0 or listen_socket is not None
     store = TCPStore(host, port, is_server=serves, timeout=seconds, listen_socket=listen_socket)
@@ -204,6 +214,9 @@ def stateless_init_torch_distributed_process_group(
     except BaseException:
         store.close()
         raise
+    if group_name is not None:
+        private.register_name(group_name, group)
+        group.drop_name = weakref.finalize(group, private.unregister_name, group_name)
     if return_store:
         return group, store
     group.owned_store = store
