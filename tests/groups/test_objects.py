@@ -14,6 +14,7 @@ import torch
 from harness import LARGE, assert_works, die, fails, group, launch_with_deaths, meet, memory, until
 
 import pgsdk
+from pgsdk._elastic.state import State
 from pgsdk.testing import launch, run
 
 
@@ -317,3 +318,32 @@ def dropped(pg):
 
 def test_nothing_is_kept_once_the_work_is_gone():
     run(dropped, 2, threads=True)
+
+
+class Holder:
+    def __init__(self, value):
+        self.value = value
+
+    def state_dict(self):
+        return {"value": self.value}
+
+    def load_state_dict(self, state):
+        self.value = state["value"]
+
+
+def elastic_state(pg):
+    mine = pg.rank() == 0
+    plain, other = (
+        Holder([torch.ones(2)] if mine else None),
+        Holder(RunOptions(3) if mine else None),
+    )
+    state = State({"plain": plain, "other": other})
+    if mine:
+        return state.send(pg, range(1, 2), {"step": 4})
+    assert state.receive(pg) == {"step": 4}
+    assert plain.value[0].tolist() == [1, 1] and other.value == RunOptions(3)
+
+
+def test_an_elastic_jobs_state_may_hold_classes_that_torch_was_told_are_safe():
+    with torch.serialization.safe_globals([RunOptions]):
+        run(elastic_state, 2, threads=True)
