@@ -10,6 +10,7 @@ CXX_FILES := $(shell find csrc -name '*.h' -o -name '*.cpp')
 
 .PHONY: run test test-python test-slow test-install test-torch-2.14 test-torch-2.11 sanitize chaos
 .PHONY: bench docs lint format
+.PHONY: vllm-environment test-vllm bench-vllm
 
 run: $(VENV)/.installed
 	$(BIN)/python examples/train_char_lm.py $(ARGS)
@@ -35,6 +36,17 @@ test-torch-2.14:
 test-torch-2.11:
 	$(MAKE) .venv-2.11/.has-test VENV=.venv-2.11 TORCH=2.11.0
 	.venv-2.11/bin/python -m pytest tests/groups/test_collectives.py $(ARGS)
+
+# PyPI's builds of the last three are for CUDA, and break vLLM's imports beside a CPU torch.
+vllm-environment:
+	$(MAKE) .venv-vllm/.has-test,vllm VENV=.venv-vllm TORCH=2.13.0
+	.venv-vllm/bin/pip uninstall --quiet --quiet --yes torchvision torchaudio torchcodec
+
+test-vllm: vllm-environment
+	.venv-vllm/bin/python -m pytest -m slow tests/groups/test_vllm_real.py $(ARGS)
+
+bench-vllm: vllm-environment
+	.venv-vllm/bin/python benchmarks/objects.py $(ARGS)
 
 sanitize:
 	$(CORE_TESTS) sanitize

@@ -94,9 +94,7 @@ void Engine::submit(const std::shared_ptr<Operation>& operation, TimePoint now) 
   if (vote) return submit_vote(std::static_pointer_cast<Vote>(operation), now);
   guarded([&] {
     if (!collective) {
-      const auto transfer = std::static_pointer_cast<Transfer>(operation);
-      if (transfer->peer != Transfer::kAnyPeer) links_[transfer->peer]->need();
-      parts_->courier.submit(transfer);
+      parts_->courier.submit(std::static_pointer_cast<Transfer>(operation));
       return true;
     }
     collectives_.push_back(std::static_pointer_cast<Collective>(operation));

@@ -8,10 +8,9 @@ import torch
 
 from pgsdk._errors import MismatchError, UsageError
 from pgsdk._native import Group
+from pgsdk._objects import is_plain
 from pgsdk._stack import is_zero
 from pgsdk.stores._text import printable
-
-MAX_STATE_BYTES = 64 << 30
 
 
 class State:
@@ -36,23 +35,22 @@ class State:
             name: part.detach() if isinstance(part, torch.Tensor) else part.state_dict()
             for name, part in self._parts.items()
         }
+        # torch's own format costs a copy, but also takes quantized tensors and registered classes.
+        others = {name: saved.pop(name) for name in list(saved) if not is_plain(saved[name])}
         buffer = io.BytesIO()
-        torch.save((saved, extras), buffer)
-        data = torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8)
-        _check_size(len(data))
-        messages = torch.tensor(len(data)), data
-        for work in [group.send(message, rank) for rank in ranks for message in messages]:
+        torch.save(others, buffer)
+        message = saved, torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8), extras
+        for work in [group.send_object(message, rank) for rank in ranks]:
             work.wait()
 
     def receive(self, group: Group) -> dict[str, Any]:
         """Loads rank 0's state, and returns the extras that came with it."""
-        size = torch.tensor(0)
-        group.recv(size, 0).wait()
-        _check_size(int(size))
-        data = bytearray(int(size))
-        group.recv(torch.frombuffer(data, dtype=torch.uint8), 0).wait()
-        # Plain data and tensors only: nothing that a peer sends is ever run.
-        saved, extras = torch.load(io.BytesIO(data), weights_only=True)
+        saved, others, extras = group.recv_object(0).result()
+        data = bytearray(len(others))
+        torch.frombuffer(data, dtype=torch.uint8).copy_(others)
+        del others
+        # As with objects, nothing that a peer sends is ever run.
+        saved |= torch.load(io.BytesIO(data), weights_only=True)
         if _outline(saved) != _outline(self._parts):
             raise MismatchError(
                 f"the job's state is {printable(_outline(saved))}, but this worker's is "
@@ -71,8 +69,3 @@ def _outline(parts: Mapping[str, Any]) -> list[str]:
         f"{name}: {part.dtype}{list(part.shape)}" if isinstance(part, torch.Tensor) else f"{name}"
         for name, part in parts.items()
     )
-
-
-def _check_size(size: int) -> None:
-    if not 0 < size <= MAX_STATE_BYTES:
-        raise UsageError(f"the state is {size:,} bytes, and the limit is {MAX_STATE_BYTES:,}.")
