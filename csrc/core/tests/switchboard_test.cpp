@@ -138,6 +138,7 @@ TEST(a_link_waits_for_its_group_and_is_refused_after_it, 6) {
   const auto probed = [&](Line& line, Line::Standing expected) {
     until([&] { return line.probe(peer), line.standing(peer) == expected; });
   };
+  family.line(peer, 9);  // a switchboard answers from its first line on
   const auto early = family.line(seat, 0);
   early->open(peer, Clock::now());
   CHECK(settled(*early, peer) == Line::Stage::kArrived);
@@ -203,7 +204,7 @@ TEST(subgroups_give_right_results_over_links_that_open_on_demand, 8) {
       parts[seats[from]].back().calls.push_back(pair[0]);
       parts[seats[to]].back().calls.push_back(pair[1]);
       if (turn % 2 == 0) continue;
-      const Calls calls = random_collective(random, count, 300);
+      const Calls calls = random_collective(random, count, 300, {}, false);
       for (int rank = 0; rank < count; ++rank)
         parts[seats[rank]].back().calls.push_back(calls[rank]);
     }
