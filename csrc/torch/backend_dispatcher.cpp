@@ -107,7 +107,14 @@ std::shared_ptr<Job> Dispatcher::submit(Call call, Duration timeout, const Submi
   } else {
     submit_collective(*job, submit);
   }
-  admit(job);
+  try {
+    admit(job);
+  } catch (const std::system_error& error) {
+    // The other ranks have heard of the call by now.
+    fail({Cause::kPeer,
+          name_rank(place_.rank) + " could not start a thread: " + error.what(),
+          {place_.rank}});
+  }
   return job;
 }
 

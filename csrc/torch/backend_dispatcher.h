@@ -90,6 +90,7 @@ class Dispatcher : public std::enable_shared_from_this<Dispatcher> {
 
   void monitor();
   void look_after(const std::shared_ptr<Job>& job, TimePoint now);
+  void check_leavers(const Job& job, const Leavers& leavers);
   void fail_overdue(const Job& job, Duration waited);
   void fail(const Failure& failure);
   void stop(const SharedFailure& failure);

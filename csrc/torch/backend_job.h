@@ -70,7 +70,8 @@ class Job {
   std::atomic<bool> ready = false;
   std::atomic<bool> done = false;
   SharedFailure failure;
-  bool queued = false;
+  bool queued = false;                  // a recv, once its header has come
+  std::atomic<bool> asked_for = false;  // a send, once its ticket has come back
   int source = -1;
   std::shared_ptr<Carrier> carrier;  // once launched
   std::optional<c10::Stream> stream;

@@ -61,6 +61,7 @@ void Dispatcher::attempt(Worker& worker, std::shared_ptr<Job> job) {
     if (job->done) return;
     if (job->call.is_transfer()) {
       if (job->check) job = exchange_ticket(worker, *carrier, job);
+      job->asked_for = true;
       job->call.peer = 1 - carrier->place.rank;
     }
     const std::optional<c10::Stream> stream = stream_for(worker, *job);
@@ -178,7 +179,11 @@ void Dispatcher::monitor() {
       break;
     }
     const TimePoint now = Clock::now();
-    for (const std::shared_ptr<Job>& job : jobs) look_after(job, now);
+    const Leavers leavers = communicator_->leavers();
+    for (const std::shared_ptr<Job>& job : jobs) {
+      look_after(job, now);
+      check_leavers(*job, leavers);
+    }
     const bool quiet = jobs.empty();
     jobs.clear();
     lock.lock();
@@ -187,14 +192,12 @@ void Dispatcher::monitor() {
       monitor_woken_.wait_for(lock, monitor_dozes_ ? kDozingInterval : kMonitorInterval);
   }
   // A device may use their tensors until its backend has been aborted.
-  const std::list<std::shared_ptr<Job>> ended = pending_;
+  const std::list<std::shared_ptr<Job>> ended = std::exchange(pending_, {});
   std::vector<std::shared_ptr<Carrier>> carriers;
   for (const auto& [channel, worker] : workers_) {
     for (const auto& [device, carrier] : worker.carriers) carriers.push_back(carrier);
   }
   const bool failed = failure_ != nullptr;
-  changed_.wait(lock, [&] { return unfinished_ == 0; });
-  pending_.clear();
   lock.unlock();
   if (!failed) return;
   for (const std::shared_ptr<Carrier>& carrier : carriers) carrier->abort();
@@ -217,6 +220,21 @@ void Dispatcher::look_after(const std::shared_ptr<Job>& job, TimePoint now) {
   // The communicator sees to an overdue check, and names the ranks that it lacks.
   const bool checked = !job->check || (job->check->done() && !job->check->failure());
   if (checked && now >= job->deadline) fail_overdue(*job, job->timeout);
+}
+
+// A rank leaves only once its own jobs are done, so one that has not joined in never will.
+void Dispatcher::check_leavers(const Job& job, const Leavers& leavers) {
+  for (const auto& [peer, issued] : leavers) {
+    if (job.done) return;
+    const bool unreceived = job.call.kind == Kind::kSend && job.check && job.source == peer &&
+                            !job.asked_for && job.outline->summary().bytes > 0;
+    const bool uncalled =
+        !job.call.is_transfer() && static_cast<const Collective&>(*job.outline).sequence >= issued;
+    if (!unreceived && !uncalled) continue;
+    fail({Cause::kPeer,
+          job.describe() + " cannot finish, as " + name_rank(peer) + " has closed the group.",
+          {peer}});
+  }
 }
 
 void Dispatcher::fail_overdue(const Job& job, Duration waited) {

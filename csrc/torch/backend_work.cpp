@@ -71,6 +71,7 @@ void bind(py::module_& module) {
         session.dispatch_with(dispatcher);
         return dispatcher;
       }))
+      .def("has_pending", &Dispatcher::has_pending)
       .def("has_threads", &Dispatcher::has_threads)
       .def("retire",
            [](Dispatcher& self) {

@@ -124,6 +124,13 @@ class NativeBackend final : public c10d::Backend {
   }
 
   Result allreduce(TensorVector& tensors, const c10d::AllreduceOptions& options) override {
+    if (premultiplies(options.reduceOp) && !tensors.empty() && !tensors[0].is_cpu()) {
+      // A device has no room for a copy for each rank.
+      const c10::NoGradGuard no_grad;
+      const TensorVector scaled = premultiplied(tensors, options.reduceOp);
+      for (size_t i = 0; i < tensors.size(); ++i) tensors[i].copy_(scaled[i]);
+      return session_->allreduce(tensors, ReduceOp::kSum, timeout_of(options));
+    }
     if (premultiplies(options.reduceOp)) {
       // Each rank sums all the scaled copies into its tensor.
       std::vector<TensorVector> terms;

@@ -29,6 +29,9 @@ class Dispatch:
             dispatcher.retire()
         self._dispatchers = [new, *(each for each in old if each.has_threads())]
 
+    def has_pending(self) -> bool:
+        return any(dispatcher.has_pending() for dispatcher in self._dispatchers)
+
     def close(self, patience: float | None) -> None:
         for dispatcher in self._dispatchers:
             dispatcher.close(patience)

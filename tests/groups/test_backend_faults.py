@@ -45,9 +45,9 @@ def test_a_backend_that_hangs_is_cut_off_from_the_tensors(ending):
             meet(store, "looked", rank, size)
             if ending == "abort" and rank == 0:
                 pg.abort()
-            if ending == "reconfigure":
-                pg.reconfigure(store.prefix("next"), rank, size)
-            kind = pgsdk.DeadlineError if ending in ("deadline", "wait") else pgsdk.Error
+            if ending == "reconfigure" and rank == 0:
+                pg.reconfigure(store.prefix("next"), 0, 1)
+            kind = pgsdk.DeadlineError if ending in ("deadline", "wait") else pgsdk.AbortedError
             with fails(kind):
                 work.wait(0.05 if ending == "wait" else None)
             with fails(kind):
@@ -152,6 +152,38 @@ def test_a_late_rank_is_named_and_close_lets_issued_work_end():
             pg.agree(True).wait()
 
     launch(main, 2, threads=True)
+
+
+def test_a_send_to_a_rank_that_has_closed_fails_at_once():
+    def main(store, rank, size):
+        with group(store, rank, size, backend=OverTheStore) as pg:
+            work = pg.send(torch.ones(1), 1) if rank == 0 else None
+            pg.agree(True).wait()
+            if work is not None:
+                with fails(pgsdk.PeerError, "rank 1 has closed", ranks=[1]):
+                    work.wait()
+
+    launch(main, 2, threads=True)
+
+
+def test_dropped_groups_leave_no_thread_descriptor_or_key():
+    store = pgsdk.MemoryStore()
+
+    def main(_, rank, size):
+        for _ in range(3):
+            pg = group(store, rank, size, backend="gloo")
+            assert_works(pg)
+            (pg.recv if rank else pg.send)(torch.ones(1), 1 - rank).wait()
+            del pg
+
+    def held():
+        return [len(os.listdir(f"/proc/self/{folder}")) for folder in ("task", "fd")]
+
+    launch(main, 2, threads=True)
+    until(lambda: store.list_keys() == [])
+    before = held()
+    launch(main, 2, threads=True)
+    until(lambda: store.list_keys() == [] and all(map(int.__le__, held(), before)))
 
 
 EXITS = """
