@@ -27,7 +27,9 @@ class Group final : public c10d::ProcessGroup {
   int getSize() const override { return session_->place().size; }
   const std::string getBackendName() const override;  // NOLINT(*-const-return-type): torch's
   // torch's own refuse any backend that it does not know by name.
+#ifndef C10D_BACKEND_HAS_RECONFIGURE  // the torch that brought that dropped this
   void setSequenceNumberForGroup() override {}
+#endif
   uint64_t getSequenceNumberForGroup() override { return session_->communicator()->issued(); }
 
  private:

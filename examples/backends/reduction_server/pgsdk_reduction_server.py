@@ -68,7 +68,7 @@ def reduce_once(ranks: list[socket.socket]) -> None:
 def serve(listener: socket.socket, size: int) -> None:
     """Runs until a rank hangs up."""
     with listener, contextlib.ExitStack() as connections, contextlib.suppress(OSError):
-        ranks = {}
+        ranks: dict[int, socket.socket] = {}
         while len(ranks) < size:
             connection = connections.enter_context(listener.accept()[0])
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

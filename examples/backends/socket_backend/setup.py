@@ -8,8 +8,8 @@ import sysconfig
 from pathlib import Path
 
 import pybind11
-from setuptools import Extension, setup
-from setuptools.command.build_ext import build_ext
+from setuptools import Extension, setup  # type: ignore[import-untyped]
+from setuptools.command.build_ext import build_ext  # type: ignore[import-untyped]
 
 import pgsdk
 
@@ -18,7 +18,7 @@ def escaped(text: object) -> str:
     return str(text).replace("$", "$$")
 
 
-class BuildWithNinja(build_ext):
+class BuildWithNinja(build_ext):  # type: ignore[misc]
     def build_extension(self, ext: Extension) -> None:
         folders = [pgsdk.get_include(), pybind11.get_include(), sysconfig.get_path("include")]
         variables = {
