@@ -34,6 +34,8 @@ class Lifetime:
     def abandon(self, next_store: dist.Store) -> None:
         """Closes the connection at once. Its store may be frozen, so only a prefix that may be
         `next_store`'s is freed before this returns, and any other in the background."""
+        if self._dispatch.has_pending():  # The core sees only its own work.
+            self.connection.communicator.abort("called reconfigure()")
         self.connection.communicator.retire("called reconfigure()")
         self._abandoned = [old for old in (*self._abandoned, self.connection) if not old.released]
         if surely_apart(self.connection.store, next_store):

@@ -294,6 +294,11 @@ uint64_t Communicator::issued() {
   return engine_ ? engine_->issued() : 0;
 }
 
+Leavers Communicator::leavers() {
+  const Turn turn(*this);
+  return engine_ ? engine_->leavers() : Leavers();
+}
+
 void Communicator::fail(const Failure& failure, uint64_t epoch) {
   const Turn turn(*this);
   if (engine_ && engine_->place().epoch == epoch) engine_->report(failure);

@@ -51,6 +51,7 @@ class Communicator {
 
   // How many collectives this membership has been given.
   uint64_t issued();
+  Leavers leavers();
   // Memory that peers on this host read without a copy. Throws once closed.
   std::shared_ptr<RegionPool> pool();
 

@@ -268,6 +268,14 @@ void Engine::check_link(int peer, TimePoint now) {
   throw Failure(death);
 }
 
+Leavers Engine::leavers() const {
+  Leavers leavers;
+  for (int peer = 0; peer < place_.size && fewest_issued_by_leavers_ != UINT64_MAX; ++peer) {
+    if (const auto& issued = peers_[peer].last_issued) leavers.emplace_back(peer, *issued);
+  }
+  return leavers;
+}
+
 void Engine::check_leavers() const {
   if (collectives_.empty() || completed_ < fewest_issued_by_leavers_) return;
   std::vector<int> ranks;

@@ -24,6 +24,9 @@ struct Liveness {
   bool fails_operations = false;
 };
 
+// The peers that are closing the group, each with the number of collectives that it issued.
+using Leavers = std::vector<std::pair<int, uint64_t>>;
+
 // One rank of a group, as a state machine with no threads and no clock of its own, so that the
 // simulator runs the very code that real groups do. Nothing here blocks. Not thread-safe.
 //
@@ -57,6 +60,7 @@ class Engine {
   Operations& ended() { return ended_; }
   const SharedFailure& failure() const { return failure_; }
   Place place() const { return place_; }
+  Leavers leavers() const;
   uint64_t issued() const { return issued_; }
   // The ranks that the members had before the last shrink.
   const std::vector<int>& survivors() const { return survivors_; }
