@@ -231,6 +231,27 @@ def test_uneven_ranks_finish_together():
     run(together, 4, args=checks)
 
 
+def on_gloo(store, rank, size):
+    with group(store, rank, size, backend="gloo") as pg, Join(counter := Counter(pg)):
+        for step in range(rank + 1):
+            counter(1)
+            mean = pg.allreduce(torch.tensor([float(rank)]), "avg").result()[0].item()
+            assert mean == (0.5, 1)[step]
+    with (
+        group(store, rank, size, "h", backend="gloo") as pg,
+        fails(pgsdk.UsageError, "called broadcast"),
+        Join(pg),
+    ):
+        if rank:
+            pg.broadcast(torch.ones(1), 1)
+    return counter.total
+
+
+def test_on_another_backend(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    assert launch(on_gloo, 2) == [3, 3]
+
+
 def miscounting(pg, calls, hook_calls):
     counter = Counter(pg, calls=calls, hook_calls=hook_calls)
     with Join(counter):
