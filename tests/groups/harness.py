@@ -152,7 +152,7 @@ def python(code, *args):
 
 def shared_segments():
     """The size of each piece of pgsdk's shared memory that this process has mapped."""
-    lines = [x for x in Path("/proc/self/maps").read_text().splitlines() if "memfd:pgsdk" in x]
+    lines = [x for x in Path("/proc/self/maps").read_text().splitlines() if "memfd:pgsdk " in x]
     spans = [line.split()[0].split("-") for line in lines]
     return [int(end, 16) - int(start, 16) for start, end in spans]
 

@@ -43,12 +43,15 @@ def ops_of(dtype):
     return list(_FLOAT_OPS if dtype in FLOATS else _INTEGER_OPS)
 
 
-def values(shape, dtype, *seed):
+def values(shape, dtype, *seed, signs=False):
+    """With `signs`, floats are -1 or 1, so that up to 8 of them add up exactly in any order."""
     rng, count = np.random.default_rng(seed), math.prod(shape)
     if count == 0:
         return torch.empty(shape, dtype=dtype)
     if dtype in COMPLEX:  # Whole numbers, so that a product is exact with or without FMA.
         flat = torch.from_numpy(rng.integers(-2, 3, 2 * count)).to(COMPLEX[dtype]).view(dtype)
+    elif dtype in FLOATS and signs:
+        flat = torch.from_numpy(rng.choice([-1.0, 1.0], count)).to(dtype)
     elif dtype in FLOATS:  # Adding zero removes -0, which min and max do not order.
         drawn = torch.from_numpy(rng.random(count) * 3 - 1.5).to(dtype)
         flat = (drawn.double() + 0.0).to(dtype)
@@ -75,7 +78,7 @@ def reduced(terms, op):
     return total.to(dtype)
 
 
-def laid_out(tensor, layout):
+def laid_out(tensor, layout, empty=torch.empty):
     """A copy of `tensor`, as a view into a larger storage that is otherwise filled with 0x5a."""
     order = list(reversed(range(tensor.dim())))
     if layout == "transposed":
@@ -87,7 +90,7 @@ def laid_out(tensor, layout):
         strides[dim] = span
         span = span * max(1, tensor.shape[dim]) + (layout == "padded")
     offset = 0 if layout == "contiguous" else 3
-    storage = torch.full(((offset + span + 2) * tensor.itemsize,), 0x5A, dtype=torch.uint8)
+    storage = empty((offset + span + 2) * tensor.itemsize, dtype=torch.uint8).fill_(0x5A)
     return storage.view(tensor.dtype).as_strided(tensor.shape, strides, offset).copy_(tensor)
 
 
@@ -98,13 +101,14 @@ def storage_bytes(tensor):
 class Ledger:
     """Hands out tensors, and later checks every byte of their storages."""
 
-    def __init__(self, rng):
+    def __init__(self, rng, empty=torch.empty):
+        self.empty = empty
         self.rng = rng
         self.entries = []
 
     def tensor(self, before, after=None, layout=None):
         layout = layout or self.rng.choice(LAYOUTS)
-        tensor = laid_out(before, layout)
+        tensor = laid_out(before, layout, self.empty)
         self.entries.append((tensor, before if after is None else after, layout))
         return tensor
 

@@ -28,13 +28,19 @@ def options(kind, op=None, root=None):
 class Case:
     """One random call. `rng` is the same on all ranks; layouts and call forms are each rank's."""
 
-    def __init__(self, pg, seed):
+    def __init__(self, pg, seed, in_rank_order=True):
         self.pg, self.seed, self.rank, self.ranks = pg, seed, pg.rank(), range(pg.size())
         self.rng, self.own = random.Random(seed), random.Random(f"{seed}/{self.rank}")
-        self.ledger = Ledger(self.own)
+        self.ledger = Ledger(self.own, self.own.choice([torch.empty, pg.empty]))
+        self.in_rank_order = in_rank_order
         self.dtype = self.rng.choice(DTYPES)
-        self.op = self.rng.choice(ops_of(self.dtype))
+        self.op = self.rng.choice(self.ops_of(self.dtype))
         self.root = self.rng.choice(self.ranks)
+
+    def ops_of(self, dtype):
+        """The order of a complex product shows in the signs of its zeros."""
+        ordered = dtype.is_complex and not self.in_rank_order
+        return [op for op in ops_of(dtype) if not (ordered and op == "product")]
 
     def shape(self):
         rng, size = self.rng, len(self.ranks)
@@ -50,13 +56,13 @@ class Case:
         return [self.shape() for _ in self.ranks] if uneven else [self.shape()] * len(self.ranks)
 
     def data(self, shape, *key, dtype=None):
-        return values(shape, dtype or self.dtype, self.seed, *key)
+        return values(shape, dtype or self.dtype, self.seed, *key, signs=not self.in_rank_order)
 
     def one_of(self, *forms):
         return self.own.choice(forms)()
 
     def fused(self, after):
-        alike = [dtype for dtype in DTYPES if self.op in ops_of(dtype)]
+        alike = [dtype for dtype in DTYPES if self.op in self.ops_of(dtype)]
         tensors = []
         for index in range(self.rng.choice([1, 1, 2, 5])):
             shape, dtype = self.shape(), self.rng.choice([self.dtype, self.rng.choice(alike)])
@@ -217,9 +223,10 @@ CALLS = [
 
 def random_calls(store, rank, size, on_tcp, seeds):
     with group(store, rank, size, options={"transport": "tcp" if rank in on_tcp else "auto"}) as pg:
+        pg.alltoall(torch.empty(size), torch.zeros(size)).wait()  # Opens every link.
         assert len(shared_segments()) == (0 if rank in on_tcp else size - len(on_tcp) - 1)
         for start in seeds[::4]:
-            cases = [Case(pg, seed) for seed in range(start, start + 4)]
+            cases = [Case(pg, seed, len(on_tcp) in (0, size)) for seed in range(start, start + 4)]
             works = [CALLS[case.seed % len(CALLS)](case) for case in cases]
             for case, issued in zip(cases[::-1], works[::-1], strict=True):
                 for work in issued if isinstance(issued, list) else [issued]:
