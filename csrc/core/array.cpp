@@ -76,8 +76,8 @@ Array::Array(void* data, DType dtype, std::span<const int64_t> shape,
     : data(static_cast<std::byte*>(data)),
       dtype(dtype),
       bytes(dtype.size),
-      shape(shape.begin(), shape.end()),
-      strides(strides.begin(), strides.end()) {
+      shape(shape),
+      strides(strides) {
   if (shape.size() > kMaxDimensions) {
     refuse("a tensor has " + std::to_string(shape.size()) + " dimensions; the limit is " +
            std::to_string(kMaxDimensions) + ".");

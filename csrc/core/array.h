@@ -8,6 +8,8 @@
 #include <string_view>
 #include <vector>
 
+#include "core/extents.h"
+
 namespace pgsdk {
 
 // What the reduction kernels need to know of a dtype. kOpaque can be moved but not reduced.
@@ -41,7 +43,9 @@ struct DType {
   uint8_t size = 1;
   std::string_view name;  // what ranks compare; must outlive every Array
 
-  bool operator==(const DType& other) const { return name == other.name; }
+  bool operator==(const DType& other) const {
+    return name.data() == other.name.data() || name == other.name;
+  }
 };
 
 class Region;
@@ -59,8 +63,8 @@ struct Array {
   std::byte* data;
   DType dtype;
   size_t bytes;
-  std::vector<int64_t> shape;
-  std::vector<int64_t> strides;    // in elements; empty if contiguous
+  Extents shape;
+  Extents strides;                 // in elements; empty if contiguous
   const Region* region = nullptr;  // if peers can read it where it lies
 };
 

@@ -29,7 +29,14 @@ uint64_t mix(uint64_t digest, std::span<const int64_t> shape) {
   return mix(digest, shape.size());
 }
 
-Piece whole(const Array& array) { return {Cursor(array), mix(0, squeezed(array.shape))}; }
+// Dimensions of one do not count, and all empty shapes are the same.
+Piece whole(const Array& array) {
+  uint64_t digest = 2;
+  for (const int64_t extent : array.shape) {
+    if (extent != 1 && array.bytes > 0) digest = mix(digest, extent);
+  }
+  return {Cursor(array), array.bytes > 0 ? digest : 3};
+}
 
 Arrays only(Array array) {
   Arrays arrays;

@@ -46,9 +46,9 @@ void Courier::send(Transfer& send) {
   if (peer.left) throw peer_left(send.peer, send);
   if (!send.parcel &&
       (peer.layout_sent.dtype != array.dtype.name || peer.layout_sent.shape != array.shape)) {
-    peer.layout_sent = {std::string(array.dtype.name), array.shape};
+    peer.layout_sent = {std::string(array.dtype.name), array.shape.to_vector()};
     mailbox_.post(send.peer, head_of(Mail::kLayout),
-                  LetterWriter().text(array.dtype.name).numbers(array.shape).take());
+                  LetterWriter().text(array.dtype.name).numbers(peer.layout_sent.shape).take());
   }
   const size_t bytes = send.cursor.remaining();
   const size_t cost = bytes + kEagerOverhead;
@@ -186,13 +186,25 @@ void Courier::take_chunk(int peer, const Frame& frame) {
   const auto found = receiving.find(frame.head.first);
   if (found == receiving.end()) throw ProtocolError(peer, "data that no recv has accepted");
   Transfer& recv = *found->second;
-  if (!recv.parcel &&
-      frame.body.size() != std::min(recv.cursor.remaining(), links_[peer]->max_body())) {
-    throw ProtocolError(peer, "a chunk of the wrong size");
-  }
-  if (!recv.take(frame.body)) return;
+  // A sender that has taken its memory back has failed, which its next letters say.
+  const auto recalled = [&] { return frame.borrowed && links_[peer]->recalled(Lane::kMail); };
+  if (recalled()) return;
+  if (!recv.parcel) check_chunk(peer, frame.body.size(), recv.cursor.remaining());
+  if (!recv.take(frame.body) || recalled()) return;
   receiving.erase(found);
   end(recv);
+}
+
+bool Courier::send_chunk(Transfer& send, uint64_t id) {
+  Link& link = *links_[send.peer];
+  const Head head = head_of(Mail::kChunk, id);
+  const size_t left = send.cursor.remaining();
+  if (!mailbox_.clear_for(send.peer, 0)) return false;
+  if (lend_some(link, Lane::kMail, head, send.cursor, left)) return send.lent = true;
+  const size_t length = std::min(left, link.max_body());
+  if (!link.can_send(Lane::kMail, length)) return false;
+  link.send(Lane::kMail, head, send.cursor.read(length, scratch_.get()));
+  return true;
 }
 
 bool Courier::advance() {
@@ -201,12 +213,13 @@ bool Courier::advance() {
     auto& sending = peers_[peer].sending;
     if (sending.empty()) continue;
     const auto [id, send] = sending.front();
-    const size_t length = std::min(send->cursor.remaining(), links_[peer]->max_body());
-    if (!mailbox_.clear_for(peer, length)) continue;
-    links_[peer]->send(Lane::kMail, head_of(Mail::kChunk, id),
-                       send->cursor.read(length, scratch_.get()));
+    if (!send->lent || send->cursor.remaining() > 0) {
+      if (!send_chunk(*send, id)) continue;
+      moved = true;
+    }
+    if (send->cursor.remaining() > 0 || (send->lent && !links_[peer]->flushed(Lane::kMail)))
+      continue;
     moved = true;
-    if (send->cursor.remaining() > 0) continue;
     sending.pop_front();
     --sending_;
     end(*send);

@@ -14,13 +14,6 @@ constexpr uint32_t kData = 2;
 // Set by `python -m pgsdk bench --ops allreduce`.
 constexpr size_t kReplyBlock = 4 * kKiB;
 
-// Only the last chunk may end inside a cache line, so none ends inside an element.
-void check_chunk(int peer, size_t size, size_t remaining) {
-  if (size == remaining || (size > 0 && size < remaining && size % kCacheLine == 0)) return;
-  throw ProtocolError(peer, "a chunk of " + std::to_string(size) + " bytes with " +
-                                std::to_string(remaining) + " to go");
-}
-
 }  // namespace
 
 Exchange::Exchange(const Links& links)

@@ -42,6 +42,13 @@ inline ProtocolError oversized_frame(int peer, size_t size, size_t limit) {
                     std::to_string(limit)};
 }
 
+// Only the last chunk may end inside a cache line, so none ends inside an element.
+inline void check_chunk(int peer, size_t size, size_t remaining) {
+  if (size == remaining || (size > 0 && size < remaining && size % kCacheLine == 0)) return;
+  throw ProtocolError(peer, "a chunk of " + std::to_string(size) + " bytes with " +
+                                std::to_string(remaining) + " to go");
+}
+
 // The connection to one peer. Nothing here blocks, and nothing is thread-safe.
 class Link {
  public:

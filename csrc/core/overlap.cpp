@@ -52,7 +52,8 @@ bool any_element(const Array& array, size_t dimension, uintptr_t address, const 
 
 // Decides for extents that intersect, with one bit for each element that they span.
 bool elements_collide(std::span<Extent> cluster, uintptr_t end) {
-  if (cluster.size() == 1 && strides_nest(*cluster[0].array)) return false;
+  if (cluster.size() == 1 && (cluster[0].array->contiguous() || strides_nest(*cluster[0].array)))
+    return false;
   if (std::ranges::none_of(cluster, &Extent::written)) return false;
   const uintptr_t begin = cluster[0].begin;
   size_t unit = cluster[0].array->dtype.size;
@@ -75,7 +76,12 @@ bool elements_collide(std::span<Extent> cluster, uintptr_t end) {
 }  // namespace
 
 bool overlaps(std::span<const Array> written, std::span<const Array> read, const Array* ignored) {
-  if (written.size() == 1 && read.empty() && written[0].contiguous()) return false;
+  if (written.size() == 1 && read.size() <= 1 && written[0].contiguous()) {
+    if (read.empty()) return false;
+    const Extent output = extent_of(written[0], true);
+    const Extent input = extent_of(read[0], false);
+    if (output.end <= input.begin || input.end <= output.begin) return false;
+  }
   std::vector<Extent> extents;
   extents.reserve(written.size() + read.size());
   for (const Array& array : written) {

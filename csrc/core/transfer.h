@@ -34,6 +34,7 @@ class Transfer final : public Operation {
   const int32_t tag;
   int peer;  // of a recv from any rank, set by the match
   Cursor cursor;
+  bool lent = false;  // the peer reads some of a send where it lies
 
  private:
   void check_peer(Place place, std::optional<int64_t> other) const;

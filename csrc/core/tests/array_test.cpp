@@ -21,7 +21,7 @@ constexpr size_t kMostSpan = 128 * 16;
 std::vector<std::byte*> bytes_of(std::span<const Array> arrays) {
   std::vector<std::byte*> bytes;
   for (const Array& array : arrays) {
-    for (const int64_t offset : offsets_of(array.shape, array.strides)) {
+    for (const int64_t offset : offsets_of(array.shape.to_vector(), array.strides.to_vector())) {
       std::byte* element = array.data + (offset * array.dtype.size);
       for (size_t i = 0; i < array.dtype.size; ++i) bytes.push_back(element + i);
     }
