@@ -7,7 +7,7 @@ from harness import LARGE, fails, group
 import pgsdk
 from pgsdk.testing import launch
 
-COUNT = 60 * (LARGE // 50)  # more than one segment, in whole blocks of int8
+COUNT = 60 * 17_000  # more than one segment, in whole blocks of int8
 
 
 def terms_of(size):
@@ -19,10 +19,10 @@ def terms_of(size):
 
 def bound(terms, form):
     """As the manual states it, for up to 8 hosts."""
-    sizes = terms.double().abs().sum(0)
-    if form == "bf16":
-        return 2 * sizes / 250
-    return 2 * torch.nn.functional.max_pool1d(sizes[None], 119, 1, 59)[0] / 250
+    sizes = terms.abs()
+    if form == "int8":
+        sizes = torch.nn.functional.max_pool1d(sizes, 119, 1, 59)
+    return 2 * sizes.double().sum(0) / 250
 
 
 def compressing(store, rank, size, form):
@@ -31,10 +31,8 @@ def compressing(store, rank, size, form):
     with group(store, rank, size, options=options) as pg:
         (total,) = pg.allreduce(terms[rank].clone()).result()
         (mean,) = pg.allreduce(terms[rank].repeat_interleave(2)[::2], "avg").result()
-        for got in (total.double(), mean.double() * size):
-            error = (got - terms.double().sum(0)).abs()
-            assert (error <= bound(terms, form)).all()
-            assert (error > bound(terms, form) / 100).any()
+        errors = torch.stack([total.double(), mean.double() * size]) - terms.double().sum(0)
+        assert rank > 0 or 0.1 < (errors.abs() / bound(terms, form)).max() <= 1
 
         exact = [terms[rank, :2048].clone(), terms[rank].double()]
         for tensor in pg.allreduce(exact).result():

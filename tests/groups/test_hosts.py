@@ -1,6 +1,7 @@
 """Groups that span two hosts, each a network namespace."""
 
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -38,10 +39,37 @@ def spanning(store, files, rank, size, hosts):
         for count in (3, LARGE + 1):
             terms = [values((count,), torch.bfloat16, r) for r in range(size)]
             (total,) = pg.allreduce(terms[rank].clone()).result()
-            assert torch.equal(total, reduced(terms, "sum"))
+            by_host = [reduced(terms[:2], "sum"), reduced(terms[2:], "sum")]
+            assert torch.equal(total, reduced(terms if count == 3 else by_host, "sum"))
         with fails(pgsdk.PrefixInUseError):
             group(store, rank, size)
         meet(files, "refused", rank, size)
+
+
+def sent_by_this_host():
+    lines = Path("/proc/thread-self/net/dev").read_text().splitlines()
+    return next(int(line.split()[9]) for line in lines if "eth0:" in line)
+
+
+def counting(store, files, rank, size, hosts):
+    """In tensors that leave the two hosts. Headers and acknowledgements add a few percent."""
+    wide, narrow = torch.ones(LARGE), torch.ones(LARGE // size)
+    cases = [
+        (None, lambda pg: pg.allreduce(wide), (1, 1)),
+        (None, lambda pg: pg.allgather(wide, narrow), (0.5, 0.5)),
+        (None, lambda pg: pg.reduce_scatter(narrow, wide), (0.5, 0.5)),
+        (None, lambda pg: pg.broadcast(wide, 1), (1, 0)),
+        (None, lambda pg: pg.reduce(wide, 1), (0, 1)),
+        ("bf16", lambda pg: pg.allreduce(wide), (0.5, 0.5)),
+        ("int8", lambda pg: pg.allreduce(wide), (16 / 60, 16 / 60)),
+    ]
+    for index, (form, call, tensors) in enumerate(cases):
+        with group(store, rank, size, f"{index}", options={"compression": form}) as pg:
+            before = sent_by_this_host()
+            call(pg).wait()
+            pg.barrier().wait()
+            extra = (sent_by_this_host() - before) / wide.nbytes - tensors[rank // 2]
+            assert 0 <= extra < 0.1, (index, extra)
 
 
 def restarting(store, files, rank, size, hosts):
@@ -72,7 +100,7 @@ def dropping(store, files, rank, size, hosts):
         assert tensor.eq(1).all()
 
 
-@pytest.mark.parametrize("scenario", [spanning, restarting, dropping])
+@pytest.mark.parametrize("scenario", [spanning, counting, restarting, dropping])
 def test_two_hosts_with_two_ranks_each(scenario, tmp_path):
     with two_hosts() as hosts:
         launch(on_host, 4, args=(scenario, hosts, tmp_path / "store"), timeout=60)
