@@ -1,6 +1,7 @@
 // The core's picture of a tensor, and a cursor that walks tensors as plain bytes.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -91,6 +92,11 @@ class Cursor {
   size_t remaining() const { return remaining_; }
   // The address of the next `length` bytes, or null unless they lie side by side.
   std::byte* direct(size_t length) const;
+  // How many of the next bytes lie side by side. Zero in a strided array.
+  size_t run() const {
+    return remaining_ > 0 && array_->contiguous() ? std::min(remaining_, array_->bytes - position_)
+                                                  : 0;
+  }
   // The region that the next byte lies in, if any.
   const Region* region() const { return remaining_ > 0 ? array_->region : nullptr; }
   // Up to `length` of the bytes from `offset` on.

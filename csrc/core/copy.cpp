@@ -30,7 +30,8 @@ namespace {
 void copy_chunk(std::byte* to, const std::byte* from, size_t length) {
   size_t copied = 0;
 #ifdef __x86_64__
-  if (length >= 2 * kKiB && __builtin_cpu_supports("avx2")) {
+  // Intel's string move, which memcpy uses, writes lines without fetching them first.
+  if (length >= 2 * kKiB && !__builtin_cpu_is("intel") && __builtin_cpu_supports("avx2")) {
     copied = round_down(length, kCacheLine);
     copy_lines(to, from, copied);
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/chunks.h"
 #include "core/limits.h"
 #include "core/text.h"
 
@@ -112,7 +113,7 @@ void Courier::receive(int peer, const Frame& frame) {
     case Mail::kDecline:
       throw peer_left(peer, take_offered(peer, first));
     case Mail::kChunk:
-      return take_chunk(peer, frame);
+      return receive_chunk(peer, frame);
     default:
       state.credit = std::min(window_, state.credit + first);
   }
@@ -181,30 +182,33 @@ Transfer& Courier::take_offered(int peer, uint64_t id) {
   return *node.mapped();
 }
 
-void Courier::take_chunk(int peer, const Frame& frame) {
+void Courier::receive_chunk(int peer, const Frame& frame) {
   auto& receiving = peers_[peer].receiving;
   const auto found = receiving.find(frame.head.first);
   if (found == receiving.end()) throw ProtocolError(peer, "data that no recv has accepted");
   Transfer& recv = *found->second;
-  // A sender that has taken its memory back has failed, which its next letters say.
-  const auto recalled = [&] { return frame.borrowed && links_[peer]->recalled(Lane::kMail); };
-  if (recalled()) return;
-  if (!recv.parcel) check_chunk(peer, frame.body.size(), recv.cursor.remaining());
-  if (!recv.take(frame.body) || recalled()) return;
+  if (recv.parcel) {
+    if (frame.borrowed) throw ProtocolError(peer, "a loan in place of an object");
+    if (!recv.take(frame.body)) return;
+  } else {
+    Link& link = *links_[peer];
+    const bool sound = take_chunk(link, Lane::kMail, peer, frame, recv.cursor, scratch_.get());
+    if (!sound || recv.cursor.remaining() > 0) return;
+  }
   receiving.erase(found);
   end(recv);
 }
 
-bool Courier::send_chunk(Transfer& send, uint64_t id) {
-  Link& link = *links_[send.peer];
-  const Head head = head_of(Mail::kChunk, id);
-  const size_t left = send.cursor.remaining();
+bool Courier::send_some(Transfer& send, uint64_t id) {
   if (!mailbox_.clear_for(send.peer, 0)) return false;
-  if (lend_some(link, Lane::kMail, head, send.cursor, left)) return send.lent = true;
-  const size_t length = std::min(left, link.max_body());
-  if (!link.can_send(Lane::kMail, length)) return false;
-  link.send(Lane::kMail, head, send.cursor.read(length, scratch_.get()));
-  return true;
+  // With nothing else pending, this rank's core is better spent on half of the copying.
+  const bool fetched = worth_fetching(send.array.bytes) && (send.lent || pending_.size() > 1);
+  const Lending lending = fetched ? Lending::kFromAnywhere : Lending::kFromRegions;
+  const Sent sent =
+      send_chunk(*links_[send.peer], Lane::kMail, head_of(Mail::kChunk, id), send.cursor,
+                 send.cursor.remaining(), send.parcel ? Lending::kNever : lending, scratch_.get());
+  send.lent |= sent == Sent::kLoan;
+  return sent != Sent::kNothing;
 }
 
 bool Courier::advance() {
@@ -214,7 +218,7 @@ bool Courier::advance() {
     if (sending.empty()) continue;
     const auto [id, send] = sending.front();
     if (!send->lent || send->cursor.remaining() > 0) {
-      if (!send_chunk(*send, id)) continue;
+      if (!send_some(*send, id)) continue;
       moved = true;
     }
     if (send->cursor.remaining() > 0 || (send->lent && !links_[peer]->flushed(Lane::kMail)))

@@ -76,8 +76,8 @@ class Courier {
   void arrive(int peer, const Frame& frame, std::optional<uint64_t> offer);
   void check_layout(const Transfer& recv, const Layout& layout) const;
   void match(Transfer& recv, const Arrival& arrival, Bytes body);
-  bool send_chunk(Transfer& send, uint64_t id);
-  void take_chunk(int peer, const Frame& frame);
+  bool send_some(Transfer& send, uint64_t id);
+  void receive_chunk(int peer, const Frame& frame);
   Transfer& take_offered(int peer, uint64_t id);
   void check_can_arrive(const Transfer& recv) const;
   void end(Transfer& transfer, SharedFailure failure = nullptr);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/chunks.h"
 #include "core/copy.h"
 
 namespace pgsdk {
@@ -34,7 +35,11 @@ void Exchange::start(Plan& plan, Greeting greeting) {
   greeting_ = greeting;
   balance_ = plan.is_told_balance ? 0 : greeting.balance;
   unheard_ = 0;
-  each_peer([&](const Route& route, Link&) { unheard_ += route.heard ? 0 : 1; });
+  each_peer([&](Route& route, Link&) {
+    unheard_ += route.heard ? 0 : 1;
+    route.fetches = !plan.reducer && worth_fetching(route.data.remaining()) &&
+                    route.landing.remaining() >= route.data.remaining() / 2;
+  });
   mismatch_ = spoiled_ = false;
 }
 
@@ -61,23 +66,22 @@ Exchange::Step Exchange::step() {
 void Exchange::send(Route& route, Link& link) {
   const size_t unreduced = plan_->reducer ? plan_->result.remaining() : 0;
   if (route.data.remaining() > unreduced &&
-      !send_chunk(kData, route.data, route.data.remaining() - unreduced, route, link)) {
+      !send_some(kData, route.data, route.data.remaining() - unreduced, route, link)) {
     return;
   }
   if (route.terms.remaining() > 0 || !route.greeted) {
-    send_chunk(kTerms, route.terms, route.terms.remaining(), route, link);
+    send_some(kTerms, route.terms, route.terms.remaining(), route, link);
   }
 }
 
-bool Exchange::send_chunk(uint32_t kind, Cursor& source, size_t available, Route& route,
-                          Link& link) {
+bool Exchange::send_some(uint32_t kind, Cursor& source, size_t available, Route& route,
+                         Link& link) {
   const Head head{kind, route.greeted ? 0 : 1, greeting_.digest, greeting_.balance};
-  if (plan_->result_overwrites_terms ||
-      !lend_some(link, Lane::kCollective, head, source, available)) {
-    const size_t length = std::min(available, link.max_body());
-    if (!link.can_send(Lane::kCollective, length)) return false;
-    link.send(Lane::kCollective, head, source.read(length, scratch_.get()));
-  }
+  Lending lending = kind == kData && route.fetches ? Lending::kFromAnywhere : Lending::kFromRegions;
+  if (plan_->result_overwrites_terms) lending = Lending::kNever;
+  const Sent sent =
+      send_chunk(link, Lane::kCollective, head, source, available, lending, scratch_.get());
+  if (sent == Sent::kNothing) return false;
   route.greeted = moved_ = true;
   return true;
 }
@@ -98,10 +102,8 @@ void Exchange::land(Route& route, Link& link) {
   if (route.landing.remaining() == 0) return;
   const std::optional<Frame> frame = link.peek(Lane::kCollective);
   if (!frame || frame->head.kind != kData) return;
-  if (frame->borrowed && link.recalled(Lane::kCollective)) return;
-  check_chunk(route.peer, frame->body.size(), route.landing.remaining());
-  route.landing.write(frame->body);
-  spoiled_ |= frame->borrowed && link.recalled(Lane::kCollective);
+  spoiled_ |=
+      !take_chunk(link, Lane::kCollective, route.peer, *frame, route.landing, scratch_.get());
   link.pop(Lane::kCollective);
   moved_ = true;
 }
@@ -126,15 +128,14 @@ void Exchange::convert(const Codec& codec) {
                      [&](std::byte* out) { function(out, in, floats); });
 }
 
-// Points `terms_` at the contributors' next bytes, and says how many all of them have.
+// Points `terms_` at the other contributors' next bytes, and says how many all of them have.
 size_t Exchange::collect_terms() {
   const size_t remaining = plan_->result.remaining();
   size_t length = std::min(remaining, kMaxChunk);
-  size_t own_index = 0;
   terms_.clear();
   for (Route& route : plan_->routes) {
     if (&route == &plan_->routes[plan_->self]) {
-      own_index = terms_.size();
+      own_term_ = terms_.size();
       terms_.push_back(nullptr);
       continue;
     }
@@ -156,7 +157,6 @@ size_t Exchange::collect_terms() {
     route.borrowed = frame->borrowed;
     length = std::min(length, route.term_bytes - route.term_bytes_used);
   }
-  if (length > 0) terms_[own_index] = plan_->own.read(length, scratch_.get()).data();
   return length;
 }
 
@@ -164,42 +164,43 @@ void Exchange::reduce(const Reducer& reducer) {
   const size_t length = collect_terms();
   if (length == 0) return;
   moved_ = true;
-  std::byte* in_place = plan_->result.direct(length);
-  if (in_place != nullptr && reduce_and_send_back(reducer, in_place, length)) return;
-  plan_->result.fill(length, scratch_.get() + kMaxChunk,
-                     [&](std::byte* out) { reducer(out, terms_, length); });
+  const bool replying = can_reply_in_place(length);
+  // Piece by piece, so that tensors that lie apart need no packing, and so that a reply is copied
+  // while it is still in the first-level cache.
+  const size_t most = replying ? kReplyBlock : length;
+  for (size_t at = 0; at < length;) {
+    const size_t run = std::min(plan_->own.run(), plan_->result.run());
+    const size_t piece = std::min({most, length - at, run > 0 ? run : most});
+    terms_[own_term_] = plan_->own.read(piece, scratch_.get()).data();
+    plan_->result.fill(piece, scratch_.get() + kMaxChunk, [&](std::byte* out) {
+      reducer(out, terms_, piece);
+      if (!replying) return;
+      each_peer([&](const Route& route, Link&) { copy_chunk(route.reply + at, out, piece); });
+    });
+    for (const std::byte*& term : terms_) term += piece;
+    at += piece;
+  }
   each_peer([&](Route& route, Link& link) {
     if (!route.contributes) return;
     spoiled_ |= route.borrowed && link.recalled(Lane::kCollective);
     route.term_bytes_used += length;
     if (route.term_bytes_used < route.term_bytes) return;
     route.term_bytes_used = 0;
-    link.pop(Lane::kCollective);
+    if (!replying) return link.pop(Lane::kCollective);
+    route.data.skip(length);
+    link.send_back(Lane::kCollective, Head{kData});
   });
 }
 
-// Overwrites each peer's terms with the result while both are in the first-level cache, which
-// saves a pass over the chunk. False if that cannot be done for every peer.
-bool Exchange::reduce_and_send_back(const Reducer& reducer, std::byte* out, size_t length) {
+// Whether each peer's terms can be overwritten with the result, and sent back as they lie.
+bool Exchange::can_reply_in_place(size_t length) {
   bool possible = plan_->routes.size() > 1;
   each_peer([&](Route& route, Link& link) {
     possible = possible && route.greeted && route.data.remaining() == plan_->result.remaining() &&
                route.term_bytes == length &&
                (route.reply = link.reusable_body(Lane::kCollective)) != nullptr;
   });
-  if (!possible) return false;
-  for (size_t at = 0; at < length; at += kReplyBlock) {
-    const size_t block = std::min(kReplyBlock, length - at);
-    reducer(out + at, terms_, block);
-    each_peer([&](const Route& route, Link&) { copy_chunk(route.reply + at, out + at, block); });
-    for (const std::byte*& term : terms_) term += block;
-  }
-  plan_->result.skip(length);
-  each_peer([&](Route& route, Link& link) {
-    route.data.skip(length);
-    link.send_back(Lane::kCollective, Head{kData});
-  });
-  return true;
+  return possible;
 }
 
 bool Exchange::finished() {

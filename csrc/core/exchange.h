@@ -29,19 +29,20 @@ class Exchange {
   template <typename Visit>
   void each_peer(const Visit& visit);
   void send(Route& route, Link& link);
-  bool send_chunk(uint32_t kind, Cursor& source, size_t available, Route& route, Link& link);
+  bool send_some(uint32_t kind, Cursor& source, size_t available, Route& route, Link& link);
   void hear(Route& route, Link& link);
   void copy_own();
   void convert(const Codec& codec);
   size_t collect_terms();
   void reduce(const Reducer& reducer);
-  bool reduce_and_send_back(const Reducer& reducer, std::byte* out, size_t length);
+  bool can_reply_in_place(size_t length);
   void land(Route& route, Link& link);
   bool finished();
 
   const Links& links_;
   std::unique_ptr<std::byte[]> scratch_;
   std::vector<const std::byte*> terms_;
+  size_t own_term_ = 0;
 
   Plan* plan_ = nullptr;
   Greeting greeting_;

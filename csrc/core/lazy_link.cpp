@@ -61,9 +61,11 @@ class LazyLink final : public Link {
 
   std::byte* reusable_body(Lane lane) override { return real_->reusable_body(lane); }
   void send_back(Lane lane, const Head& head) override { real_->send_back(lane, head); }
-  bool lend(Lane lane, const Head& head, Bytes body, const Region& region) override {
+  bool lend(Lane lane, const Head& head, Bytes body, const Region* region) override {
     return (real_ || ask()) && real_->lend(lane, head, body, region);
   }
+  std::byte* room_for(Lane lane, size_t size) override { return real_->room_for(lane, size); }
+  void fetch(Lane lane, std::byte* out) override { real_->fetch(lane, out); }
   void recall() override {
     if (real_) real_->recall();
   }

@@ -3,7 +3,6 @@
 
 #include <poll.h>
 
-#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -11,7 +10,6 @@
 
 #include "core/array.h"
 #include "core/failure.h"
-#include "core/limits.h"
 
 namespace pgsdk {
 
@@ -35,18 +33,14 @@ struct Frame {
   Head head;
   Bytes body;
   bool borrowed = false;  // the body is the peer's own memory, and counts only if not `recalled`
+  size_t unfetched = 0;   // in place of a body: this many borrowed bytes, which take a `fetch`
+
+  size_t size() const { return body.size() + unfetched; }
 };
 
 inline ProtocolError oversized_frame(int peer, size_t size, size_t limit) {
   return {peer, "a frame of " + std::to_string(size) + " bytes, where the limit is " +
                     std::to_string(limit)};
-}
-
-// Only the last chunk may end inside a cache line, so none ends inside an element.
-inline void check_chunk(int peer, size_t size, size_t remaining) {
-  if (size == remaining || (size > 0 && size < remaining && size % kCacheLine == 0)) return;
-  throw ProtocolError(peer, "a chunk of " + std::to_string(size) + " bytes with " +
-                                std::to_string(remaining) + " to go");
 }
 
 // The connection to one peer. Nothing here blocks, and nothing is thread-safe.
@@ -62,6 +56,8 @@ class Link {
   virtual bool can_send(Lane lane, size_t body_size) = 0;
   // Copies the frame. Only after can_send.
   virtual void send(Lane lane, const Head& head, Bytes body) = 0;
+  // Where the next frame's body could be packed, so that `send` need not copy it. After can_send.
+  virtual std::byte* room_for(Lane /*lane*/, size_t /*body_size*/) { return nullptr; }
   // The oldest frame, valid until pop. Throws ProtocolError.
   virtual std::optional<Frame> peek(Lane lane) = 0;
   virtual void pop(Lane lane) = 0;
@@ -69,11 +65,13 @@ class Link {
   virtual std::byte* reusable_body(Lane /*lane*/) { return nullptr; }
   // Pops that frame, and sends its body. Only after reusable_body.
   virtual void send_back(Lane /*lane*/, const Head& /*head*/) {}
-  // Sends a frame whose body the peer reads where it lies, in `region`. The lane is not flushed
-  // until it has. False if that cannot be done, or not now.
-  virtual bool lend(Lane /*lane*/, const Head& /*head*/, Bytes /*body*/, const Region& /*region*/) {
+  // Sends a frame whose body the peer reads where it lies: in `region`, or else in this process.
+  // The lane is not flushed until it has. False if that cannot be done, or not now.
+  virtual bool lend(Lane /*lane*/, const Head& /*head*/, Bytes /*body*/, const Region* /*region*/) {
     return false;
   }
+  // Copies the unfetched bytes of the frame just peeked. If they are gone, it counts as recalled.
+  virtual void fetch(Lane /*lane*/, std::byte* /*out*/) {}
   // Takes back all that is lent, which may then change.
   virtual void recall() {}
   // Whether the peer has taken back the frame just peeked. Ask after reading its body.
@@ -108,21 +106,6 @@ class Link {
     return "died, or its connection broke. Its own log should say which.";
   }
 };
-
-// Below this, a copy costs less than waiting for the loan to come back. Set by
-// `python -m pgsdk bench`, on `empty` tensors.
-inline constexpr size_t kLeastLoan = 16 * kKiB;
-
-// Lends up to `available` of the next bytes, if they and the link allow it.
-inline bool lend_some(Link& link, Lane lane, const Head& head, Cursor& source, size_t available) {
-  if (available < kLeastLoan || source.region() == nullptr) return false;
-  const size_t length = std::min(available, kMaxChunk);
-  const std::byte* address = source.direct(length);
-  if (address == nullptr || !link.lend(lane, head, {address, length}, *source.region()))
-    return false;
-  source.skip(length);
-  return true;
-}
 
 // By rank, with null for the rank's own place.
 using Links = std::vector<std::unique_ptr<Link>>;

@@ -21,6 +21,7 @@ struct Route {
   bool greeted = false;
   bool heard = false;
 
+  bool fetches = false;  // the peer may take the data out of this process
   // Of the peer's oldest frame of terms.
   size_t term_bytes = 0;
   size_t term_bytes_used = 0;

@@ -10,12 +10,6 @@
 namespace pgsdk {
 namespace {
 
-uint64_t random_id() {
-  uint64_t id = 0;
-  checked(static_cast<int>(getrandom(&id, sizeof(id), 0)), "naming shared memory");
-  return id;
-}
-
 // Sealed, as a file that could shrink would let this process crash its peers.
 Descriptor sealed_file(size_t bytes) {
   Descriptor file(checked(memfd_create("pgsdk-tensors", MFD_CLOEXEC | MFD_ALLOW_SEALING),
@@ -28,6 +22,12 @@ Descriptor sealed_file(size_t bytes) {
 }
 
 }  // namespace
+
+uint64_t random_id() {
+  uint64_t id = 0;
+  checked(static_cast<int>(getrandom(&id, sizeof(id), 0)), "naming shared memory");
+  return id | 1U;
+}
 
 Region::Region(size_t bytes)
     : id_(random_id()),

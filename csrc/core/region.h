@@ -11,6 +11,9 @@
 
 namespace pgsdk {
 
+// Never zero.
+uint64_t random_id();
+
 // The first page of a region's file.
 struct RegionHeader {
   uint64_t id;

@@ -5,13 +5,16 @@
 #include <array>
 #include <atomic>
 #include <bit>
+#include <cerrno>
 #include <cstring>
+#include <system_error>
 #include <utility>
 
 #include "core/copy.h"
 #include "core/failure.h"
 #include "core/limits.h"
 #include "core/mapping.h"
+#include "core/peer_memory.h"
 #include "core/shm_socket.h"
 
 namespace pgsdk {
@@ -40,7 +43,7 @@ static_assert(sizeof(Slot) == kCacheLine);
 // In place of a buffer's number, this says that the slot's body is a Loan.
 constexpr uint32_t kLent = 255;
 struct Loan {
-  uint64_t region;
+  uint64_t region;  // if zero, the offset is an address in the lender's process
   uint64_t offset;
   uint64_t length;
   uint64_t number;  // among the lane's loans, from 1
@@ -68,6 +71,7 @@ struct Control {
   std::array<Alarm, 2> alarms;
   std::array<std::array<Receipts, 2>, kLaneCount> receipts;
   std::array<std::array<Recalls, 2>, kLaneCount> recalls;
+  alignas(2 * kCacheLine) std::array<Landmark, 2> landmarks;
 };
 
 struct Geometry {
@@ -117,15 +121,20 @@ class LaneEnd {
 
   void send(const Head& head, Bytes body) {
     const uint32_t buffer = is_inline(body.size()) ? 0 : free_[--free_count_];
-    if (!body.empty())
-      copy_chunk(body_of(next_out(), buffer, body.size()), body.data(), body.size());
+    std::byte* to = body_of(next_out(), buffer, body.size());
+    if (!body.empty() && to != body.data()) copy_chunk(to, body.data(), body.size());
     publish(head, buffer, body.size());
   }
 
+  std::byte* room_for(size_t size) const {
+    return is_inline(size) ? nullptr : buffers_ + (free_[free_count_ - 1] * buffer_bytes_);
+  }
+
   // Only after can_send.
-  void lend(const Head& head, Bytes body, const Region& region) {
-    const Loan loan{region.id(), static_cast<uint64_t>(body.data() - region.base()), body.size(),
-                    ++loans_};
+  void lend(const Head& head, Bytes body, const Region* region) {
+    const auto base = reinterpret_cast<uintptr_t>(region != nullptr ? region->base() : nullptr);
+    const Loan loan{region != nullptr ? region->id() : 0,
+                    reinterpret_cast<uintptr_t>(body.data()) - base, body.size(), ++loans_};
     std::memcpy(next_out().body.data(), &loan, sizeof(loan));
     publish(head, kLent, sizeof(loan));
     last_loan_ = sent_;
@@ -147,7 +156,16 @@ class LaneEnd {
 
   bool recalled() const {
     full_fence();
-    return peers_recalls_.loans.load() >= peeked_loan_;
+    return lender_gone_ || peers_recalls_.loans.load() >= peeked_loan_.number;
+  }
+
+  void fetch(int peer, const PeerMemory& memory, std::byte* out) {
+    const int error = memory.read(peeked_loan_.offset, out, peeked_loan_.length);
+    lender_gone_ |= error == ESRCH;
+    if (error == 0 || recalled()) return;
+    throw ProtocolError(peer, "a tensor that could not be read here (" +
+                                  std::generic_category().message(error) +
+                                  "). Pass a clone of it, or use TCP");
   }
 
   std::byte* reusable_body() {
@@ -181,11 +199,11 @@ class LaneEnd {
   static bool is_inline(size_t size) { return size <= sizeof(Slot::body); }
 
   Frame borrow(const Slot& slot, int peer, ShmSocket& socket) {
-    Loan loan{};
+    Loan& loan = peeked_loan_;
     std::memcpy(&loan, slot.body.data(), sizeof(loan));
     peeked_size_ = 0;
-    peeked_loan_ = loan.number;
     if (loan.length > kMaxChunk) throw oversized_frame(peer, loan.length, kMaxChunk);
+    if (loan.region == 0) return {slot.head, {}, true, loan.length};
     const std::optional<Bytes> body = socket.borrow(loan.region, loan.offset, loan.length);
     if (!body && !recalled()) {
       throw ProtocolError(peer,
@@ -263,7 +281,8 @@ class LaneEnd {
   uint32_t kept_by_peer_ = 0;
   uint32_t peeked_size_ = 0;
   uint32_t peeked_buffer_ = 0;
-  uint64_t peeked_loan_ = 0;
+  Loan peeked_loan_{};
+  bool lender_gone_ = false;
   uint64_t loans_ = 0;
   uint32_t last_loan_ = 0;  // the number of its frame
   mutable bool lending_ = false;
@@ -278,8 +297,9 @@ class ShmLink final : public Link {
         max_body_(geometry.buffer_bytes),
         socket_(peer, std::move(socket)),
         mapping_(memory_fd, geometry.segment_bytes(), Mapping::Use::kLink),
-        own_alarm_(&reinterpret_cast<Control*>(mapping_.data())->alarms[side]),
-        peer_alarm_(&reinterpret_cast<Control*>(mapping_.data())->alarms[1 - side]),
+        own_alarm_(&control().alarms[side]),
+        peer_alarm_(&control().alarms[1 - side]),
+        peer_memory_(socket_.fd(), control().landmarks[side], control().landmarks[1 - side]),
         lanes_{LaneEnd(mapping_.data(), geometry, 0, side),
                LaneEnd(mapping_.data(), geometry, 1, side)} {}
 
@@ -292,7 +312,16 @@ class ShmLink final : public Link {
     active_lanes_ |= bit(lane);
   }
 
+  std::byte* room_for(Lane lane, size_t size) override {
+    return lanes_[index(lane)].room_for(size);
+  }
+
+  void fetch(Lane lane, std::byte* out) override {
+    lanes_[index(lane)].fetch(peer_, peer_memory_, out);
+  }
+
   void pop(Lane lane) override {
+    peer_memory_.probe();
     lanes_[index(lane)].pop();
     active_lanes_ |= bit(lane);
   }
@@ -304,8 +333,9 @@ class ShmLink final : public Link {
     active_lanes_ |= bit(lane);
   }
 
-  bool lend(Lane lane, const Head& head, Bytes body, const Region& region) override {
-    if (!can_send(lane, 0) || !socket_.share(region)) return false;
+  bool lend(Lane lane, const Head& head, Bytes body, const Region* region) override {
+    if (!can_send(lane, 0)) return false;
+    if (region != nullptr ? !socket_.share(*region) : !peer_memory_.peer_can_read()) return false;
     lanes_[index(lane)].lend(head, body, region);
     active_lanes_ |= bit(lane);
     return true;
@@ -340,6 +370,7 @@ class ShmLink final : public Link {
   }
 
  private:
+  Control& control() const { return *reinterpret_cast<Control*>(mapping_.data()); }
   static size_t index(Lane lane) { return static_cast<size_t>(lane); }
   static uint32_t bit(Lane lane) { return 1U << index(lane); }
 
@@ -349,6 +380,7 @@ class ShmLink final : public Link {
   Mapping mapping_;
   Alarm* own_alarm_;
   Alarm* peer_alarm_;
+  PeerMemory peer_memory_;
   std::array<LaneEnd, kLaneCount> lanes_;
   uint32_t active_lanes_ = 0;
 };

@@ -5,7 +5,7 @@
 
 #include <system_error>
 
-#include "core/link.h"
+#include "core/chunks.h"
 
 namespace pgsdk {
 namespace {

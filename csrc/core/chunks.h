@@ -1,0 +1,64 @@
+// How a tensor's bytes enter and leave a link: copied, or lent.
+#pragma once
+
+#include <algorithm>
+
+#include "core/limits.h"
+#include "core/link.h"
+
+namespace pgsdk {
+
+// These are set by `python -m pgsdk bench --ops allgather,sendrecv`, on both kinds of tensors.
+// Below this, a copy costs less than waiting for a loan to come back.
+inline constexpr size_t kLeastLoan = 16 * kKiB;
+// Between these, one copy by the kernel beats two of ours, if both ranks have as much to do.
+inline constexpr size_t kLeastFetch = 64 * kKiB;
+inline constexpr size_t kMostFetch = 2 * kMiB;
+
+inline bool worth_fetching(size_t bytes) { return bytes >= kLeastFetch && bytes <= kMostFetch; }
+
+enum class Lending : uint8_t { kNever, kFromRegions, kFromAnywhere };
+enum class Sent : uint8_t { kNothing, kCopy, kLoan };
+
+// Sends one frame, with up to `available` of the next bytes. `scratch` holds kMaxChunk.
+inline Sent send_chunk(Link& link, Lane lane, const Head& head, Cursor& source, size_t available,
+                       Lending lending, std::byte* scratch) {
+  if (available >= kLeastLoan && lending != Lending::kNever &&
+      (source.region() != nullptr || lending == Lending::kFromAnywhere)) {
+    const size_t length = std::min(available, kMaxChunk);
+    const std::byte* address = source.direct(length);
+    if (address != nullptr && link.lend(lane, head, {address, length}, source.region())) {
+      source.skip(length);
+      return Sent::kLoan;
+    }
+  }
+  const size_t length = std::min(available, link.max_body());
+  if (!link.can_send(lane, length)) return Sent::kNothing;
+  std::byte* room =
+      length > 0 && source.direct(length) == nullptr ? link.room_for(lane, length) : nullptr;
+  link.send(lane, head, source.read(length, room != nullptr ? room : scratch));
+  return Sent::kCopy;
+}
+
+// Only the last chunk may end inside a cache line, so none ends inside an element.
+inline void check_chunk(int peer, size_t size, size_t remaining) {
+  if (size == remaining || (size > 0 && size < remaining && size % kCacheLine == 0)) return;
+  throw ProtocolError(peer, "a chunk of " + std::to_string(size) + " bytes with " +
+                                std::to_string(remaining) + " to go");
+}
+
+// Writes the frame just peeked to `target`. False if the peer has taken it back meanwhile, in which
+// case what was written counts for nothing, and the peer's failure or death is about to show.
+inline bool take_chunk(Link& link, Lane lane, int peer, const Frame& frame, Cursor& target,
+                       std::byte* scratch) {
+  if (frame.borrowed && link.recalled(lane)) return false;
+  check_chunk(peer, frame.size(), target.remaining());
+  if (frame.unfetched > 0) {
+    target.fill(frame.unfetched, scratch, [&](std::byte* out) { link.fetch(lane, out); });
+  } else {
+    target.write(frame.body);
+  }
+  return !frame.borrowed || !link.recalled(lane);
+}
+
+}  // namespace pgsdk
