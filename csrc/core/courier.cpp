@@ -192,8 +192,9 @@ void Courier::receive_chunk(int peer, const Frame& frame) {
     if (!recv.take(frame.body)) return;
   } else {
     Link& link = *links_[peer];
-    const bool sound = take_chunk(link, Lane::kMail, peer, frame, recv.cursor, scratch_.get());
-    if (!sound || recv.cursor.remaining() > 0) return;
+    recv.spoiled =
+        recv.spoiled || !take_chunk(link, Lane::kMail, peer, frame, recv.cursor, scratch_.get());
+    if (recv.spoiled || recv.cursor.remaining() > 0) return;
   }
   receiving.erase(found);
   end(recv);

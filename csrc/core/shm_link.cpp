@@ -190,6 +190,8 @@ class LaneEnd {
     return Frame{slot.head, {body_of(slot, peeked_buffer_, peeked_size_), peeked_size_}};
   }
 
+  bool peeked_full_buffer() const { return peeked_size_ == buffer_bytes_; }
+
   void pop() {
     if (!is_inline(peeked_size_)) keep_or_return(peeked_buffer_);
     count_as_taken();
@@ -321,7 +323,7 @@ class ShmLink final : public Link {
   }
 
   void pop(Lane lane) override {
-    peer_memory_.probe();
+    if (lanes_[index(lane)].peeked_full_buffer()) peer_memory_.probe();
     lanes_[index(lane)].pop();
     active_lanes_ |= bit(lane);
   }

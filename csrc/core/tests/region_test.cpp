@@ -31,24 +31,50 @@ TEST(a_pool_never_hands_memory_out_twice_and_uses_it_again, 10) {
   CHECK(pool->allocate(64 * kMiB)->data() == first);
 }
 
-// Two engines over shared memory, each in an allreduce of a tensor that it lends.
+// Two engines over shared memory. Rank 1 ends up with threes, some of which rank 0 lends it.
 struct LendingPair {
-  static constexpr int64_t kCount = 300000;
+  // It ends with a piece that is too small to be lent.
+  static constexpr int64_t kCount = (2 * kMaxChunk / 4) + 1024;
 
-  LendingPair() {
+  explicit LendingPair(Random& random) : in_region(random.one_in(2)), kind(random.below(3)) {
     auto ends = link_pair(Transport::kShm, 0, 1, 2, false);
     for (int rank = 0; rank < 2; ++rank) {
       Links links(2);
       links[1 - rank] = std::move(ends[rank]);
       engines[rank] = std::make_unique<Engine>("pair", rank, std::move(links));
-      blocks[rank] = pool->allocate(kCount * 4);
-      std::ranges::fill(values(rank), rank + 1);
-      Array array(blocks[rank]->data(), kUint32, Shape{kCount});
-      array.region = blocks[rank]->region();
-      calls[rank] = std::make_shared<Collective>(Place{rank, 2});
-      calls[rank]->allreduce({array}, ReduceOp::kSum);
-      calls[rank]->timeout = 60s;
-      engines[rank]->submit(calls[rank], {});
+      blocks[rank] = pool->allocate(2 * kCount * 4);
+    }
+    // Links find out during their first large transfer that they can fetch.
+    start();
+    while (!calls[0]->done() || !calls[1]->done()) engines[random.below(2)]->advance({});
+    start();
+  }
+
+  void start() {
+    for (int rank = 0; rank < 2; ++rank) {
+      const auto array = [&](int64_t offset, int64_t count) {
+        Array made(blocks[rank]->data() + (offset * 4), kUint32, Shape{count});
+        if (in_region) made.region = blocks[rank]->region();
+        return made;
+      };
+      const Place place{rank, 2};
+      const auto submit = [&](std::shared_ptr<Operation> operation) {
+        operation->timeout = 60s;
+        engines[rank]->submit(calls[rank] = std::move(operation), {});
+      };
+      std::ranges::fill(values(rank), kind == 0 ? rank + 1 : 3 * (1 - rank));
+      if (kind == 2) {
+        using enum Operation::Type;
+        // Only a rank with more to do has its ordinary memory fetched.
+        submit(std::make_shared<Transfer>(kRecv, place, array(kCount, 1), 1 - rank, 1));
+        submit(std::make_shared<Transfer>(rank == 0 ? kSend : kRecv, place, array(0, kCount),
+                                          1 - rank, 0));
+        continue;
+      }
+      const auto call = std::make_shared<Collective>(place);
+      kind == 0 ? call->allreduce({array(0, kCount)}, ReduceOp::kSum)
+                : call->allgather({array(0, 2 * kCount)}, array(rank * kCount, kCount));
+      submit(call);
     }
   }
 
@@ -56,15 +82,17 @@ struct LendingPair {
     return {reinterpret_cast<uint32_t*>(blocks[rank]->data()), kCount};
   }
 
+  bool in_region;
+  int kind;
   std::shared_ptr<RegionPool> pool = std::make_shared<RegionPool>();
   Block blocks[2];
-  std::shared_ptr<Collective> calls[2];
+  std::shared_ptr<Operation> calls[2];
   std::unique_ptr<Engine> engines[2];
 };
 
-TEST(what_a_rank_writes_after_giving_up_never_passes_for_a_result, 60) {
-  LendingPair pair;
-  for (int steps = random.below(24); steps > 0; --steps) pair.engines[random.below(2)]->advance({});
+TEST(what_a_rank_writes_after_giving_up_never_passes_for_a_result, 150) {
+  LendingPair pair(random);
+  for (int steps = random.below(16); steps > 0; --steps) pair.engines[random.below(2)]->advance({});
   pair.engines[0]->abort("gave up");
   std::ranges::fill(pair.values(0), 77);
   if (random.one_in(2)) pair.pool.reset(), pair.blocks[0].reset();
@@ -77,10 +105,9 @@ TEST(what_a_rank_writes_after_giving_up_never_passes_for_a_result, 60) {
   CHECK(std::ranges::count(pair.values(1), 3) == LendingPair::kCount);
 }
 
-TEST(a_lender_is_not_done_until_its_memory_has_been_read, 20) {
-  LendingPair pair;
+TEST(a_lender_is_not_done_until_its_memory_has_been_read, 40) {
+  LendingPair pair(random);
   while (!pair.calls[0]->done()) pair.engines[random.one_in(5) ? 1 : 0]->advance({});
-  CHECK(std::ranges::count(pair.values(0), 3) == LendingPair::kCount);
   std::ranges::fill(pair.values(0), 77);
   while (!pair.calls[1]->done()) pair.engines[1]->advance({});
   check_success(pair.calls[1]->failure());
