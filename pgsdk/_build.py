@@ -4,11 +4,13 @@ import fcntl
 import hashlib
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
 import sys
 import sysconfig
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
@@ -17,6 +19,14 @@ from pgsdk._errors import Error
 
 MODULE_NAME = "_pgsdk_native"
 _BUILDS_KEPT = 4
+# Parsing headers costs more than most files do, so sources are compiled in a few large units. A
+# file goes to the first that it matches. What no small call passes through is optimized less.
+_UNITS = (
+    ("bindings.cpp", "-O1", r"torch/(backend_.*|group|module|observer|profiling|sparse)\.cpp"),
+    ("calls.cpp", "-O2", r"torch/.*\.cpp"),
+    ("kernels.cpp", "-O3", r"core/(codec|copy|reducer)\.cpp"),
+    ("core.cpp", "-O2", r"core/.*\.cpp"),
+)
 _PACKAGE = Path(__file__).resolve().parent
 _PREBUILT = _PACKAGE / "_prebuilt"
 _CACHE_ADVICE = "Set PGSDK_CACHE_DIR to a folder that can be written."
@@ -124,6 +134,7 @@ def _toolchain() -> list[str]:
         platform.machine(),
         *platform.libc_ver(),
         *compile_flags(),
+        repr(_UNITS),
     ]
 
 
@@ -137,7 +148,6 @@ def _words_of(variable: str) -> list[str]:
 def compile_flags() -> list[str]:
     return [
         "-std=c++20",
-        "-O3",
         "-DNDEBUG",
         "-fPIC",
         "-fvisibility=hidden",
@@ -169,10 +179,10 @@ def find_compiler() -> list[str]:
     )
 
 
-def _ninja_file(units: list[str]) -> str:
+def _ninja_file() -> str:
     libraries = Path(torch.__file__).parent / "lib"
     compiler = find_compiler()
-    compile_command = [*compiler, *compile_flags(), "-iquote.", *include_flags()]
+    flags = [*compile_flags(), "-iquote.", *include_flags()]
     link_flags = ["-shared", f"-L{libraries}", "-lc10", "-ltorch_cpu", "-ltorch_python"]
 
     def words(command: list[str]) -> str:
@@ -180,14 +190,22 @@ def _ninja_file(units: list[str]) -> str:
 
     lines = [
         "rule compile",
-        f"  command = {words(compile_command)} -MMD -MF $out.d -c $in -o $out",
+        f"  command = {words(compiler)} $level {words(flags)} -MMD -MF $out.d -c $in -o $out",
         "  depfile = $out.d",
         "rule link",
         f"  command = {words(compiler)} $in {words(link_flags)} -o $out",
-        *(f"build {unit}.o: compile {unit}" for unit in units),
-        f"build extension.so: link {' '.join(f'{unit}.o' for unit in units)}",
+        *(f"build {unit}.o: compile {unit}\n  level = {level}" for unit, level, _ in _UNITS),
+        f"build extension.so: link {' '.join(f'{unit}.o' for unit, _, _ in _UNITS)}",
     ]
     return "\n".join(lines) + "\n"
+
+
+def _units(names: Iterable[str]) -> dict[str, str]:
+    texts = {unit: "" for unit, _, _ in _UNITS}
+    for name in names:
+        if unit := next((unit for unit, _, form in _UNITS if re.fullmatch(form, name)), None):
+            texts[unit] += f'#include "{name}"\n'
+    return texts
 
 
 def _compile(sources: dict[str, str], work: Path, lock: int) -> Path:
@@ -195,11 +213,7 @@ def _compile(sources: dict[str, str], work: Path, lock: int) -> Path:
 
     if not (Path(sysconfig.get_path("include")) / "Python.h").exists():
         raise Error("pgsdk needs Python's headers. On Debian or Ubuntu, install python3-dev.")
-    units = [name for name in sources if name.endswith(".cpp")]
-    # Each unit that includes torch costs half a minute, so they are compiled as one.
-    bindings = "".join(f'#include "{name}"\n' for name in units if name.startswith("torch/"))
-    build = _ninja_file(["bindings.cpp", *(name for name in units if name.startswith("core/"))])
-    for name, text in {**sources, "bindings.cpp": bindings, "build.ninja": build}.items():
+    for name, text in {**sources, **_units(sources), "build.ninja": _ninja_file()}.items():
         path = work / name
         # Unchanged files keep their times, so that ninja compiles only what it must.
         if not path.exists() or path.read_bytes() != text.encode():

@@ -33,7 +33,8 @@ class ProcessGroup(Observed, Group):
     closed. With `rank=None`, ranks are given out on arrival. `timeout` bounds the rendezvous, and
     each operation that has none of its own. With a `secret`, or `PGSDK_SECRET`, only ranks that
     know it can join. `options` takes `transport` ("auto" or "tcp"), `host` (the address to
-    listen on) and `heartbeat_timeout` (after which a silent peer fails pending work).
+    listen on), `heartbeat_timeout` (after which a silent peer fails pending work) and
+    `compression` ("bf16" or "int8", for large float32 sums between hosts).
 
     `backend` is a name, a factory, or a dict from device type to either. A single one serves the
     CPU, beside NCCL for CUDA. Factories get `options["backend"]`, and `options["check"]` says
@@ -59,7 +60,7 @@ class ProcessGroup(Observed, Group):
     def _take_up(self, connection: Connection, settings: Settings) -> None:
         """Makes a new object the group that runs over `connection`."""
         self._settings, store = settings, connection.store
-        self._session = Session(connection.communicator, settings.timeout)
+        self._session = Session(connection.communicator, settings.timeout, settings.compression)
         owner = weakref.ref(self)
         super().__init__(store, self._session, lambda name, args: _call(owner(), name, args))
         self._handles = Handles()

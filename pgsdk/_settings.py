@@ -12,8 +12,9 @@ from pgsdk._deadline import to_seconds
 from pgsdk._errors import UsageError
 from pgsdk._native import MAX_RANKS
 
-_OPTIONS = ("transport", "host", "heartbeat_timeout", "check", "backend")
+_OPTIONS = ("transport", "host", "heartbeat_timeout", "compression", "check", "backend")
 _TRANSPORTS = ("auto", "tcp")
+_COMPRESSIONS = ("bf16", "int8")
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Settings:
     shares_memory: bool
     host: str | None
     heartbeat_timeout: float | None
+    compression: str | None
     check_devices: bool | None
     backend_options: Mapping[str, object] = field(repr=False)
 
@@ -51,6 +53,7 @@ class Settings:
             shares_memory=transport.lower() == "auto",
             host=_option(options, "host"),
             heartbeat_timeout=None if silence is None else to_seconds(silence),
+            compression=_compression(options.get("compression")),
             check_devices=_check_devices(options.get("check")),
             backend_options=_backend_options(options.get("backend", {})),
         )
@@ -102,6 +105,15 @@ def _backend_options(options: object) -> Mapping[str, object]:
     if not isinstance(options, Mapping):
         raise UsageError(f"the option 'backend' must be a dict, not {type(options).__name__}.")
     return dict(options)
+
+
+def _compression(form: object) -> str | None:
+    """Never from the environment, as it changes results."""
+    if form is None:
+        return None
+    if not isinstance(form, str) or form.strip().lower() not in _COMPRESSIONS:
+        raise UsageError(f"compression must be None or one of {_COMPRESSIONS}, not {form!r}.")
+    return form.strip().lower()
 
 
 def _secret(secret: object) -> bytes:

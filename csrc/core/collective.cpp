@@ -382,6 +382,7 @@ Collective::Aspects Collective::aspects() const {
   Aspects aspects{name_, sparse_dtype_, op_ ? std::string(name_of(*op_)) : "",
                   std::to_string(root_)};
   for (const Part& part : parts_) {
+    if (part.wire != nullptr) aspects.op += part.wire->name;
     const Arrays& arrays = part.outputs.empty() ? part.inputs : part.outputs;
     if (!arrays.empty()) aspects.dtypes += arrays[0].dtype.name;
   }

@@ -12,6 +12,7 @@ using namespace std::chrono_literals;
 
 // With nothing moving, a waiter spins, then yields its core, then sleeps. These are set by
 // `python -m pgsdk bench --ops allreduce`, with as many ranks as cores and with twice that.
+constexpr Duration kBriefTime = 4us;
 constexpr Duration kSpinTime = 20us;
 constexpr Duration kYieldTime = 800us;
 // A call is often followed at once by its wait, so the progress thread leaves it alone this long.
@@ -232,6 +233,18 @@ void Communicator::wait(Operation& operation, std::optional<Duration> timeout,
     if (engine_) engine_->expire(operation, timeout.value_or(Duration()), Clock::now());
   }
   drive_until(done, kNever, interrupt);
+}
+
+bool Communicator::wait_briefly(const Operation& operation) {
+  if (crowded_) return false;
+  check_process();
+  const Turn turn(*this);
+  const TimePoint start = Clock::now();
+  for (TimePoint now = start; engine_ && now - start < kBriefTime; now = Clock::now()) {
+    drive(now);
+    if (operation.done()) return true;
+  }
+  return false;
 }
 
 bool Communicator::poll(const Operation& operation) {

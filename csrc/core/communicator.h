@@ -40,6 +40,9 @@ class Communicator {
   void submit(const std::shared_ptr<Operation>& operation);
   // Returns once the operation has ended. Past `timeout`, it is ended as overdue.
   void wait(Operation& operation, std::optional<Duration> timeout, const Interrupt& interrupt);
+  // Waits for a few microseconds at most, which is not worth giving up other locks for, and says
+  // whether the operation has ended.
+  bool wait_briefly(const Operation& operation);
   // Makes a little progress, and says whether the operation has ended.
   bool poll(const Operation& operation);
   // Has the operation's attachment notified of its end. False if it has ended already.

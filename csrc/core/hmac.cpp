@@ -7,7 +7,7 @@
 namespace pgsdk {
 namespace {
 
-constexpr size_t kBlockBytes = 64;
+constexpr size_t kHashBlockBytes = 64;
 using State = std::array<uint32_t, 8>;
 
 // The first bits of the fractions of the square roots, and of the cube roots, of the primes.
@@ -29,10 +29,10 @@ uint32_t mix(uint32_t word, int first, int second) {
 
 void absorb(State& state, std::string_view block) {
   std::array<uint32_t, kRoundConstants.size()> words{};
-  for (size_t i = 0; i < kBlockBytes; ++i) {
+  for (size_t i = 0; i < kHashBlockBytes; ++i) {
     words[i / 4] = (words[i / 4] << 8U) | static_cast<uint8_t>(block[i]);
   }
-  for (size_t i = kBlockBytes / 4; i < words.size(); ++i) {
+  for (size_t i = kHashBlockBytes / 4; i < words.size(); ++i) {
     words[i] = words[i - 16] + (mix(words[i - 15], 7, 18) ^ (words[i - 15] >> 3U)) + words[i - 7] +
                (mix(words[i - 2], 17, 19) ^ (words[i - 2] >> 10U));
   }
@@ -48,7 +48,7 @@ void absorb(State& state, std::string_view block) {
 }
 
 std::string padded_key(std::string key, char pad) {
-  key.resize(kBlockBytes);
+  key.resize(kHashBlockBytes);
   for (char& byte : key) byte = std::bit_xor<char>()(byte, pad);
   return key;
 }
@@ -59,13 +59,13 @@ std::string as_text(const Sha256& digest) { return {digest.begin(), digest.end()
 
 Sha256 sha256(std::string_view message) {
   std::string padded = std::string(message) + '\x80';
-  while (padded.size() % kBlockBytes != kBlockBytes - sizeof(uint64_t)) padded += '\0';
+  while (padded.size() % kHashBlockBytes != kHashBlockBytes - sizeof(uint64_t)) padded += '\0';
   const uint64_t bits = uint64_t{8} * message.size();
   for (size_t i = sizeof(bits); i-- > 0;) padded += static_cast<char>(bits >> (8 * i));
 
   State state = kFirstState;
-  for (size_t at = 0; at < padded.size(); at += kBlockBytes) {
-    absorb(state, std::string_view(padded).substr(at, kBlockBytes));
+  for (size_t at = 0; at < padded.size(); at += kHashBlockBytes) {
+    absorb(state, std::string_view(padded).substr(at, kHashBlockBytes));
   }
   Sha256 digest{};
   for (size_t i = 0; i < digest.size(); ++i) {
@@ -75,7 +75,7 @@ Sha256 sha256(std::string_view message) {
 }
 
 Sha256 hmac_sha256(std::string_view key, std::string_view message) {
-  const std::string fitted = key.size() > kBlockBytes ? as_text(sha256(key)) : std::string(key);
+  const std::string fitted = key.size() > kHashBlockBytes ? as_text(sha256(key)) : std::string(key);
   const Sha256 inner = sha256(padded_key(fitted, 0x36).append(message));
   return sha256(padded_key(fitted, 0x5c) + as_text(inner));
 }

@@ -90,7 +90,8 @@ bool overlaps(std::span<const Array> written, std::span<const Array> read, const
   for (const Array& array : read) {
     if (array.bytes > 0 && &array != ignored) extents.push_back(extent_of(array, false));
   }
-  std::ranges::sort(extents, {}, &Extent::begin);
+  if (!std::ranges::is_sorted(extents, {}, &Extent::begin))
+    std::ranges::sort(extents, {}, &Extent::begin);
   for (size_t first = 0; first < extents.size();) {
     uintptr_t end = extents[first].end;
     size_t next = first + 1;

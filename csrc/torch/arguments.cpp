@@ -64,7 +64,9 @@ Arguments::Arguments(const char* method, std::span<const char* const> names,
   };
   if (std::cmp_greater(positional, names.size())) throw bad_call("too many arguments");
   std::copy_n(values, positional, values_.begin());
-  in_torch_form_ = positional > 0 && has_type_ending(values[positional - 1], "Options");
+  in_torch_form_ = positional > 0 && !PyLong_CheckExact(values[positional - 1]) &&
+                   !THPVariable_CheckExact(values[positional - 1]) &&
+                   has_type_ending(values[positional - 1], "Options");
   if (keywords == nullptr) return;
   for (PyObject* keyword : items_of(keywords)) {
     PyObject* value = values[positional++];
@@ -104,8 +106,11 @@ const at::Tensor& Arguments::tensor(size_t index) const {
 
 Arguments::TensorList Arguments::tensors(size_t index) const {
   PyObject* value = required(index);
+  const std::span<PyObject* const> items =
+      is_sequence(value) ? items_of(value) : std::span(&value, 1);
   TensorList tensors;
-  for (PyObject* item : is_sequence(value) ? items_of(value) : std::span(&value, 1)) {
+  tensors.reserve(items.size());
+  for (PyObject* item : items) {
     if (!THPVariable_Check(item)) wrong_type(index, "a tensor or a list of tensors", item);
     tensors.push_back(THPVariable_Unpack(item));
   }

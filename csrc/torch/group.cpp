@@ -4,6 +4,8 @@
 
 #include <vector>
 
+#include "torch/shared_tensors.h"
+
 namespace pgsdk {
 namespace {
 
@@ -111,6 +113,16 @@ class NativeBackend final : public c10d::Backend {
 
   void setSequenceNumberForGroup() override {}  // all ranks count from zero
   uint64_t getSequenceNumberForGroup() override { return session_->communicator()->issued(); }
+
+  // A CPU tensor's device has no index.
+  bool supportsTensorAlloc(c10::DeviceIndex index) override {
+    return index < 0 && session_->native_on_cpu();
+  }
+
+  at::Tensor allocateTensor(long size, at::TensorOptions options) override {
+    if (!options.device().is_cpu()) return at::empty({size}, options);
+    return shared_empty(*session_->communicator(), {size}, options.dtype().toScalarType());
+  }
 
   bool supportsCoalescing() const override { return true; }
   void startCoalescing() override { session_->batches().open(); }

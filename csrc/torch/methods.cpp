@@ -8,6 +8,7 @@
 #include "torch/arguments.h"
 #include "torch/group.h"
 #include "torch/objects.h"
+#include "torch/work_object.h"
 
 namespace py = pybind11;
 
@@ -246,7 +247,7 @@ PyObject* group_method(PyObject* self, PyObject* const* values, Py_ssize_t posit
       if (failure.cause() != Cause::kUsage) throw;
       refuse(std::string(Method::kName) + ": " + failure.what());
     }
-    if (work) return py::cast(std::move(work));
+    if (work) return new_work_object(std::move(work));
     return call_torch_overload(Method::kName, self, values, positional, keywords);
   });
 }
@@ -287,6 +288,7 @@ void add_group_methods(py::handle group_class) {
 }
 
 void add_work_methods(py::handle work_class) {
+  shorten_work_objects(work_class);
   add_method<wait_method>(work_class, "wait", R"doc(wait($self, /, timeout=None)
 --
 

@@ -65,9 +65,14 @@ void bind_session(py::module_& module) {
       });
 
   py::class_<Session, std::shared_ptr<Session>>(module, "Session")
-      .def(py::init([](const Connection& connection, double timeout) {
-        return std::make_shared<Session>(connection.communicator, duration_from_seconds(timeout));
-      }))
+      .def(py::init(
+          [](const Connection& connection, double timeout, const std::optional<std::string>& form) {
+            const Compression compression = !form             ? Compression::kNone
+                                            : *form == "bf16" ? Compression::kBf16
+                                                              : Compression::kInt8;
+            return std::make_shared<Session>(connection.communicator,
+                                             duration_from_seconds(timeout), compression);
+          }))
       .def("replace",
            [](Session& self, const Connection& other) { self.replace(other.communicator); })
       .def_property(

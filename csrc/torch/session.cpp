@@ -59,6 +59,11 @@ std::shared_ptr<Communicator> Session::communicator() const {
   return communicator_;
 }
 
+Place Session::place() const {
+  const std::scoped_lock lock(mutex_);
+  return communicator_->place();
+}
+
 void Session::replace(std::shared_ptr<Communicator> communicator) {
   const std::scoped_lock lock(mutex_);
   communicator_.swap(communicator);
@@ -148,7 +153,7 @@ WorkPointer Session::allreduce(List tensors, ReduceOp op, Timeout timeout, bool 
     return dispatch(OpType::ALLREDUCE, timeout, std::move(call));
   }
   return collective(OpType::ALLREDUCE, timeout, [&](Collective& call, Tensors& kept) {
-    call.allreduce(kept.outputs(tensors), op);
+    call.allreduce(kept.outputs(tensors), op, compression_);
     if (restore) call.restore_on_failure();
   });
 }

@@ -24,18 +24,19 @@ class Session {
   using List = at::TensorList;
   using Splits = at::IntArrayRef;
 
-  Session(std::shared_ptr<Communicator> communicator, Duration timeout)
-      : communicator_(std::move(communicator)), timeout_(timeout) {}
+  Session(std::shared_ptr<Communicator> communicator, Duration timeout, Compression compression)
+      : communicator_(std::move(communicator)), timeout_(timeout), compression_(compression) {}
 
   std::shared_ptr<Communicator> communicator() const;
   void replace(std::shared_ptr<Communicator> communicator);
   // Takes the tensors that are not for the native backend. One is needed for each membership.
   void dispatch_with(std::shared_ptr<backends::Dispatcher> dispatcher);
-  Place place() const { return communicator()->place(); }
+  Place place() const;
   int size() const { return place().size; }
   Duration timeout() const { return timeout_; }
   void set_timeout(Duration timeout) { timeout_ = timeout; }
   Batches& batches() { return batches_; }
+  bool native_on_cpu() const { return native_on_cpu_; }
   Gate& gate() { return gate_; }
 
   WorkPointer barrier(Timeout timeout);
@@ -75,6 +76,7 @@ class Session {
   mutable std::mutex mutex_;
   std::shared_ptr<Communicator> communicator_;
   std::atomic<Duration> timeout_;
+  const Compression compression_;
   Batches batches_;
   Gate gate_;
   std::shared_ptr<backends::Dispatcher> dispatcher_;

@@ -75,12 +75,16 @@ void check_plain_memory(const at::Tensor& tensor) {
         "sparse COO tensor. Pass a dense tensor.");
   }
   if (tensor.numel() == 0) return;
-  const bool backed = tensor.has_storage() &&
-                      tensor.storage().device_type() == tensor.device().type() &&
-                      (tensor.storage().data() != nullptr || tensor.is_meta()) &&
-                      tensor.storage().nbytes() >= at::detail::computeStorageNbytes(
-                                                       tensor.sizes(), tensor.strides(),
-                                                       tensor.itemsize(), tensor.storage_offset());
+  const c10::Storage& storage = tensor.unsafeGetTensorImpl()->unsafe_storage();
+  const auto needed = [&] {
+    if (tensor.is_contiguous())
+      return (tensor.storage_offset() + tensor.numel()) * tensor.itemsize();
+    return at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(),
+                                            tensor.storage_offset());
+  };
+  const bool backed = tensor.has_storage() && storage.device_type() == tensor.device().type() &&
+                      (storage.data() != nullptr || tensor.is_meta()) &&
+                      storage.nbytes() >= needed();
   if (!backed) {
     refuse(
         "a tensor has no memory of its own: it wraps another, as a DTensor does, or its storage "
@@ -98,10 +102,10 @@ Array Tensors::view(const at::Tensor& tensor, bool written) {
   const DType& dtype = dtype_of(tensor.scalar_type());
   if (tensor.numel() == 0) return {nullptr, dtype, tensor.sizes()};
   void* data = written ? tensor.mutable_data_ptr() : const_cast<void*>(tensor.const_data_ptr());
-  storages_.push_back(tensor.storage());
+  storages_.push_back(tensor.unsafeGetTensorImpl()->unsafe_storage());
   Array array(data, dtype, tensor.sizes(),
               tensor.is_contiguous() ? at::IntArrayRef() : tensor.strides());
-  array.region = region_of(tensor.storage());
+  array.region = region_of(storages_.back());
   return array;
 }
 
@@ -122,6 +126,8 @@ Arrays Tensors::inputs(at::TensorList tensors) {
 Arrays Tensors::outputs(at::TensorList tensors) {
   Arrays arrays;
   arrays.reserve(tensors.size());
+  storages_.reserve(storages_.size() + tensors.size());
+  outputs_.reserve(outputs_.size() + tensors.size());
   for (const at::Tensor& tensor : tensors) arrays.push_back(output(tensor));
   return arrays;
 }

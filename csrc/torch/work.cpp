@@ -15,8 +15,10 @@ Work::Work(std::shared_ptr<Communicator> communicator, std::shared_ptr<Operation
 void Work::finish_within(std::optional<Duration> timeout) {
   if (!operation_->done()) {
     const ProfilerSpan span(nullptr);
-    const WithoutGil released;
-    communicator_->wait(*operation_, timeout, check_signals);
+    if (!communicator_->wait_briefly(*operation_)) {
+      const WithoutGil released;
+      communicator_->wait(*operation_, timeout, check_signals);
+    }
   }
   // Whoever has waited expects the future to be complete too.
   if (has_future_) {

@@ -236,7 +236,7 @@ class Crew:
             ClaimKey(store, self._settings.secret).delete()
         assert connection.membership is not None
         connection.membership.disown_prefix()
-        session = Session(connection.communicator, self._settings.timeout)
+        session = Session(connection.communicator, self._settings.timeout, None)
         return connection, Group(store, session, lambda name, arguments: None)
 
     def _exchange_members(self, group: Group) -> list[Member]:

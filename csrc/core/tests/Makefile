@@ -11,7 +11,11 @@ CSRC := ../..
 OUT := $(CSRC)/../build/core-tests
 CLANG_TIDY ?= clang-tidy
 
-CORE := $(patsubst $(CSRC)/%.cpp,%,$(wildcard $(CSRC)/core/*.cpp))
+# As in the extension, the core is one unit, as parsing headers costs more than most files do.
+KERNELS := core/codec core/reducer
+CORE := $(filter-out $(KERNELS),$(patsubst $(CSRC)/%.cpp,%,$(wildcard $(CSRC)/core/*.cpp)))
+# Only under such a name does clang's analyzer look into the files that a unit includes.
+UNIT := $(OUT)/UnifiedSource.cpp
 TESTS := $(patsubst %.cpp,core/tests/%,$(wildcard *.cpp))
 # The other tests have one thread, and so nothing for the thread sanitizer to find.
 THREADED := $(addprefix core/tests/,runner tensor call wiring link_test communicator_test switchboard_test)
@@ -21,12 +25,12 @@ plain_FLAGS := -O1
 address_FLAGS := -Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
 thread_FLAGS := -Og -g1 -fsanitize=thread
 # The kernels are vectorized, as they are shipped, only at this level.
-$(OUT)/plain/core/reducer.o: plain_FLAGS := -O3
+$(KERNELS:%=$(OUT)/plain/%.o): private plain_FLAGS := -O3
 
 export TSAN_OPTIONS ?= halt_on_error=1
 export UBSAN_OPTIONS ?= print_stacktrace=1
 
-.PHONY: plain sanitize address thread tidy unfused
+.PHONY: plain sanitize address thread tidy unfused always
 plain address thread: %: $(OUT)/%/run
 	$<
 sanitize: address thread
@@ -37,24 +41,39 @@ unfused: $(OUT)/plain/core/reducer.o
 	@objdump -d $< > $(OUT)/plain/reducer.s
 	@! grep -E '\svfn?m(add|sub)' $(OUT)/plain/reducer.s
 
-tidy: $(if $(TORCH_FLAGS),tidy-torch) $(CORE:%=tidy-%)
+tidy: $(if $(TORCH_FLAGS),tidy-torch) tidy-unit $(KERNELS:%=tidy-%)
 # As one unit, the way they are built: torch's headers take most of the time.
 tidy-torch:
 	@mkdir -p $(OUT)
 	@printf '#include "torch/%s"  // NOLINT\n' $(notdir $(wildcard $(CSRC)/torch/*.cpp)) > $(OUT)/bindings.cpp
 	$(CLANG_TIDY) --quiet $(OUT)/bindings.cpp -- $(COMMON) $(TORCH_FLAGS)
+tidy-unit: $(UNIT)
+	$(CLANG_TIDY) --quiet $< -- $(COMMON)
 tidy-core/%:
 	$(CLANG_TIDY) --quiet $(CSRC)/core/$*.cpp -- $(COMMON)
 
+$(UNIT): always
+	@mkdir -p $(@D)
+	@printf '#include "%s.cpp"  // NOLINT\n' $(CORE) > $@.new
+	@cmp -s $@.new $@ || cp $@.new $@
+
 # wiring.cpp says why mmap is wrapped.
 define variant
-$(OUT)/$1/run: $(patsubst %,$(OUT)/$1/%.o,$(CORE) $2)
+$(OUT)/$1/run: $(patsubst %,$(OUT)/$1/%.o,unit $(KERNELS) $2)
 	@$$(CXX) $$(COMMON) $$($1_FLAGS) $$^ -Wl,--wrap=mmap,--wrap=munmap -o $$@
-$(OUT)/$1/%.o: $(CSRC)/%.cpp Makefile
+$(OUT)/$1/standard.h.gch: standard.h Makefile
+	@mkdir -p $$(@D)
+	@cp $$< $$(@D)
+	@$$(CXX) $$(COMMON) $$($1_FLAGS) -x c++-header $$< -o $$@
+$(OUT)/$1/unit.o: $(UNIT) Makefile
+	@mkdir -p $$(@D)
+	@echo "compiling the core ($1)"
+	@$$(CXX) $$(COMMON) $$($1_FLAGS) -MMD -MP -c $$< -o $$@
+$(OUT)/$1/%.o: $(CSRC)/%.cpp $(OUT)/$1/standard.h.gch
 	@mkdir -p $$(@D)
 	@echo "compiling $$* ($1)"
-	@$$(CXX) $$(COMMON) $$($1_FLAGS) -MMD -MP -c $$< -o $$@
--include $(patsubst %,$(OUT)/$1/%.d,$(CORE) $2)
+	@$$(CXX) $$(COMMON) $$($1_FLAGS) -include $(OUT)/$1/standard.h -MMD -MP -c $$< -o $$@
+-include $(patsubst %,$(OUT)/$1/%.d,unit $(KERNELS) $2)
 endef
 $(eval $(call variant,plain,$(TESTS)))
 $(eval $(call variant,address,$(TESTS)))
