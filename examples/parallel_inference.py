@@ -8,6 +8,7 @@ attention heads and hidden units, as in Megatron-LM. Needs `transformers`, and d
 import argparse
 import json
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -26,7 +27,7 @@ class Checkpoint:
 
     def __init__(self, folder: Path) -> None:
         self.config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
-        self._file = safe_open(folder / "model.safetensors", "pt")  # type: ignore[no-untyped-call]
+        self._file: Any = safe_open(folder / "model.safetensors", "pt")
         self._names = {name.removeprefix("transformer."): name for name in list(self._file.keys())}
 
     def read(self, name: str, part: range | None = None, dim: int = 0) -> Tensor:

@@ -12,6 +12,7 @@ from collections.abc import Collection
 from typing import Any, TypeAlias
 
 import torch
+from torch import Tensor
 
 from pgsdk._errors import UsageError
 from pgsdk.stores._text import printable
@@ -98,7 +99,7 @@ def is_plain(value: Any, depth: int = 0) -> bool:
     return type(value) in _LEAVES or _travels_as_tensor(value)
 
 
-def to_device(memory: torch.Tensor, device_type: str) -> torch.Tensor:
+def to_device(memory: Tensor, device_type: str) -> Tensor:
     """Moves it to this process's current device of that type, if it has one."""
     module = getattr(torch, device_type, None)
     present = hasattr(module, "is_available") and module.is_available()  # type: ignore[union-attr]
@@ -121,12 +122,12 @@ def _dtype_named(name: str) -> torch.dtype:
 
 
 def _travels_as_tensor(value: Any) -> bool:
-    if type(value) not in (torch.Tensor, torch.nn.Parameter):
+    if type(value) not in (Tensor, torch.nn.Parameter):
         return False
     return not (value.is_nested or value.is_quantized or value.is_mkldnn)
 
 
-def _take_tensor_apart(tensor: torch.Tensor) -> tuple[object, ...]:
+def _take_tensor_apart(tensor: Tensor) -> tuple[object, ...]:
     if type(tensor) is torch.nn.Parameter:
         return "Parameter", tensor.detach(), tensor.requires_grad
     if tensor.requires_grad:
@@ -176,19 +177,17 @@ def _put_plain_together(parts: tuple[object, ...]) -> object:
             return _dtype_named(name)
         case "device", str(name):
             return torch.device(name)
-        case "Parameter", torch.Tensor() as data, bool(requires_grad):
+        case "Parameter", Tensor() as data, bool(requires_grad):
             return torch.nn.Parameter(data, requires_grad)
-        case "requires_grad", torch.Tensor() as data:
+        case "requires_grad", Tensor() as data:
             return data.requires_grad_()
         case "meta", list(shape), str(name):
             return torch.empty(shape, dtype=_dtype_named(name), device="meta")
-        case "sparse_coo", list(shape), torch.Tensor() as values, torch.Tensor() as indices:
+        case "sparse_coo", list(shape), Tensor() as values, Tensor() as indices:
             return torch.sparse_coo_tensor(
                 indices, values, shape, is_coalesced=True, check_invariants=True
             )
-        case str(name), list(shape), values, compressed, plain if name in _COMPRESSED_LAYOUTS:
-            if not all(type(part) is torch.Tensor for part in parts[2:]):
-                raise ValueError("a sparse tensor must be made of tensors")
+        case str(name), list(shape), Tensor() as values, Tensor() as compressed, Tensor() as plain:
             layout = _COMPRESSED_LAYOUTS[name]
             return torch.sparse_compressed_tensor(
                 compressed, plain, values, shape, layout=layout, check_invariants=True
@@ -197,9 +196,7 @@ def _put_plain_together(parts: tuple[object, ...]) -> object:
             import numpy
 
             return numpy.frombuffer(data, dtype)[0]
-        case "ndarray", str(dtype), list(shape), torch.Tensor() as flat if _NUMPY_DTYPE.fullmatch(
-            dtype
-        ):
+        case "ndarray", str(dtype), list(shape), Tensor() as flat if _NUMPY_DTYPE.fullmatch(dtype):
             return flat.numpy().view(dtype).reshape(shape)
     raise ValueError("a value of an unknown kind")
 
@@ -225,7 +222,7 @@ class _Pickler(pickle.Pickler):
 
     def __init__(self, buffer: io.BytesIO) -> None:
         super().__init__(buffer, protocol=5)
-        self.tensors: list[torch.Tensor] = []
+        self.tensors: list[Tensor] = []
 
     def persistent_id(self, value: Any) -> int | None:
         if not _travels_as_tensor(value):

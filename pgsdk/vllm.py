@@ -69,8 +69,9 @@ class StatelessProcessGroup:
         self.rank, self.world_size, self.store = rank, world_size, store
         self.data_expiration_seconds = to_seconds(data_expiration_seconds)
         self._owned_store: TCPStore | None = None
+        timeout = store.timeout  # type: ignore[attr-defined]
         self.group = ProcessGroup(
-            PrefixStore("stateless", store), rank, world_size, timeout=store.timeout
+            PrefixStore("stateless", store), rank, world_size, timeout=timeout
         )
 
     @staticmethod
