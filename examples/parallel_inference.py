@@ -28,7 +28,8 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
         self._file: Any = safe_open(folder / "model.safetensors", "pt")
-        self._names = {name.removeprefix("transformer."): name for name in list(self._file.keys())}
+        names = self._file.keys()  # type: ignore[no-untyped-call]
+        self._names = {name.removeprefix("transformer."): name for name in names}
 
     def read(self, name: str, part: range | None = None, dim: int = 0) -> Tensor:
         cut = slice(None) if part is None else slice(part.start, part.stop)
