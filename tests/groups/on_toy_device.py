@@ -141,3 +141,18 @@ def test_unchecked_calls_launch_on_the_callers_thread_and_wait_only_orders_the_s
             pg.agree(True).wait()
 
     launch(main, 2, threads=True)
+
+
+@pytest.mark.parametrize("present", [False, True])
+def test_an_objects_tensors_arrive_on_the_device_if_the_receiver_has_it(present, monkeypatch):
+    monkeypatch.setattr(torch.toy, "is_available", lambda: present)
+
+    def main(store, rank, size):
+        tensor = torch.arange(4.0).view(2, 2).to("toy")
+        with group(store, rank, size) as pg:
+            got = pg.allgather_object([tensor, tensor.t(), tensor[:, 1]]).result()[1 - rank]
+        assert [each.cpu().tolist() for each in got] == [[[0, 1], [2, 3]], [[0, 2], [1, 3]], [1, 3]]
+        assert got[0].data_ptr() == got[1].data_ptr()
+        assert {each.device.type for each in got} == {"toy" if present else "cpu"}
+
+    launch(main, 2, threads=True)
