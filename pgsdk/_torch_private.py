@@ -28,6 +28,7 @@ __all__ = ["C10dBackend", "GradBucket", "HashStore", "PrefixStore", "Store", "TC
 KNOWN_VERSIONS = ("2.13", "2.14")
 
 _c10d: Any = dist.distributed_c10d
+_meshes: Any = dist.device_mesh
 
 
 def is_known_torch() -> bool:
@@ -85,8 +86,9 @@ def make_nccl(store: Store, rank: int, ranks: Sequence[int], timeout: timedelta,
 
 def reduce_scatter_single(group: Any) -> Callable[[torch.Tensor, torch.Tensor], Any]:
     """The one-tensor reduce_scatter of one of torch's groups, which was private at first."""
+    name = "reduce_scatter_single"
     method: Callable[[torch.Tensor, torch.Tensor], Any]
-    method = getattr(group, "reduce_scatter_single", None) or group._reduce_scatter_base
+    method = getattr(group, name if hasattr(group, name) else "_reduce_scatter_base")
     return method
 
 
@@ -104,7 +106,7 @@ def is_in_torch_tables(group: object) -> bool:
 
 
 def name_of(group: dist.ProcessGroup) -> str:
-    return str(dist.ProcessGroup.group_name.__get__(group))  # type: ignore[attr-defined]
+    return str(dist.ProcessGroup.group_name.__get__(group))
 
 
 def register_name(name: str, group: dist.ProcessGroup) -> None:
@@ -367,7 +369,7 @@ def recompile_for_each_name(group_class: type) -> None:
     """torch.compile bakes in a group's name, rank and size, but checks only the group's type."""
     from torch._library import opaque_object
 
-    dist.device_mesh._register_distributed_opaque_types()
+    _meshes._register_distributed_opaque_types()
     types_: Any = opaque_object._OPAQUE_TYPES
     if group_class not in types_:
         types_[group_class] = dataclasses.replace(
@@ -409,8 +411,8 @@ def keep_with_mesh(mesh: Any, group: dist.ProcessGroup) -> None:
 
 def axis_rows(layout: Any, rank_map: torch.Tensor) -> list[list[int]]:
     """The ranks of each group along an axis, from the arguments at `Site.MESH_AXIS`."""
-    meshes: Any = dist.device_mesh
-    return meshes._MeshLayout([layout]).remap_to_tensor(rank_map).flatten(1).tolist()  # type: ignore[no-any-return]
+    rows: torch.Tensor = _meshes._MeshLayout([layout]).remap_to_tensor(rank_map)
+    return rows.flatten(1).tolist()
 
 
 # DistributedDataParallel.

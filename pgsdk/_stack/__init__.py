@@ -8,7 +8,8 @@ import os
 import threading
 import warnings
 import weakref
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Bridge", "attach", "device_mesh", "is_zero", "restart_outdated_ddps", "resync", "scope"]
 
-_WRAPPERS = {
+_WRAPPERS: dict[Site, Callable[..., Any]] = {
     Site.NEW_GROUP: world.new_group,
     Site.MESH_INIT: mesh.init,
     Site.MESH_AXIS: mesh.axis_group,

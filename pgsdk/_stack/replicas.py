@@ -42,7 +42,7 @@ class _Outdated(dist.ProcessGroup):
     broadcast = allreduce
 
 
-_OUTDATED_GROUP = _Outdated(0, 1)  # type: ignore[call-arg, arg-type]
+_OUTDATED_GROUP = _Outdated(0, 1)  # type: ignore[call-arg]
 
 
 def make_reducer(original: Callable[..., None], ddp: Any, *args: Any, **kwargs: Any) -> None:
