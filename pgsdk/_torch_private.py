@@ -366,7 +366,7 @@ def askers() -> Iterator[tuple[Asker, Any]]:
 
 
 def recompile_for_each_name(group_class: type) -> None:
-    """torch.compile bakes in a group's name, rank and size, but checks only the group's type."""
+    """torch.compile bakes in a group's rank and size, but checks only the group's type."""
     from torch._library import opaque_object
 
     _meshes._register_distributed_opaque_types()

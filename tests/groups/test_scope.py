@@ -199,12 +199,12 @@ def summed_in_the_scope(rows):
     return rows
 
 
-def times_size(rows):
-    return rows * dist.get_world_size()
+def times_size(rows, pg=None):
+    return rows * dist.get_world_size(pg)
 
 
 def compiled(pg, backend):
-    """Each graph is run on several groups, and torch would reuse it for them all."""
+    """Each function is run on several groups, whose ranks and sizes its graph bakes in."""
     gather, add, multiply = (
         torch.compile(function, backend=backend, fullgraph=True)
         for function in (gathered_mean, summed_in_the_scope, times_size)
@@ -215,6 +215,7 @@ def compiled(pg, backend):
         mean = sum(row.sin() for row in members) / each.size()
         expected = torch.cat([mean * rank * 2 for rank in range(each.size())])
         assert_close(gather(rows[pg.rank()], each), expected)
+        assert_close(multiply(rows[0], each), rows[0] * each.size())
         with each.scope():
             assert_close(add(rows[pg.rank()]), sum(members) + each.size())
             assert_close(multiply(rows[0]), rows[0] * each.size())
