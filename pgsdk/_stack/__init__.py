@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from pgsdk import _torch_private as private
+from pgsdk._native import Group
 from pgsdk._stack import bridge, checkpoint, mesh, replicas, world
 from pgsdk._stack.bridge import Bridge
 from pgsdk._stack.mesh import device_mesh
@@ -47,11 +48,11 @@ def attach(group: "ProcessGroup") -> Bridge:
     with _lock:
         bridge.living[id(made.reference)] = made
         if not _undo:
-            _install(type(group))
+            _install()
     return made
 
 
-def _install(group_class: type) -> None:
+def _install() -> None:
     if not private.is_known_torch():
         warnings.warn(
             f"pgsdk does not know torch {torch.__version__}, only "
@@ -62,7 +63,7 @@ def _install(group_class: type) -> None:
             stacklevel=1,
         )
         return
-    private.recompile_for_each_name(group_class)
+    private.recompile_for_each_name(Group)
     _undo[None] = private.stand_in_for_world(_VIEW)
     _wrap_what_is_imported()
 

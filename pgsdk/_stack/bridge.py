@@ -26,9 +26,10 @@ class Bridge:
     def __init__(self, reference: "weakref.ref[ProcessGroup]") -> None:
         self.reference = reference
         self.is_fixed = False
-        # The group's size when its replicas were last in step, if it has changed since it was made.
-        self.seniority = 0
-        self.in_step = True
+        # Whose replicas are the newest: those that had been through the most resyncs at the last
+        # change of members, and then those from the largest group. A newcomer has seen no change.
+        self.seniority = 0, 0
+        self.resyncs: int | None = 0  # None while this membership's replicas are not in step
         self._name: str | None = None
         self._naming = threading.Lock()
         # Groups of one family descend from one rendezvous. Members are given as its ranks.
@@ -132,8 +133,8 @@ class Bridge:
             self._family, self._members = object(), None
         else:
             self.descend_from(self, survivors)
-        if self.in_step:
-            self.seniority, self.in_step = old_size, False
+        if self.resyncs is not None:
+            self.seniority, self.resyncs = (self.resyncs, old_size), None
         self.drop_name()
         for follower, outdate in list(vars(self).get("followers", {}).items()):
             outdate(follower)

@@ -54,7 +54,9 @@ def make_reducer(original: Callable[..., None], ddp: Any, *args: Any, **kwargs: 
 def _outdate_ddp(ddp: DistributedDataParallel) -> None:
     if ddp not in _outdated:
         _outdated[ddp] = ddp.register_forward_pre_hook(_before_forward, prepend=True)
-        private.point_reducer_at(ddp, _OUTDATED_GROUP)
+        # A comm hook does its own dividing, and may be running now, under the reducer's lock.
+        if not private.comm_hook_states(ddp):
+            private.point_reducer_at(ddp, _OUTDATED_GROUP)
 
 
 def _before_forward(ddp: torch.nn.Module, _: object) -> None:

@@ -27,19 +27,20 @@ def resync(group: "ProcessGroup", parts: Sequence[Any], root: int | None) -> Non
     private.require_known_torch("resync()")
     _check(group, parts, root)
     bridge = group._bridge
-    bridge.in_step = False
+    before, bridge.resyncs = bridge.resyncs, None
     call = ", ".join([*(type(part).__name__ for part in parts), f"root={root}"])
     seniorities, calls = zip(
         *group.allgather_object((bridge.seniority, call)).result(), strict=True
     )
     if odd := [rank for rank, each in enumerate(calls) if each != calls[0]]:
+        bridge.resyncs = before
         raise MismatchError(
             f"rank 0 called resync({printable(calls[0])}), but rank {odd[0]} called "
             f"resync({printable(calls[odd[0]])}). Nothing was changed.",
             [0, *odd],
         )
-    # Those who come from the largest group have the state. A newcomer comes from none.
-    veterans = [rank for rank, each in enumerate(seniorities) if each == max(seniorities)]
+    highest = max(seniorities)
+    veterans = [rank for rank, each in enumerate(seniorities) if each == highest]
     source = veterans[0] if root is None else root
 
     _broadcast(group, (tensor for part in parts for tensor in _replicated(part)), source)
@@ -53,7 +54,7 @@ def resync(group: "ProcessGroup", parts: Sequence[Any], root: int | None) -> Non
             state = group.broadcast_object(own, source).result()
             if group.rank() != source:
                 part.load_state_dict(state)
-    bridge.in_step = True
+    bridge.resyncs = highest[0] + 1
 
 
 def _check(group: "ProcessGroup", parts: Sequence[Any], root: int | None) -> None:

@@ -1,11 +1,13 @@
 """DDP and ZeRO after a change of members."""
 
+import copy
+import threading
 import warnings
 
 import pytest
 import torch
 from harness import TIMEOUT, background, die, fails, group, launch_with_deaths, meet, until
-from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from training import adam, alone, assert_close, batch, mlp, sgd, train, weights, wrapped
 
 import pgsdk
@@ -131,6 +133,57 @@ def test_a_resync_that_failed_is_tried_again_from_the_same_root():
     launch(interrupted, 3, threads=True, timeout=TIMEOUT)
 
 
+def comes_back(store, rank, size):
+    """Rank 0 returns from a larger group than the others', but with older weights."""
+    with group(store, rank, size) as pg:
+        model = mlp()
+        pg.agree(True).wait()
+        if rank == 0:
+            pg.reconfigure(pgsdk.MemoryStore(), 0, 1)
+        else:
+            pg.shrink()
+            pg.resync(model)
+            model = mlp(1)
+            pg.agree(True).wait()
+        pg.reconfigure(store.prefix("again"), rank, size)
+        second = copy.deepcopy(model)
+        for part in model, second:
+            pg.resync(part)
+    assert torch.equal(weights(model), weights(mlp(1))) and torch.equal(
+        weights(model), weights(second)
+    )
+
+
+def test_a_rank_that_comes_back_takes_the_others_state():
+    launch(comes_back, 3, threads=True, timeout=TIMEOUT)
+
+
+def changed_during_the_backward_pass(pg):
+    plain, hooked = wrapped(pg), wrapped(pg)
+    if pg.rank() != 0:
+        with fails(pgsdk.Error):
+            pg.recv(torch.ones(1), 0).wait()
+        return
+
+    reached = threading.Event()
+    plain.module[0].weight.register_hook(lambda _: reached.set())
+    stuck = background(plain(batch(0)).sum().backward)
+    assert reached.wait(TIMEOUT)
+    pg.reconfigure(pgsdk.MemoryStore(), 0, 1)
+    with fails(RuntimeError):
+        stuck.result(TIMEOUT)
+
+    def changing(_, bucket):
+        pg.reconfigure(pgsdk.MemoryStore(), 0, 1)
+        return default_hooks.allreduce_hook(pg, bucket)
+
+    pg.resync(hooked)
+    hooked.register_comm_hook(None, changing)
+    hooked(batch(0)).sum().backward()
+    (single := mlp())(batch(0)).sum().backward()
+    assert_close(hooked.module[0].weight.grad, single[0].weight.grad)
+
+
 def mistakes(pg):
     ddp = wrapped(pg)
     with fails(pgsdk.UsageError, "resync needs"):
@@ -149,7 +202,10 @@ def mistakes(pg):
     assert torch.equal(weights(model), weights(mlp(1)))
 
 
-@pytest.mark.parametrize("job", [changed_before_the_backward_pass, wrapped_anew, mistakes])
+@pytest.mark.parametrize(
+    "job",
+    [changed_before_the_backward_pass, changed_during_the_backward_pass, wrapped_anew, mistakes],
+)
 def test_on_three_ranks(job):
     run(job, 3, threads=True, timeout=TIMEOUT)
 

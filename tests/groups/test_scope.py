@@ -66,6 +66,9 @@ def ranks_in_a_scope_are_the_scope_s(pg):
         else:
             assert isinstance(upper, pgsdk.ProcessGroup) and total(rank, group=upper) == 5
             assert dist.get_global_rank(upper, 1) == 3
+        dist.destroy_process_group(spare := dist.new_group())
+        with fails(pgsdk.ClosedError):
+            spare.barrier().wait()
         with fails(pgsdk.UsageError, "distinct ranks below 4"):
             dist.new_group([0, 4])
     assert dist.get_pg_count() == 0
