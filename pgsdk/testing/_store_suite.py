@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import torch
 
 from pgsdk._errors import ClosedError, DeadlineError, StoreError, UsageError
+from pgsdk._torch_private import make_gloo
 from pgsdk.stores import Store, _torch
 
 T = TypeVar("T")
@@ -282,11 +283,8 @@ class StoreConformance:
 
     def test_gloo_meets_through_it(self) -> None:
         def rank_main(client: Store, rank: int) -> float:
-            gloo: Any = torch.distributed.ProcessGroupGloo
-            options = gloo._Options()
-            options._devices = [gloo.create_device(hostname="127.0.0.1")]
-            options._timeout = timedelta(seconds=_PATIENCE)
-            group = gloo(client.prefix("gloo"), rank, 4, options)
+            timeout = timedelta(seconds=_PATIENCE)
+            group = make_gloo(client.prefix("gloo"), rank, 4, timeout, "127.0.0.1")
             tensor = torch.ones(1)
             group.allreduce([tensor]).wait()
             groups.append(group)  # No rank may hang up while another is still reading.
