@@ -25,7 +25,7 @@ _UNITS = (
     ("bindings.cpp", "-O1", r"torch/(backend_.*|group|module|observer|profiling|sparse)\.cpp"),
     ("calls.cpp", "-O2", r"torch/.*\.cpp"),
     ("kernels.cpp", "-O3", r"core/(codec|copy|reducer)\.cpp"),
-    ("core.cpp", "-O2", r"core/.*\.cpp"),
+    ("core.cpp", "-O3", r"core/.*\.cpp"),
 )
 _PACKAGE = Path(__file__).resolve().parent
 _PREBUILT = _PACKAGE / "_prebuilt"

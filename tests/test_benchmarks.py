@@ -51,7 +51,7 @@ def printed():
         "growth": "--scale 0.01 --seconds 0.001",
     }
     if can_make_hosts():
-        scripts["network"] = "--links 100,2 --ranks 1 --seconds 0.02 --compression"
+        scripts["network"] = "--links 100,2 --ranks 1 --seconds 0.02"
     program = (
         f"import sys\nfor name, flags in {scripts}.items():\n"
         " sys.argv[1:] = flags.split(); __import__(name).main(); print('\\f')"

@@ -55,6 +55,8 @@ inline bool take_chunk(Link& link, Lane lane, int peer, const Frame& frame, Curs
   check_chunk(peer, frame.size(), target.remaining());
   if (frame.unfetched > 0) {
     target.fill(frame.unfetched, scratch, [&](std::byte* out) { link.fetch(lane, out); });
+  } else if (!frame.body.empty() && frame.body.data() == target.direct(0)) {
+    target.skip(frame.size());  // it was aimed there
   } else {
     target.write(frame.body);
   }

@@ -14,7 +14,7 @@ using namespace std::chrono_literals;
 // `python -m pgsdk bench --ops allreduce`, with as many ranks as cores and with twice that.
 constexpr Duration kBriefTime = 4us;
 constexpr Duration kSpinTime = 20us;
-constexpr Duration kYieldTime = 800us;
+constexpr Duration kYieldTime = 500us;
 // A call is often followed at once by its wait, so the progress thread leaves it alone this long.
 constexpr Duration kHandOverTime = 50us;
 constexpr Duration kTick = 1ms;

@@ -55,6 +55,7 @@ void Courier::send(Transfer& send) {
   const size_t cost = bytes + kEagerOverhead;
   if (bytes > std::min(kMaxEagerBytes, link.max_body()) || cost > peer.credit || peer.leaving ||
       link.ended(Lane::kMail)) {
+    send.in_company = pending_.size() > 1;
     peer.offered.emplace(peer.next_id, &send);
     mailbox_.post(send.peer, head_of(Mail::kOffer, peer.next_id++, send.tag));
     return;
@@ -203,7 +204,7 @@ void Courier::receive_chunk(int peer, const Frame& frame) {
 bool Courier::send_some(Transfer& send, uint64_t id) {
   if (!mailbox_.clear_for(send.peer, 0)) return false;
   // With nothing else pending, this rank's core is better spent on half of the copying.
-  const bool fetched = worth_fetching(send.array.bytes) && (send.lent || pending_.size() > 1);
+  const bool fetched = worth_fetching(send.array.bytes) && (send.in_company || pending_.size() > 1);
   const Lending lending = fetched ? Lending::kFromAnywhere : Lending::kFromRegions;
   const Sent sent =
       send_chunk(*links_[send.peer], Lane::kMail, head_of(Mail::kChunk, id), send.cursor,

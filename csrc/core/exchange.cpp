@@ -14,6 +14,7 @@ constexpr uint32_t kData = 2;
 
 // Set by `python -m pgsdk bench --ops allreduce`.
 constexpr size_t kReplyBlock = 4 * kKiB;
+constexpr size_t kLeastAim = 32 * kKiB;
 
 }  // namespace
 
@@ -100,6 +101,9 @@ void Exchange::hear(Route& route, Link& link) {
 
 void Exchange::land(Route& route, Link& link) {
   if (route.landing.remaining() == 0) return;
+  if (const size_t run = route.landing.run(); run >= kLeastAim) {
+    link.aim(Lane::kCollective, kData, {route.landing.direct(run), run});
+  }
   const std::optional<Frame> frame = link.peek(Lane::kCollective);
   if (!frame || frame->head.kind != kData) return;
   spoiled_ |=

@@ -66,6 +66,9 @@ class LazyLink final : public Link {
   }
   std::byte* room_for(Lane lane, size_t size) override { return real_->room_for(lane, size); }
   void fetch(Lane lane, std::byte* out) override { real_->fetch(lane, out); }
+  void aim(Lane lane, uint32_t kind, std::span<std::byte> target) override {
+    if (real_) real_->aim(lane, kind, target);
+  }
   void recall() override {
     if (real_) real_->recall();
   }

@@ -58,6 +58,9 @@ class Link {
   virtual void send(Lane lane, const Head& head, Bytes body) = 0;
   // Where the next frame's body could be packed, so that `send` need not copy it. After can_send.
   virtual std::byte* room_for(Lane /*lane*/, size_t /*body_size*/) { return nullptr; }
+  // Lets the oldest frame's body arrive straight in `target`, if it is of this kind and fits. That
+  // holds until it is popped, or until `recall`, after which the body counts for nothing.
+  virtual void aim(Lane /*lane*/, uint32_t /*kind*/, std::span<std::byte> /*target*/) {}
   // The oldest frame, valid until pop. Throws ProtocolError.
   virtual std::optional<Frame> peek(Lane lane) = 0;
   virtual void pop(Lane lane) = 0;
@@ -72,7 +75,7 @@ class Link {
   }
   // Copies the unfetched bytes of the frame just peeked. If they are gone, it counts as recalled.
   virtual void fetch(Lane /*lane*/, std::byte* /*out*/) {}
-  // Takes back all that is lent, which may then change.
+  // Takes back all that is lent or aimed at, which may then change.
   virtual void recall() {}
   // Whether the peer has taken back the frame just peeked. Ask after reading its body.
   virtual bool recalled(Lane /*lane*/) const { return false; }

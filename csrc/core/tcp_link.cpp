@@ -86,10 +86,25 @@ class FrameSocket {
     starved_ = false;
     const WireHeader front = header();
     if (front.body_size > max_body_) throw oversized_frame(peer_, front.body_size, max_body_);
-    return Frame{front.head, {in_.front() + sizeof(WireHeader), front.body_size}};
+    return Frame{
+        front.head,
+        {diverted_ != nullptr ? diverted_ : in_.front() + sizeof(WireHeader), front.body_size}};
   }
 
-  void pop() { in_.drop(frame_size()); }
+  void pop() {
+    in_.drop(frame_size());
+    stop_aiming();
+  }
+
+  void aim(uint32_t kind, std::span<std::byte> target) {
+    aimed_kind_ = kind;
+    target_ = target;
+  }
+
+  void stop_aiming() {
+    target_ = {};
+    diverted_ = nullptr;
+  }
 
   void stop_sending() {
     if (!std::exchange(stopped_, true)) shutdown(socket_.get(), SHUT_WR);
@@ -130,6 +145,28 @@ class FrameSocket {
     return would_block() ? 0 : parts[0].size() + parts[1].size();
   }
 
+  // Whether the rest of the body goes to the target. The buffer goes on counting it, with a gap.
+  bool divert() {
+    if (diverted_ != nullptr) return true;
+    if (target_.empty() || in_.size() < sizeof(WireHeader)) return false;
+    if (header().head.kind != aimed_kind_ || header().body_size > target_.size()) return false;
+    diverted_ = target_.data();
+    std::memcpy(diverted_, in_.front() + sizeof(WireHeader), in_.size() - sizeof(WireHeader));
+    return true;
+  }
+
+  // Takes the next header along.
+  ssize_t read_diverted() {
+    std::array<iovec, 2> vectors = {{
+        {diverted_ + (in_.size() - sizeof(WireHeader)), frame_size() - in_.size()},
+        {in_.front() + frame_size(), sizeof(WireHeader)},
+    }};
+    msghdr message{};
+    message.msg_iov = vectors.data();
+    message.msg_iovlen = vectors.size();
+    return recvmsg(socket_.get(), &message, MSG_DONTWAIT);
+  }
+
   bool read() {
     if (ended_) return false;
     const size_t wanted =
@@ -138,8 +175,9 @@ class FrameSocket {
       std::memmove(in_.bytes.get(), in_.front(), in_.size());
       in_.end -= std::exchange(in_.begin, 0);
     }
-    const ssize_t count =
-        recv(socket_.get(), in_.bytes.get() + in_.end, wanted - in_.size(), MSG_DONTWAIT);
+    const ssize_t count = divert() ? read_diverted()
+                                   : recv(socket_.get(), in_.bytes.get() + in_.end,
+                                          wanted - in_.size(), MSG_DONTWAIT);
     if (count > 0) in_.end += count;
     ended_ = count == 0 || (count < 0 && !would_block());
     return count > 0;
@@ -150,6 +188,9 @@ class FrameSocket {
   FrameBuffer in_;
   FrameBuffer out_;
   size_t max_body_;
+  uint32_t aimed_kind_ = 0;
+  std::span<std::byte> target_;
+  std::byte* diverted_ = nullptr;
   bool starved_ = false;
   bool ended_ = false;
   bool stopped_ = false;
@@ -166,6 +207,13 @@ class TcpLink final : public Link {
   bool can_send(Lane lane, size_t /*body_size*/) override { return flushed(lane); }
   void send(Lane lane, const Head& head, Bytes body) override { of(lane).send(head, body); }
   std::optional<Frame> peek(Lane lane) override { return of(lane).peek(); }
+  void aim(Lane lane, uint32_t kind, std::span<std::byte> target) override {
+    of(lane).aim(kind, target);
+  }
+  void recall() override {
+    collective_.stop_aiming();
+    mail_.stop_aiming();
+  }
   void pop(Lane lane) override { of(lane).pop(); }
   bool flushed(Lane lane) const override { return of(lane).flushed(); }
   bool ended(Lane lane) const override { return of(lane).ended(); }

@@ -34,8 +34,9 @@ class Transfer final : public Operation {
   const int32_t tag;
   int peer;  // of a recv from any rank, set by the match
   Cursor cursor;
-  bool lent = false;     // the peer reads some of a send where it lies
-  bool spoiled = false;  // a recv's sender has taken back some of what it lent, and has failed
+  bool in_company = false;  // other transfers were pending when a send began
+  bool lent = false;        // the peer reads some of a send where it lies
+  bool spoiled = false;     // a recv's sender has taken back some of what it lent, and has failed
 
  private:
   void check_peer(Place place, std::optional<int64_t> other) const;
