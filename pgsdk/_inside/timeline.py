@@ -101,6 +101,7 @@ def _clock_offsets(traces: Sequence[Trace]) -> dict[str, float]:
         shared = own.keys() & placed.keys()
         low = max((placed[key][0] - own[key][1] for key in shared), default=-math.inf)
         high = min((placed[key][1] - own[key][0] for key in shared), default=math.inf)
+        low, high = sorted((low, high))  # Drift, or a backend that is not checked, crosses them.
         offset = to_wall[clock] - to_wall[traces[0].clock]
         if not low <= offset <= high:
             middle = (low + high) / 2

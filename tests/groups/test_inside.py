@@ -176,6 +176,14 @@ def test_hooks_that_raise_are_logged_and_change_nothing(groups, caplog):
     barrier(a, b)  # The interrupted call was never issued.
 
 
+def test_a_hook_that_issues_on_another_backend_is_refused_and_hangs_nothing(caplog):
+    with pgsdk.ProcessGroup(pgsdk.MemoryStore(), 0, 1, backend="gloo") as pg:
+        with pg.on_start(lambda _: pg.allreduce(torch.ones(1))):
+            pg.allreduce(torch.ones(2)).wait()
+        assert [str(record) for record in pg.records()] == ["allreduce(float32[2])"]
+    assert "a hook cannot issue" in caplog.text
+
+
 def test_a_stuck_hook_holds_up_nothing_and_its_backlog_is_bounded(groups, caplog):
     (pg,) = groups(1)
     stuck, go_on, seen = threading.Event(), threading.Event(), []
