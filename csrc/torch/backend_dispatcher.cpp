@@ -2,6 +2,7 @@
 #include "torch/backend_dispatcher.h"
 
 #include <ATen/ATen.h>
+#include <c10/util/ScopeExit.h>
 
 #include <cstring>
 
@@ -92,6 +93,11 @@ Dispatcher::Route& Dispatcher::route_for(const Job& job) {
 std::shared_ptr<Job> Dispatcher::submit(Call call, Duration timeout, const Submit& submit) {
   if (communicator_->in_forked_child()) communicator_->failure();  // refuses it
   auto job = std::make_shared<Job>(std::move(call), timeout);
+  // An on_start hook runs under the lock below, and would wait for itself.
+  thread_local const Dispatcher* submitting = nullptr;
+  if (submitting == this) refuse("a hook cannot issue an operation on its own group.");
+  const auto restore =
+      c10::make_scope_exit([outer = std::exchange(submitting, this)] { submitting = outer; });
   const std::scoped_lock in_order(order_);
   {
     const std::scoped_lock lock(mutex_);

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TypeAlias
 
 from torch import Tensor
 
+from pgsdk._build import source_root
 from pgsdk.stores import Store
 
 
@@ -67,21 +67,27 @@ class Backend:
         return NotImplemented
 
     def recv(self, tensor: Tensor, src: int) -> object:
+        """Fills `tensor` from `src`'s next send to this rank."""
         return NotImplemented
 
     def allreduce(self, tensor: Tensor, op: str) -> object:
+        """Reduces `tensor` over all ranks, in place."""
         return NotImplemented
 
     def broadcast(self, tensor: Tensor, root: int) -> object:
+        """Copies the root's `tensor` into every other rank's."""
         return NotImplemented
 
     def reduce(self, tensor: Tensor, root: int, op: str) -> object:
+        """Reduces every rank's `tensor` into the root's."""
         return NotImplemented
 
     def allgather(self, outputs: list[Tensor], input: Tensor) -> object:
+        """Fills `outputs[r]` with rank r's `input`."""
         return NotImplemented
 
     def reduce_scatter(self, output: Tensor, inputs: list[Tensor], op: str) -> object:
+        """Reduces every rank's `inputs[r]` into rank r's `output`."""
         return NotImplemented
 
     def gather(self, outputs: list[Tensor], input: Tensor, root: int) -> object:
@@ -93,6 +99,7 @@ class Backend:
         return NotImplemented
 
     def alltoall(self, outputs: list[Tensor], inputs: list[Tensor]) -> object:
+        """Sends `inputs[r]` to rank r, and fills `outputs[r]` from it."""
         return NotImplemented
 
     def abort(self) -> None:
@@ -104,5 +111,4 @@ class Backend:
 
 def get_include() -> str:
     """The folder to put on a compiler's include path, for `#include <pgsdk/backend.h>`."""
-    package = Path(__file__).resolve().parents[1]
-    return str(package / "csrc" if (package / "csrc").is_dir() else package.parent / "csrc")
+    return str(source_root())
