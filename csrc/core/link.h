@@ -14,7 +14,7 @@
 namespace pgsdk {
 
 // Raised whenever anything that travels between ranks changes its form or meaning.
-inline constexpr int kProtocolVersion = 1;
+inline constexpr int kProtocolVersion = 2;
 
 // Each lane is a bounded, ordered queue of frames. A collective's frames wait in theirs until that
 // collective runs. Mail is always taken at once, so nothing can be stuck behind it.
