@@ -87,13 +87,14 @@ def _check_batch_norm(group: object) -> object:
     return None
 
 
-def _check_rooted(group: object) -> None:
+def _check_rooted(group: object) -> object:
     if is_ours(group) and list(_ranks_under(scoped(), group)) != list(range(group.size())):
         raise UsageError(
             "torch.distributed.nn mixes up a subgroup's ranks with the default group's, which "
             "gives wrong gradients. Call it inside the subgroup's own scope(), or in none, with "
             "a rank of the subgroup for the root."
         )
+    return group
 
 
 # Each gives the group that its asker was handed, if any. Some refuse what would be silently wrong.

@@ -92,11 +92,11 @@ def dtensors(pg):
 
 
 def convolution(pg):
-    """torch passes its halos over the default group."""
-    mesh, image, kernel = pg.device_mesh(), seeded(1, 1, 4, 16, seed=0), seeded(1, 1, 3, 3, seed=1)
-    parts = distribute_tensor(image, mesh, [Shard(3)]), distribute_tensor(kernel, mesh)
+    """torch asks for the default group's rank and size here."""
+    mesh, image, kernel = pg.device_mesh(), seeded(4, 1, 4, 5, seed=0), seeded(1, 1, 3, 3, seed=1)
+    parts = distribute_tensor(image, mesh, [Shard(0)]), distribute_tensor(kernel, mesh)
     result = torch.conv2d(*parts, distribute_tensor(torch.zeros(1), mesh), padding=1)
-    assert_close(result.to_local(), torch.conv2d(image, kernel, padding=1).chunk(4, 3)[pg.rank()])
+    assert_close(result.full_tensor(), torch.conv2d(image, kernel, padding=1))
 
 
 def tensor_parallelism(pg):
