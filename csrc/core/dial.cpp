@@ -70,7 +70,8 @@ void Dial::start(const std::string& key, TimePoint now) {
     return;
   }
   ++request_.attempt;
-  for (request_.lane = 0; request_.lane < (wants_link() ? kLaneCount : 1); ++request_.lane) {
+  for (size_t lane = 0; lane < (wants_link() ? kLaneCount : 1); ++lane) {
+    request_.lane = static_cast<uint8_t>(lane);
     calls_.emplace_back(key, callee_, false, request_, nullptr);
   }
 }

@@ -123,7 +123,7 @@ class LazyLink final : public Link {
     if (!trouble_.empty()) return trouble_;
     const Standing standing = line_->standing(peer_);
     if (real_ && (heard_ || (!was_late_ && standing != Standing::kAbsent))) return Link::fate();
-    const std::string unlinked = "closed the group before a link to it was open.";
+    std::string unlinked = "closed the group before a link to it was open.";
     if (!real_ && standing == Standing::kClosed) return unlinked;
     return "died, or " + unlinked + " Its own log should say which.";
   }

@@ -4,18 +4,20 @@ import dataclasses
 import math
 import os
 import signal
+import time
 
 import pytest
 import torch
 from harness import (
     CLAIM,
+    PROMPT,
+    TIMEOUT,
     assert_works,
     descriptors,
     die,
     fails,
     freeze,
     group,
-    launch_with_deaths,
     meet,
     shared_segments,
     until,
@@ -25,10 +27,10 @@ import pgsdk
 from pgsdk._deadline import Deadline
 from pgsdk._rendezvous.records import Claim
 from pgsdk._rendezvous.status import ask_status
-from pgsdk.testing import launch
+from pgsdk.testing import RankError, launch
 
 # The first is just past the size up to which all ranks of a host are linked from the start.
-SIZES = [18, pytest.param(64, marks=pytest.mark.slow)]
+SIZES = [18, pytest.param(64, marks=[pytest.mark.slow, pytest.mark.timeout(300)])]
 
 
 def sockets():
@@ -45,6 +47,7 @@ def connections_to_store(store):
 
 def sparse_then_dying(store, rank, size, transport):
     before = sockets() - len(connections_to_store(store))
+    meet(store, "started", rank, size)
     pg = group(store, rank, size)
 
     def links():
@@ -66,12 +69,16 @@ def sparse_then_dying(store, rank, size, transport):
         assert pg.recv(torch.tensor(-1), size - 1 - rank).result()[0] == size - 1 - rank
         until(lambda: links() == held + 1)
     meet(store, "sent", rank, size)
+    pending = pg.recv(torch.zeros(1), tag=1)
+    meet(store, "waiting", rank, size)
 
     victim, survivors = size // 2, [r for r in range(size) if r != size // 2]
     if rank == victim:
+        store.set("death", str(time.monotonic()))
         die()
-    error = until(pg.errored)
-    assert isinstance(error, pgsdk.PeerError) and error.ranks == (victim,), error
+    with fails(pgsdk.PeerError, f"rank {victim} died", ranks=[victim], within=TIMEOUT):
+        pending.wait()
+    assert time.monotonic() - float(store.get("death")) < PROMPT
     assert links() <= held + 1
     meet(store, "told", rank, survivors)
     assert pg.shrink() == survivors
@@ -82,8 +89,10 @@ def sparse_then_dying(store, rank, size, transport):
 
 @pytest.mark.parametrize("size", SIZES)
 def test_a_rank_holds_few_links_opens_more_on_demand_and_hears_of_any_death(transport, size):
-    results = launch_with_deaths(sparse_then_dying, size, [size // 2], transport)
-    print(f"{size} ranks over {transport}: up to {max(r for r in results if type(r) is int)} links")
+    results = launch(sparse_then_dying, size, args=(transport,), check=False, timeout=280)
+    assert "code -9" in str(results.pop(size // 2))
+    assert not [str(result) for result in results if isinstance(result, RankError)]
+    print(f"{size} ranks over {transport}: {min(results)} to {max(results)} links")
 
 
 def unlinked_peers(store, rank, size):
