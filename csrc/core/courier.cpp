@@ -110,6 +110,7 @@ void Courier::receive(int peer, const Frame& frame) {
     case Mail::kAccept:
       state.sending.emplace_back(first, &take_offered(peer, first));
       ++sending_;
+      advance();  // before the peer's own loans are read, so that it has something to read too
       return;
     case Mail::kDecline:
       throw peer_left(peer, take_offered(peer, first));
@@ -206,11 +207,16 @@ bool Courier::send_some(Transfer& send, uint64_t id) {
   // With nothing else pending, this rank's core is better spent on half of the copying.
   const bool fetched = worth_fetching(send.array.bytes) && (send.in_company || pending_.size() > 1);
   const Lending lending = fetched ? Lending::kFromAnywhere : Lending::kFromRegions;
-  const Sent sent =
-      send_chunk(*links_[send.peer], Lane::kMail, head_of(Mail::kChunk, id), send.cursor,
-                 send.cursor.remaining(), send.parcel ? Lending::kNever : lending, scratch_.get());
-  send.lent |= sent == Sent::kLoan;
-  return sent != Sent::kNothing;
+  const auto next = [&] {
+    return send_chunk(*links_[send.peer], Lane::kMail, head_of(Mail::kChunk, id), send.cursor,
+                      send.cursor.remaining(), send.parcel ? Lending::kNever : lending,
+                      scratch_.get());
+  };
+  const Sent first = next();
+  send.lent |= first == Sent::kLoan;
+  // A loan takes no time, so there is no need to give other peers their turn between two.
+  for (Sent sent = first; sent == Sent::kLoan && send.cursor.remaining() > 0;) sent = next();
+  return first != Sent::kNothing;
 }
 
 bool Courier::advance() {
