@@ -100,8 +100,9 @@ class C10dCarrier final : public Carrier {
 
   std::vector<int64_t> splits_of(const Side& side, int only_peer) const {
     std::vector<int64_t> splits(place.size);
-    for (size_t i = 0; i < side.pieces.size(); ++i) splits[i] = side.pieces[i].nbytes();
-    if (side.pieces.empty()) splits.at(only_peer) = side.whole.nbytes();
+    for (size_t i = 0; i < side.pieces.size(); ++i)
+      splits[i] = static_cast<int64_t>(side.pieces[i].nbytes());
+    if (side.pieces.empty()) splits.at(only_peer) = static_cast<int64_t>(side.whole.nbytes());
     return splits;
   }
 

@@ -81,8 +81,10 @@ class PluginCarrier final : public Carrier {
     }
 
     plugin::Buffer operator()(const at::Tensor& tensor) const {
+      // NOLINTNEXTLINE(*-stringview-data-usage): it views a whole std::string
+      const char* dtype = dtype_of(tensor.scalar_type()).name.data();
       return {static_cast<std::byte*>(tensor.data_ptr()), tensor.nbytes(),
-              static_cast<size_t>(tensor.numel()), dtype_of(tensor.scalar_type()).name.data()};
+              static_cast<size_t>(tensor.numel()), dtype};
     }
 
     std::vector<plugin::Buffer> operator()(const TensorVector& tensors) const {
