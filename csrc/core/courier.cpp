@@ -90,6 +90,7 @@ void Courier::recv(Transfer& recv) {
 void Courier::receive(int peer, const Frame& frame) {
   Peer& state = peers_[peer];
   const uint64_t first = frame.head.first;
+  // NOLINTNEXTLINE(*EnumCastOutOfRange): the engine has checked it
   switch (static_cast<Mail>(frame.head.kind)) {
     case Mail::kLayout: {
       LetterReader reader(peer, frame.body);

@@ -114,7 +114,7 @@ bool Planner::plan_part(const Part& part) {
   switch (collective_->pattern()) {
     case Pattern::kAllreduce:
       if (flat_ && !compresses(part)) {
-        direct_allreduce(everyone_, part.result, *part.reducer);
+        direct_allreduce(everyone_, part.result, reducer_of(part));
       } else if (is_small(part)) {
         whole_allreduce(&part);
       } else {
@@ -249,7 +249,7 @@ bool Planner::sliced_allreduce(const Part& part) {
           wire != nullptr ? Codec::of(wire->element) : std::nullopt) {
     most = round_down(codec->floats_in(kPlannerScratch) * sizeof(float), kCacheLine);
   }
-  sliced_from(0, next_segment(part.result, most), *part.reducer, topology_.size(), wire);
+  sliced_from(0, next_segment(part.result, most), reducer_of(part), topology_.size(), wire);
   return offset_ >= part.result.remaining();
 }
 

@@ -86,6 +86,11 @@ Cursor slice_of(const Cursor& all, size_t index, size_t count);
 // could overflow where their average does not, so it is scaled down on the way, exactly.
 double early_divisor(const Reducer& reducer, size_t widest_team);
 
+// Of a part of a reduction, which always has one.
+inline const Reducer& reducer_of(const Collective::Part& part) {
+  return *part.reducer;  // NOLINT(*-unchecked-optional-access)
+}
+
 inline constexpr size_t kPlannerScratch = kMiB;
 
 }  // namespace pgsdk

@@ -51,17 +51,17 @@ void Planner::layered_broadcast(const Part& part) {
 }
 
 bool Planner::layered_reduce(const Part& part) {
-  if (!part.reducer) return true;
   const int root = collective_->root();
   const std::vector<int> envoys = one_from_each_host(root);
   const int envoy = envoys[topology_.hosts()[rank_]];
   const Cursor segment = next_segment(part.result, kPlannerScratch);
   const Cursor partial = scratch(0, segment.remaining());
-  const double early = early_divisor(*part.reducer, most_residents(topology_));
-  direct_reduce(neighbours(), segment, partial, envoy).reducer = part.reducer->dividing_by(early);
+  const double early = early_divisor(reducer_of(part), most_residents(topology_));
+  direct_reduce(neighbours(), segment, partial, envoy).reducer =
+      reducer_of(part).dividing_by(early);
   if (rank_ == envoy) {
     direct_reduce(envoys, partial, segment, root).reducer =
-        part.reducer->dividing_by(topology_.size() / early);
+        reducer_of(part).dividing_by(topology_.size() / early);
   }
   return offset_ >= part.result.remaining();
 }
@@ -103,7 +103,6 @@ void Planner::layered_allgather(const Part& part) {
 
 // The reverse: a relay reduces its host's terms of each client's piece, and sends the client that.
 bool Planner::layered_reduce_scatter(const Part& part) {
-  if (!part.reducer) return true;
   find_clients();
   const size_t fewest = std::ranges::min(topology_.residents(), {}, &std::vector<int>::size).size();
   size_t most_clients = 0;
@@ -113,12 +112,12 @@ bool Planner::layered_reduce_scatter(const Part& part) {
   const size_t length = round_down(kPlannerScratch / most_clients, kCacheLine);
   const size_t offset = std::exchange(offset_, offset_ + length);
   const auto segment = [&](int rank) { return part.sent[rank].bytes.slice(offset, length); };
-  const double early = early_divisor(*part.reducer, most_residents(topology_));
+  const double early = early_divisor(reducer_of(part), most_residents(topology_));
 
   std::vector<Cursor> partials(everyone_.size());
   for (size_t turn = 0; turn < clients_[0].size(); ++turn) {
     Plan& inside = add_round(neighbours());
-    inside.reducer = part.reducer->dividing_by(early);
+    inside.reducer = reducer_of(part).dividing_by(early);
     for (size_t seat = 0; seat < inside.routes.size(); ++seat) {
       if (turn >= clients_[seat].size()) continue;
       const int client = clients_[seat][turn];
@@ -129,7 +128,7 @@ bool Planner::layered_reduce_scatter(const Part& part) {
     }
   }
   Plan& across = add_round(everyone_);
-  across.reducer = part.reducer->dividing_by(topology_.size() / early);
+  across.reducer = reducer_of(part).dividing_by(topology_.size() / early);
   across.own = partials[rank_];
   across.result = part.result.slice(offset, length);
   for (Route& route : across.routes) {

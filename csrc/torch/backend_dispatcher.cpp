@@ -130,7 +130,7 @@ void Dispatcher::submit_collective(Job& job, const Submit& submit) {
   if (job.call.restore && !job.device.is_cpu() && route.backend != "native") {
     refuse("on a device, only the backend \"native\" takes restore=True. Reduce a copy instead.");
   }
-  const std::shared_ptr<Collective> outline = job.call.as_collective(place_);
+  std::shared_ptr<Collective> outline = job.call.as_collective(place_);
   job.pin();
   job.backend = route.backend;
   job.outline = outline;
@@ -144,7 +144,7 @@ void Dispatcher::submit_collective(Job& job, const Submit& submit) {
 
 void Dispatcher::submit_transfer(Job& job, const Submit& submit) {
   const Route& route = route_for(job);
-  const std::shared_ptr<Transfer> outline = job.call.as_transfer(place_);
+  std::shared_ptr<Transfer> outline = job.call.as_transfer(place_);
   if (!route.checked && !job.call.peer) {
     refuse("a recv from any rank needs options={\"check\": True} with the backend \"" +
            route.backend + "\".");
@@ -266,7 +266,7 @@ void Dispatcher::make_ready(Job& job) {
 std::shared_ptr<Promise> Dispatcher::promise(Job& job) {
   std::vector<c10::Device> devices;
   if (has_streams(job.device)) devices.push_back(job.device);
-  const auto made = std::make_shared<Promise>();
+  auto made = std::make_shared<Promise>();
   made->future = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), devices);
   made->results = job.results;
   std::unique_lock lock(mutex_);

@@ -135,11 +135,12 @@ class Decoder {
   }
 
   Value string(Code code, std::string_view bytes) const {
-    const auto length = static_cast<Py_ssize_t>(bytes.size());
     const size_t weight = 1 + (bytes.size() / kBytesPerWeight);
     if (code == Code::kBytes)
-      return {owned(PyBytes_FromStringAndSize(bytes.data(), length)), weight};
-    PyObject* text = PyUnicode_DecodeUTF8(bytes.data(), length, "surrogatepass");
+      return {owned(PyBytes_FromStringAndSize(bytes.data(), static_cast<Py_ssize_t>(bytes.size()))),
+              weight};
+    PyObject* text =
+        PyUnicode_DecodeUTF8(bytes.data(), static_cast<Py_ssize_t>(bytes.size()), "surrogatepass");
     if (text == nullptr && forgive(PyExc_UnicodeError)) reject("has text that is not UTF-8");
     return {owned(text), weight};
   }
