@@ -7,13 +7,11 @@ from typing import NamedTuple
 
 from pgsdk._deadline import Timeout
 from pgsdk._errors import UsageError
-from pgsdk.stores import _keepalive
-from pgsdk.stores._base import Store
 from pgsdk.stores._call import Call
 from pgsdk.stores._channel import Channel, ProtocolError
 from pgsdk.stores._etcd_wire import Json, Login, Wire, decode, encode, parsing
+from pgsdk.stores._hosted import HostedStore
 from pgsdk.stores._pieces import Note, needs_pieces
-from pgsdk.stores._pool import Pool
 from pgsdk.stores._url import Url, parse_server
 
 _NAMESPACE = b"pgsdk/v1/key/"
@@ -45,7 +43,7 @@ def _greet(login: Login, channel: Channel) -> Wire:
     return wire
 
 
-class EtcdStore(Store):
+class EtcdStore(HostedStore):
     """A store at `etcd://user:password@host:port`, or `etcds://` for TLS."""
 
     # etcd keeps old versions until it is compacted, and holds 2 GiB by default.
@@ -56,19 +54,7 @@ class EtcdStore(Store):
         self._url = parse_server(url, "etcd")
         if self._url.password and not self._url.username:
             raise UsageError("An etcd URL with a password needs a user name too.")
-        self.host, self.port = self._url.host, self._url.port
-        greet = functools.partial(_greet, Login(self._url))
-        self._pool = Pool(
-            self.host, self.port, greet, tls=self._url.tls(), secrets=[self._url.password]
-        )
-        _keepalive.anchor(self, self._pool)
-        self._pool.await_server(self._call("connecting"))
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self._url})"
-
-    def _close(self) -> None:
-        self._pool.close()
+        self._connect(functools.partial(_greet, Login(self._url)))
 
     @contextmanager
     def _wire(self, call: Call, *, reuse: bool = True) -> Iterator[Wire]:

@@ -5,10 +5,8 @@ from typing import Any, TypeVar
 
 from pgsdk._deadline import Timeout
 from pgsdk._errors import StoreError, UsageError
-from pgsdk.stores import _keepalive
-from pgsdk.stores._base import Store
 from pgsdk.stores._call import Call
-from pgsdk.stores._pool import Pool
+from pgsdk.stores._hosted import HostedStore
 from pgsdk.stores._text import past_limit
 from pgsdk.stores._url import Url, parse_server
 
@@ -52,7 +50,7 @@ def _expect(reply: object, kind: type[T], call: Call) -> T:
     return reply
 
 
-class RedisStore(Store):
+class RedisStore(HostedStore):
     """A store at `redis://user:password@host:port/database`, or `rediss://` for TLS."""
 
     def __init__(self, url: str | Url, *, timeout: Timeout = 300) -> None:
@@ -64,19 +62,7 @@ class RedisStore(Store):
             raise UsageError(
                 'RedisStore needs redis-py. In a clone of pgsdk, run: pip install ".[redis]"'
             ) from error
-        self.host, self.port = self._url.host, self._url.port
-        greet = functools.partial(Wire, self._url)
-        self._pool = Pool(
-            self.host, self.port, greet, tls=self._url.tls(), secrets=[self._url.password]
-        )
-        _keepalive.anchor(self, self._pool)
-        self._pool.await_server(self._call("connecting"))
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self._url})"
-
-    def _close(self) -> None:
-        self._pool.close()
+        self._connect(functools.partial(Wire, self._url))
 
     def _ask(self, call: Call, *command: str | bytes | int) -> Any:
         with self._pool.lease(call) as wire:
