@@ -15,8 +15,8 @@ from pgsdk._rendezvous import join_group
 from pgsdk._rendezvous.membership import Membership
 from pgsdk._settings import Settings
 from pgsdk._subgroups import Selection
+from pgsdk._text import printable
 from pgsdk.stores._introspect import prefix_name
-from pgsdk.stores._text import printable
 
 _RANKS_NAMED = 8
 

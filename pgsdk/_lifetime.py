@@ -10,7 +10,7 @@ from pgsdk._backends.dispatch import Dispatch
 from pgsdk._connection import Connection
 from pgsdk._errors import ClosedError
 from pgsdk._handles import Handles
-from pgsdk._rendezvous.claims import start
+from pgsdk._threads import start
 from pgsdk.stores._introspect import surely_apart
 
 # How long an exiting process lets pending work go on, such as a send that nobody waited for.

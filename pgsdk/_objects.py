@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from pgsdk._errors import UsageError
-from pgsdk.stores._text import printable
+from pgsdk._text import printable
 
 AllowPickle: TypeAlias = bool | Collection[object]
 

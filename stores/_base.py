@@ -11,9 +11,9 @@ from typing_extensions import Self
 
 from pgsdk._deadline import MAX_SECONDS, Timeout, to_seconds
 from pgsdk._errors import StoreError, UsageError
+from pgsdk._text import past_limit, printable
 from pgsdk.stores import _keepalive, _torch
 from pgsdk.stores._call import Call
-from pgsdk.stores._text import past_limit, printable
 
 if TYPE_CHECKING:
     from pgsdk.stores._prefix import PrefixStore

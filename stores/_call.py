@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from pgsdk._deadline import Deadline
 from pgsdk._errors import ClosedError, DeadlineError
-from pgsdk.stores._text import printable
+from pgsdk._text import printable
 
 if TYPE_CHECKING:
     from pgsdk.stores._base import Store

@@ -2,18 +2,17 @@
 
 import errno
 import os
-import queue
 import select
 import socket
 import ssl
-import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from pgsdk import _fork
 from pgsdk._errors import UsageError
-from pgsdk.stores import _fork
+from pgsdk._text import printable
+from pgsdk._threads import Errand
 from pgsdk.stores._call import Call
-from pgsdk.stores._text import printable
 
 T = TypeVar("T")
 Address = tuple[socket.AddressFamily, tuple[Any, ...]]
@@ -35,24 +34,10 @@ def resolve(host: str, port: int, call: Call) -> list[Address]:
     except UnicodeError:
         raise UsageError(f'"{printable(host)}" is not a valid host name.') from None
 
-    # The resolver takes no timeout and ignores signals, so it gets a thread that can be left.
-    answer: queue.SimpleQueue[list[Address] | OSError] = queue.SimpleQueue()
-
-    def ask() -> None:
-        try:
-            answer.put(lookup(0))
-        except OSError as error:
-            answer.put(error)
-
-    threading.Thread(target=ask, name="pgsdk-resolve", daemon=True).start()
-    while True:
-        try:
-            result = answer.get(timeout=call.step())
-        except queue.Empty:
-            continue
-        if isinstance(result, OSError):
-            raise result
-        return result
+    errand = Errand(lambda: lookup(0))
+    while not errand.wait(call.step()):
+        pass
+    return errand.result()
 
 
 class Channel:

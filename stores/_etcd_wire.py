@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from pgsdk._errors import Error
+from pgsdk._text import host_port, past_limit
 from pgsdk.stores._channel import Channel, ProtocolError
-from pgsdk.stores._text import host_port, past_limit
 from pgsdk.stores._url import Url
 
 MAX_REPLY_BYTES = 64 << 20

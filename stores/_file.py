@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
+from pgsdk import _fork
 from pgsdk._deadline import Timeout
 from pgsdk._errors import Error, StoreError, UsageError
-from pgsdk.stores import _fork
+from pgsdk._text import printable
 from pgsdk.stores._base import Store
 from pgsdk.stores._call import Call
 from pgsdk.stores._file_log import FormatError, Index, header, record
-from pgsdk.stores._text import printable
 
 # Looking for waste takes a pass over the keys, so it is done each time the file passes a multiple.
 _REVIEW_BYTES = 16 << 10

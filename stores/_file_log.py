@@ -5,8 +5,8 @@ import struct
 import zlib
 from typing import BinaryIO, NamedTuple
 
+from pgsdk._text import past_limit
 from pgsdk.stores._base import MAX_KEY_BYTES, MAX_VALUE_BYTES
-from pgsdk.stores._text import past_limit
 
 _MAGIC = b"pgsdkfs\n"
 _VERSION = 1

@@ -8,8 +8,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from pgsdk._text import past_limit
 from pgsdk.stores._channel import ProtocolError
-from pgsdk.stores._text import past_limit
 
 MAGIC = b"<pgsdk large value, read it with pgsdk; "
 _NOTE = re.compile(re.escape(MAGIC) + rb"format=1 id=([0-9a-f]{32}) bytes=([0-9]{12})>")

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Generic, TypeVar
 
+from pgsdk import _fork
 from pgsdk._errors import DeadlineError, Error, StoreError
-from pgsdk.stores import _fork
+from pgsdk._text import printable
 from pgsdk.stores._call import Call
 from pgsdk.stores._channel import Address, Channel, ProtocolError, resolve
-from pgsdk.stores._text import printable
 
 Client = TypeVar("Client")
 

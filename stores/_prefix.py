@@ -5,10 +5,10 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 from pgsdk._errors import Error, StoreError, UsageError
+from pgsdk._text import printable
 from pgsdk.stores import _keepalive, _torch
 from pgsdk.stores._base import Store, checked_key, seconds_of
 from pgsdk.stores._call import Call
-from pgsdk.stores._text import printable
 
 T = TypeVar("T")
 

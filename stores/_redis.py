@@ -5,9 +5,9 @@ from typing import Any, TypeVar
 
 from pgsdk._deadline import Timeout
 from pgsdk._errors import StoreError, UsageError
+from pgsdk._text import past_limit
 from pgsdk.stores._call import Call
 from pgsdk.stores._hosted import HostedStore
-from pgsdk.stores._text import past_limit
 from pgsdk.stores._url import Url, parse_server
 
 T = TypeVar("T")

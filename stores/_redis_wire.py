@@ -5,9 +5,9 @@ from typing import Any
 
 import redis
 
+from pgsdk._text import past_limit
 from pgsdk.stores._base import MAX_VALUE_BYTES
 from pgsdk.stores._channel import Channel, ProtocolError
-from pgsdk.stores._text import past_limit
 from pgsdk.stores._url import Url
 
 _MAX_REPLY_BYTES = MAX_VALUE_BYTES + (1 << 20)

@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 
 from pgsdk._deadline import Timeout
 from pgsdk._errors import Error, UsageError
+from pgsdk._text import host_port, past_limit
 from pgsdk.stores import _keepalive
 from pgsdk.stores._base import Store, checked_sum
 from pgsdk.stores._call import Call
@@ -14,7 +15,6 @@ from pgsdk.stores._pieces import NOTE_BYTES, Note, needs_pieces
 from pgsdk.stores._pool import Pool
 from pgsdk.stores._tcp_server import VISITORS, Server, bind, check_listener
 from pgsdk.stores._tcp_wire import MAX_PAYLOAD_BYTES, Op, Wire, request
-from pgsdk.stores._text import host_port, past_limit
 
 # Telling the server about a rendezvous is a courtesy, and must not use up the caller's deadline.
 _COURTESY_SECONDS = 0.5

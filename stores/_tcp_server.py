@@ -12,12 +12,13 @@ import weakref
 from contextlib import suppress
 from datetime import timedelta
 
+from pgsdk import _fork
 from pgsdk._deadline import Deadline
 from pgsdk._errors import Error, StoreError, UsageError
-from pgsdk.stores import _fork, _torch
+from pgsdk._text import printable
+from pgsdk.stores import _torch
 from pgsdk.stores._call import Call
 from pgsdk.stores._channel import resolve
-from pgsdk.stores._text import printable
 
 # One item for each client that is in a rendezvous. A queue is not a key, so it leaves none behind.
 VISITORS = "pgsdk/v1/rendezvous"

@@ -4,9 +4,9 @@ import enum
 import os
 import struct
 
+from pgsdk._text import past_limit
 from pgsdk.stores._base import MAX_VALUE_BYTES
 from pgsdk.stores._channel import Channel, ProtocolError
-from pgsdk.stores._text import past_limit
 
 # The server drops a connection that sends a longer value.
 MAX_PAYLOAD_BYTES = 8 << 20

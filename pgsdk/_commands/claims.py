@@ -5,7 +5,7 @@ import argparse
 from pgsdk._commands import AddParser, add_command
 from pgsdk._deadline import to_seconds
 from pgsdk._errors import PrefixInUseError, UsageError
-from pgsdk.stores._text import printable
+from pgsdk._text import printable
 
 _FORCE_ADVICE = "If you know that its job is dead, add --force."
 _HOLDERS_SHOWN = 4

@@ -16,7 +16,7 @@ import pgsdk
 from pgsdk import _build
 from pgsdk._commands import AddParser, add_command
 from pgsdk._errors import Error
-from pgsdk.stores._text import printable
+from pgsdk._text import printable
 
 _CHECK_SECONDS = 60
 # Several chunks of any transport.

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pgsdk._commands import AddParser, add_command
 from pgsdk._errors import UsageError
-from pgsdk.stores._text import printable
+from pgsdk._text import printable
 
 
 def add_parser(add: AddParser) -> None:

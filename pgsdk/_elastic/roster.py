@@ -15,9 +15,10 @@ import torch.distributed as dist
 from pgsdk._deadline import Deadline
 from pgsdk._errors import RendezvousError
 from pgsdk._rendezvous import in_use, read_claim
-from pgsdk._rendezvous.claims import ClaimKey, within
+from pgsdk._rendezvous.claims import ClaimKey
 from pgsdk._rendezvous.presence import Presence
 from pgsdk._rendezvous.records import GATHERING, RELEASING, RUNNING, Claim, Member
+from pgsdk._threads import within
 from pgsdk.stores._prefix import CLAIM_KEY, PrefixStore
 
 _ADMISSION = "pgsdk-admission-"

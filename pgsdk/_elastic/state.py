@@ -10,7 +10,7 @@ from pgsdk._errors import MismatchError, UsageError
 from pgsdk._native import Group
 from pgsdk._objects import is_plain
 from pgsdk._stack import is_zero
-from pgsdk.stores._text import printable
+from pgsdk._text import printable
 
 
 class State:

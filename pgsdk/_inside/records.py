@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pgsdk._native import MAX_RANKS, STATUS_VERSION
 from pgsdk._rendezvous.records import Malformed, checked, checked_list, checked_ranks, load_json
-from pgsdk.stores._text import printable
+from pgsdk._text import printable
 
 _ERRORS = (
     "UsageError",

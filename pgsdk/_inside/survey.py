@@ -17,9 +17,9 @@ from pgsdk._rendezvous.records import LIVE, RELEASING, Claim, Malformed, Member
 from pgsdk._rendezvous.sockets import is_loopback
 from pgsdk._rendezvous.status import ask_status
 from pgsdk._settings import Settings
+from pgsdk._text import printable
 from pgsdk.stores import Store, _torch, open_store
 from pgsdk.stores._prefix import CLAIM_KEY, View
-from pgsdk.stores._text import printable
 from pgsdk.stores._url import parse
 
 _ASKED_AT_ONCE = 256

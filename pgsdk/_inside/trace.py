@@ -11,7 +11,7 @@ from pathlib import Path
 from pgsdk._errors import UsageError
 from pgsdk._inside.records import Status, parse_status
 from pgsdk._rendezvous.records import Malformed, checked, dump_json, load_json
-from pgsdk.stores._text import past_limit, printable
+from pgsdk._text import past_limit, printable
 
 TRACE_VERSION = 1
 MAX_TRACE_BYTES = 256 << 20

@@ -19,7 +19,7 @@ from pgsdk._inside.records import Record, Status, parse_record, read_status
 from pgsdk._inside.trace import Origin, write_trace
 from pgsdk._native import MAX_RECORDS, Observer, Session
 from pgsdk._settings import from_environment
-from pgsdk.stores._text import printable
+from pgsdk._text import printable
 
 # Only a hook's or a trace's own trouble is logged above INFO, so nothing else shows by default.
 _log = logging.getLogger("pgsdk")

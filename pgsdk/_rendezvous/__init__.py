@@ -13,7 +13,7 @@ import torch.distributed as dist
 from pgsdk._deadline import Deadline
 from pgsdk._errors import Error, PrefixInUseError, RendezvousError
 from pgsdk._rendezvous.attempt import Applicant, Formed
-from pgsdk._rendezvous.claims import ClaimKey, within
+from pgsdk._rendezvous.claims import ClaimKey
 from pgsdk._rendezvous.guest import Guest, HostLost
 from pgsdk._rendezvous.host import Host
 from pgsdk._rendezvous.membership import Membership
@@ -22,6 +22,7 @@ from pgsdk._rendezvous.presence import Presence
 from pgsdk._rendezvous.records import FORMING, RELEASING, Claim, Malformed
 from pgsdk._rendezvous.sockets import choose_address, listen
 from pgsdk._settings import Settings
+from pgsdk._threads import within
 from pgsdk.stores._introspect import in_rendezvous, server_host
 from pgsdk.stores._prefix import CLAIM_KEY
 

@@ -11,7 +11,7 @@ from pgsdk._rendezvous.claims import ClaimKey
 from pgsdk._rendezvous.mesh import REACH_ADVICE
 from pgsdk._rendezvous.presence import Presence
 from pgsdk._rendezvous.records import Claim, checked, checked_ranks, name_ranks
-from pgsdk.stores._text import printable
+from pgsdk._text import printable
 
 
 @dataclass

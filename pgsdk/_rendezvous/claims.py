@@ -1,53 +1,21 @@
 """The store's side of a rendezvous: atomic changes to the one key that claims a prefix."""
 
-import _thread
 import contextlib
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch.distributed as dist
 
 from pgsdk._deadline import Deadline
-from pgsdk._errors import DeadlineError, Error, StoreError
+from pgsdk._errors import Error, StoreError
 from pgsdk._rendezvous.records import RELEASING, Claim, Member
+from pgsdk._text import printable
+from pgsdk._threads import start, within
 from pgsdk.stores._prefix import CLAIM_KEY
-from pgsdk.stores._text import printable
-
-T = TypeVar("T")
 
 # A group that ends must not hang on a store that is gone.
 _RELEASE_SECONDS = 2.0
-
-
-def start(function: Callable[[], None]) -> None:
-    # Not `Thread.start`: Ctrl-C inside it can come out as a RuntimeError, with the thread running.
-    try:
-        _thread.start_new_thread(function, ())
-    except RuntimeError:  # Some versions of Python start no threads while exiting.
-        function()
-
-
-def within(deadline: Deadline, what: str, function: Callable[[], T]) -> T:
-    """Calls `function` on a thread, as name lookups and torch's stores ignore time and Ctrl-C."""
-    outcome: list[Any] = []
-    finished = threading.Lock()
-    finished.acquire()
-
-    def call() -> None:
-        try:
-            outcome.extend((function(), None))
-        except BaseException as error:
-            outcome.extend((None, error))
-        finished.release()
-
-    start(call)
-    while not finished.acquire(timeout=deadline.next_wait()):
-        if deadline.expired():
-            raise DeadlineError(f"{what} did not answer within {deadline.seconds:g} s.")
-    if outcome[1] is not None:
-        raise outcome.pop()
-    return outcome[0]  # type: ignore[no-any-return]
 
 
 class ClaimKey:

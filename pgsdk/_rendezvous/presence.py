@@ -12,7 +12,7 @@ from pgsdk._errors import RendezvousError
 from pgsdk._native import PROTOCOL_VERSION, Mesh
 from pgsdk._rendezvous.records import Member
 from pgsdk._rendezvous.sockets import is_loopback, listen, local_address, socket_for
-from pgsdk.stores._text import printable
+from pgsdk._text import printable
 
 _PROBE_SECONDS = 0.3
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from pgsdk._native import MAX_RANKS
 from pgsdk._rendezvous.sockets import Address, local_address
-from pgsdk.stores._text import host_port, printable
+from pgsdk._text import host_port, printable
 
 # Of the store record, the handshake and the messages that follow it.
 FORMAT_VERSION = 1

@@ -7,9 +7,9 @@ import os
 import socket
 from collections.abc import Callable
 
+from pgsdk import _fork
 from pgsdk._errors import RendezvousError
 from pgsdk._rendezvous.tasks import Loop, Task, pause, readable, writable
-from pgsdk.stores import _fork
 
 # Connections that have not proved themselves, beyond those that the members need.
 _MAX_STRANGERS = 64

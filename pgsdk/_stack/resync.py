@@ -12,7 +12,7 @@ from pgsdk import _torch_private as private
 from pgsdk._errors import MismatchError, UsageError
 from pgsdk._settings import checked_integer
 from pgsdk._stack import replicas
-from pgsdk.stores._text import printable
+from pgsdk._text import printable
 
 if TYPE_CHECKING:
     from pgsdk._group import ProcessGroup
