@@ -31,37 +31,35 @@ from pgsdk.stores import (
 if TYPE_CHECKING:
     from pgsdk import testing as testing
     from pgsdk._backends.api import Backend, BackendContext, get_include
-    from pgsdk._backends.for_torch import register_with_torch
     from pgsdk._backends.registry import register_backend
     from pgsdk._elastic import Elastic, Step
+    from pgsdk._for_torch import register_with_torch
     from pgsdk._group import ProcessGroup
     from pgsdk._inside.records import Record, Stats, Totals
     from pgsdk._inside.watch import HookHandle
     from pgsdk._join import Join, Joinable, JoinHook
     from pgsdk._work import Work
 else:
+    # These load on first use: they need the core, which may have to be built, and stores do not.
+    _LAZY = {
+        "_backends.api": ("Backend", "BackendContext", "get_include"),
+        "_backends.registry": ("register_backend",),
+        "_elastic": ("Elastic", "Step"),
+        "_for_torch": ("register_with_torch",),
+        "_group": ("ProcessGroup",),
+        "_inside.records": ("Record", "Stats", "Totals"),
+        "_inside.watch": ("HookHandle",),
+        "_join": ("Join", "Joinable", "JoinHook"),
+        "_work": ("Work",),
+    }
 
     def __getattr__(name: str) -> object:
-        # Loaded on first use, as it may have to be built, and the stores do not need it.
         if name in ("testing", "torchft", "vllm"):
             return importlib.import_module(f"pgsdk.{name}")
-        module = {
-            "ProcessGroup": "pgsdk._group",
-            "Work": "pgsdk._work",
-            "HookHandle": "pgsdk._inside.watch",
-            **dict.fromkeys(("Record", "Stats", "Totals"), "pgsdk._inside.records"),
-            **dict.fromkeys(("Join", "Joinable", "JoinHook"), "pgsdk._join"),
-            "Backend": "pgsdk._backends.api",
-            "BackendContext": "pgsdk._backends.api",
-            "get_include": "pgsdk._backends.api",
-            "register_backend": "pgsdk._backends.registry",
-            "register_with_torch": "pgsdk._backends.for_torch",
-            "Elastic": "pgsdk._elastic",
-            "Step": "pgsdk._elastic",
-        }.get(name)
-        if module is None:
-            raise AttributeError(f"module 'pgsdk' has no attribute {name!r}")
-        return getattr(importlib.import_module(module), name)
+        for module, names in _LAZY.items():
+            if name in names:
+                return getattr(importlib.import_module(f"pgsdk.{module}"), name)
+        raise AttributeError(f"module 'pgsdk' has no attribute {name!r}")
 
     def __dir__() -> list[str]:
         return __all__

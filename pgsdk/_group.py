@@ -13,9 +13,10 @@ from typing_extensions import Self
 
 from pgsdk import _stack, _subgroups, _work  # noqa: F401  (_work makes Work awaitable)
 from pgsdk._backends.api import Choice
-from pgsdk._backends.dispatch import Dispatch
+from pgsdk._backends.routes import routes_of
 from pgsdk._connection import Connection
 from pgsdk._deadline import Deadline, Timeout, to_seconds
+from pgsdk._dispatch import Dispatch
 from pgsdk._errors import AbortedError, ClosedError, Error, UsageError
 from pgsdk._handles import Handles
 from pgsdk._inside.observed import Observed
@@ -64,7 +65,7 @@ class ProcessGroup(Observed, Group):
         owner = weakref.ref(self)
         super().__init__(store, self._session, lambda name, args: _call(owner(), name, args))
         self._handles = Handles()
-        self._dispatch = Dispatch(self, self._session, settings)
+        self._dispatch = Dispatch(self, self._session, settings, ProcessGroup)
         self._dispatch.follow(self, connection)
         self._lifetime = Lifetime(self, connection, self._handles, self._dispatch)
         self._watch = Watch()
@@ -152,7 +153,7 @@ class ProcessGroup(Observed, Group):
         settings = dataclasses.replace(self._settings, timeout=self._seconds(timeout))
         if backend is None:
             return settings
-        return dataclasses.replace(settings, backend=Settings.check(backend, 1, None, None).backend)
+        return dataclasses.replace(settings, backend=routes_of(backend))
 
     def _derive(self, selection: _subgroups.Selection, settings: Settings) -> "ProcessGroup":
         group = ProcessGroup.__new__(ProcessGroup)
@@ -183,8 +184,12 @@ class ProcessGroup(Observed, Group):
 
     def abort(self) -> None:
         """Fails the group, which wakes every waiter on every rank."""
+        self._abort("called abort()")
+
+    def _abort(self, how: str) -> None:
+        """`how` tells the other ranks what this one did."""
         self._latest_request = object()
-        self._lifetime.connection.communicator.abort("called abort()")
+        self._lifetime.connection.communicator.abort(how)
         self._bridge.abort_lent()
 
     def shrink(self, *, min_size: int | None = None, timeout: Timeout | None = None) -> list[int]:

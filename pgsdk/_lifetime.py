@@ -6,8 +6,8 @@ import weakref
 
 import torch.distributed as dist
 
-from pgsdk._backends.dispatch import Dispatch
 from pgsdk._connection import Connection
+from pgsdk._dispatch import Dispatch
 from pgsdk._errors import ClosedError
 from pgsdk._handles import Handles
 from pgsdk._threads import start

@@ -49,7 +49,7 @@ class Settings:
         return cls(
             backend=routes_of(backend),
             timeout=to_seconds(timeout),
-            secret=_secret(secret),
+            secret=checked_secret(secret),
             shares_memory=transport.lower() == "auto",
             host=_option(options, "host"),
             heartbeat_timeout=None if silence is None else to_seconds(silence),
@@ -116,7 +116,7 @@ def _compression(form: object) -> str | None:
     return form.strip().lower()
 
 
-def _secret(secret: object) -> bytes:
+def checked_secret(secret: object) -> bytes:
     if secret is None:
         return os.fsencode(from_environment("PGSDK_SECRET") or "")
     if not isinstance(secret, str | bytes) or not secret.strip():

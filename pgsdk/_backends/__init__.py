@@ -1,1 +1,1 @@
-"""Backends for each device type: choosing them, making them, and what third parties write."""
+"""Chooses the backend of each device type, and has what third parties write one with."""

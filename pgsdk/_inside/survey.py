@@ -16,7 +16,7 @@ from pgsdk._rendezvous.presence import Presence
 from pgsdk._rendezvous.records import LIVE, RELEASING, Claim, Malformed, Member
 from pgsdk._rendezvous.sockets import is_loopback
 from pgsdk._rendezvous.status import ask_status
-from pgsdk._settings import Settings
+from pgsdk._settings import checked_secret
 from pgsdk._text import printable
 from pgsdk.stores import Store, _torch, open_store
 from pgsdk.stores._prefix import CLAIM_KEY, View
@@ -48,7 +48,7 @@ class Survey:
         self._path = store._path if isinstance(store, View) else ""
         self._presence = presence
         self._timeout = timeout
-        self._secret = Settings.check("native", timeout, None, None).secret
+        self._secret = checked_secret(None)
 
     def prefixes(self) -> list[str]:
         """Those under the URL's own that are claimed."""

@@ -156,5 +156,4 @@ class Announcements:
 
     def _abort(self, how: str) -> None:
         if self.group.errored() is None:
-            self.group._lifetime.connection.communicator.abort(how)
-            self.group.abort()
+            self.group._abort(how)

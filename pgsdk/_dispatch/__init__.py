@@ -1,15 +1,21 @@
 """Gives a group a dispatcher for each membership that it has."""
 
+from collections.abc import Callable
+
 import torch
 
-from pgsdk._backends.maker import Maker
 from pgsdk._connection import Connection
+from pgsdk._dispatch.maker import Maker
 from pgsdk._native import Dispatcher, Group, Session
 from pgsdk._settings import Settings
 
 
 class Dispatch:
-    def __init__(self, group: Group, session: Session, settings: Settings) -> None:
+    def __init__(
+        self, group: Group, session: Session, settings: Settings, new_group: Callable[..., Group]
+    ) -> None:
+        """`new_group` is the constructor of `ProcessGroup`, for devices that "native" serves."""
+        self._new_group = new_group
         self._session, self._settings = session, settings
         self._dispatchers: list[Dispatcher] = []
         # torch's code takes a listed device to be usable.
@@ -22,7 +28,7 @@ class Dispatch:
         routes = [
             (r.device, r.name, r.is_checked(settings.check_devices)) for r in settings.backend
         ]
-        maker = Maker(connection, settings, group.rank(), group.size())
+        maker = Maker(connection, settings, group.rank(), group.size(), self._new_group)
         old = self._dispatchers
         new = Dispatcher(self._session, connection.name, routes, maker)
         for dispatcher in old:

@@ -13,10 +13,10 @@ import torch.distributed as dist
 
 from pgsdk import _native, _torch_private
 from pgsdk._backends.api import Backend, BackendContext
-from pgsdk._backends.keys import Keys
 from pgsdk._backends.routes import Route, refuse_other_abi
 from pgsdk._connection import Connection
 from pgsdk._deadline import MAX_SECONDS
+from pgsdk._dispatch.keys import Keys
 from pgsdk._errors import AbortedError, UsageError
 from pgsdk._settings import Settings
 from pgsdk.stores import PrefixStore
@@ -66,7 +66,15 @@ class Made:
 
 
 class Maker:
-    def __init__(self, connection: Connection, settings: Settings, rank: int, size: int) -> None:
+    def __init__(
+        self,
+        connection: Connection,
+        settings: Settings,
+        rank: int,
+        size: int,
+        new_group: Callable[..., _native.Group],
+    ) -> None:
+        self._new_group = new_group
         self._store, self._host = connection.store, connection.address
         self._unique_id = connection.unique_id
         self._parent_ranks = connection.parent_ranks or range(size)
@@ -106,10 +114,8 @@ class Maker:
 
     def _native(self, context: BackendContext) -> object:
         """A second group, so that the wait for a device's data holds up no other collective."""
-        from pgsdk._group import ProcessGroup
-
         settings = self._settings
-        return ProcessGroup(
+        return self._new_group(
             context.store.prefix(f"{prefix_name(self._store)[-200:]} on {context.device}"),
             context.rank,
             context.size,
