@@ -97,7 +97,10 @@ class Elastic:
             options = {"heartbeat_timeout": heartbeat_timeout, **(options or {})}
         settings = Settings.check("native", timeout, secret, options)
         parts = checked_store(store), sizes, State(state), checked_integer("step", step), settings
-        self._group = ProcessGroup(MemoryStore(), 0, 1, timeout=timeout)
+        # It keeps these settings with every later membership, and passes them to its subgroups.
+        self._group = ProcessGroup(
+            MemoryStore(), 0, 1, timeout=timeout, secret=secret, options=options
+        )
         self._crew = Crew(self._group, *parts)
         self._closed = False
 

@@ -248,3 +248,18 @@ def test_the_example_ends_with_equal_weights():
     assert len(digests) == 3 and len(set(digests)) == 1
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]
     assert losses[-1] < losses[0] - 1
+
+
+def compressing(store, rank, size):
+    options = {"transport": "tcp", "compression": "bf16"}
+    with pgsdk.Elastic(store.prefix("job"), min_size=2, timeout=TIMEOUT, options=options) as job:
+        for step in job.steps(1):
+            with step, job.group.subgroup([0, 1]) as pair:
+                sums = [torch.full((6000,), 1 + 2**-12) for _ in range(2)]  # 1 in bfloat16
+                job.group.allreduce(sums[0]).wait()
+                pair.allreduce(sums[1]).wait()
+    return [total.unique().tolist() for total in sums]
+
+
+def test_the_options_reach_the_group_and_its_subgroups():
+    assert launch(compressing, 2, threads=True) == [[[2.0], [2.0]]] * 2
