@@ -172,15 +172,15 @@ def _checked_tensor(value: object, src: int) -> torch.Tensor:
 
 
 class _StatelessTorchGroup(ProcessGroup):
-    owned_store: TCPStore | None = None
-    drop_name: Callable[[], object] | None = None
+    _owned_store: TCPStore | None = None
+    _drop_name: Callable[[], object] | None = None
 
-    def close(self) -> None:
-        super().close()
-        if self.drop_name is not None:
-            self.drop_name()
-        if self.owned_store is not None:
-            self.owned_store.close()
+    def _close(self, patience: float | None) -> None:
+        super()._close(patience)
+        if self._drop_name is not None:
+            self._drop_name()
+        if self._owned_store is not None:
+            self._owned_store.close()
 
 
 def stateless_init_torch_distributed_process_group(
@@ -217,10 +217,10 @@ def stateless_init_torch_distributed_process_group(
         raise
     if group_name is not None:
         private.register_name(group_name, group)
-        group.drop_name = weakref.finalize(group, private.unregister_name, group_name)
+        group._drop_name = weakref.finalize(group, private.unregister_name, group_name)
     if return_store:
         return group, store
-    group.owned_store = store
+    group._owned_store = store
     return group
 
 

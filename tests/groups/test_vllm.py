@@ -81,3 +81,14 @@ def test_destroying_frees_the_port_and_the_name():
     with fails(pgsdk.UsageError, "no-such"):
         stateless_init_torch_distributed_process_group(HOST, port, 0, 1, "no-such")
     assert (HOST, port) not in listeners()
+
+
+def test_a_with_block_frees_the_port_and_the_name_too():
+    with socket.create_server((HOST, 0)) as probe:
+        port = probe.getsockname()[1]
+    kept = []
+    for _ in range(2):
+        with stateless_init_torch_distributed_process_group(HOST, port, 0, 1, "gloo", "ep") as pg:
+            kept.append(pg)
+            assert (HOST, port) in listeners()
+        assert (HOST, port) not in listeners()
