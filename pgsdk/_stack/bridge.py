@@ -123,8 +123,9 @@ class Bridge:
     def close_lent(self, patience: float | None) -> None:
         if self.reference() is None:
             return  # The group was only dropped, and they may still be in use.
+        lent = list(vars(self).pop("_lent", ()))  # First, as `_fixed` may be all that holds one.
         self._fixed.clear()
-        for subgroup in list(vars(self).pop("_lent", ())):
+        for subgroup in lent:
             subgroup._close(patience)
 
     def membership_changes(self, old_size: int, survivors: Sequence[int] | None = None) -> None:

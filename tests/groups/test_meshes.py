@@ -1,13 +1,14 @@
 """Meshes, and what torch builds on them, against one process."""
 
 import copy
+import gc
 import threading
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from harness import background, fails, group
+from harness import background, fails, form, group
 from torch import nn
 from torch.distributed.checkpoint import state_dict as states
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
@@ -349,3 +350,14 @@ def beside_the_world(store, rank, size, folder):
 def test_a_job_beside_a_real_default_group(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     launch(beside_the_world, 2, args=[tmp_path])
+
+
+def test_an_exception_ends_the_work_of_a_mesh_that_was_dropped():
+    leaving, staying = form([pgsdk.MemoryStore()] * 2)
+    with staying:
+        staying.device_mesh()
+        with pytest.raises(KeyError), leaving:
+            work = leaving.device_mesh().get_group().barrier()
+            gc.collect()
+            raise KeyError
+        assert work.is_completed() and work.exception() is not None
