@@ -48,7 +48,8 @@ def main() -> None:
     trials = harness.parse_trials(__doc__, 100)
     server = harness.torch_server()
     harness.print_header(trials)
-    made, used = defaultdict(list), defaultdict(list)
+    made: dict[str, list[float]] = defaultdict(list)
+    used: dict[str, list[float]] = defaultdict(list)
     with contextlib.closing(harness.Ranks(["pgsdk._group"])) as ranks:
         ranks.start(split_groups, server.port, trials)
         ranks.step()

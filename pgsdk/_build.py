@@ -58,7 +58,8 @@ def copy_into_package() -> Path:
     partial = target.with_suffix(f".{os.getpid()}")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(built, partial).replace(target)
+        shutil.copy(built, partial)
+        partial.replace(target)
     except OSError as error:
         raise Error(f"pgsdk cannot write to its own folder: {error}.") from None
     return target

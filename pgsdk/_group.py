@@ -167,7 +167,7 @@ class ProcessGroup(Observed, Group):
         It works with any group, and outlives this one. A forked child shares it.
         """
         try:
-            model = torch.empty(*shape or [()], dtype=dtype, device="meta")  # type: ignore[arg-type]
+            model = torch.empty(*shape or [()], dtype=dtype, device="meta")
         except (TypeError, RuntimeError) as error:
             raise UsageError(
                 f"empty: no tensor has the shape {shape} and dtype {dtype}."
@@ -274,7 +274,7 @@ class ProcessGroup(Observed, Group):
         return _stack.device_mesh(self, device_type, axes)
 
     @property
-    def group_name(self) -> str:
+    def group_name(self) -> str:  # type: ignore[override]
         """What torch's functional collectives know this membership by, in this process."""
         return self._bridge.name()
 

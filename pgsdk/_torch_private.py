@@ -87,8 +87,9 @@ def make_nccl(store: Store, rank: int, ranks: Sequence[int], timeout: timedelta,
 def reduce_scatter_single(group: Any) -> Callable[[torch.Tensor, torch.Tensor], Any]:
     """The one-tensor reduce_scatter of one of torch's groups, which was private at first."""
     name = "reduce_scatter_single"
-    method: Callable[[torch.Tensor, torch.Tensor], Any]
-    method = getattr(group, name if hasattr(group, name) else "_reduce_scatter_base")
+    if not hasattr(group, name):
+        name = "_reduce_scatter_base"
+    method: Callable[[torch.Tensor, torch.Tensor], Any] = getattr(group, name)
     return method
 
 
