@@ -33,8 +33,12 @@ def new_state():
 
 
 def gradient(weights, step, rank):
-    """It depends on the weights, so a worker with the wrong state spoils the sum."""
-    return weights.roll(rank + 1) / 8 + torch.arange(WIDTH) % (step % 97 + rank + 2)
+    """It depends on the weights, so a worker with the wrong state spoils the sum.
+
+    Its sums are exact, as their order depends on which workers share memory, unlike the replay's.
+    """
+    coarse = (weights.roll(rank + 1) * 2**20).floor() % 2**30 / 2**23
+    return coarse + torch.arange(WIDTH) % (step % 97 + rank + 2)
 
 
 def fingerprint(tensor):
