@@ -3,24 +3,27 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= 2.13.0
 JOBS ?= $(shell nproc)
+TEST_JOBS ?= 2
 
 BIN := $(abspath $(VENV))/bin
 CORE_TESTS := $(MAKE) --no-print-directory -j$(JOBS) -C csrc/core/tests
 CXX_FILES := $(shell find csrc -name '*.h' -o -name '*.cpp')
 
 .PHONY: run test test-python test-slow test-install test-torch-2.14 test-torch-2.11 sanitize chaos
-.PHONY: bench docs lint format
+.PHONY: environment bench docs lint format
 .PHONY: vllm-environment test-vllm bench-vllm
 
 run: $(VENV)/.installed
 	$(BIN)/python examples/train_char_lm.py $(ARGS)
+
+environment: $(VENV)/.has-test,bench,torchft $(VENV)/.has-lint $(VENV)/mpich
 
 test: test-python
 	$(CORE_TESTS) plain
 
 test-python: $(VENV)/.has-test,bench,torchft $(VENV)/mpich
 	tests/fetch_servers.sh
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses $(TEST_JOBS) --dist loadfile $(ARGS)
 
 test-slow: $(VENV)/.has-test,bench,torchft $(VENV)/.has-slow
 	$(BIN)/python -m pytest -m slow $(ARGS)

@@ -15,7 +15,7 @@ class Error(RuntimeError):
 
 
 class UsageError(Error, ValueError):
-    """A call's own arguments are wrong. Nothing was sent, and the group is still usable."""
+    """A call's own arguments are wrong, or it refused an object. The group is still usable."""
 
 
 class PrefixInUseError(Error):
@@ -39,7 +39,7 @@ class DeadlineError(Error, TimeoutError):
 
 
 class AbortedError(Error):
-    """A rank called `abort()`."""
+    """A rank called `abort`, `shrink` or `reconfigure`, or left a `Join` with an exception."""
 
 
 class ClosedError(Error):

@@ -125,7 +125,7 @@ void Council::lead_in_turn(TimePoint now) {
   const auto lower = std::ranges::find(reachable, place_.rank) - reachable.begin();
   // Rivals wait for different, growing times, so that one of them gets through.
   const Duration backoff = kBackoff * ballots_led_ * ballots_led_ * (1 + (place_.rank % 8));
-  if (now - ready_since_ < (kDeference * lower) + backoff) return;
+  if (now - ready_since_ < (kDeference * lower * pace()) + backoff) return;
   ++ballots_led_;
   ready_since_ = kNever;
   consensus_.lead(std::move(*value), electorate_);
@@ -203,6 +203,11 @@ Failure Council::explain_delay(const Operation& vote, Duration waited) const {
   std::vector<int> late;
   for (const int rank : electorate_.reachable().ranks()) {
     if (!stances_[rank]) late.push_back(rank);
+  }
+  if (late.empty() && proposal()) {
+    return {Cause::kDeadline, start +
+                                  ": all had called it, but were too slow to settle it. Call it "
+                                  "again, or raise the timeout."};
   }
   if (!late.empty() || out_of_reach.empty()) {
     return {Cause::kDeadline,

@@ -51,6 +51,8 @@ class Council {
   // The oldest vote, if its minimum can no longer be met.
   Vote* hopeless() const;
 
+  // What its waits are multiplied by, as a ballot takes a letter from each rank.
+  int pace() const { return 1 + (place_.size / 8); }
   bool active() const { return !queue_.empty(); }
   std::vector<Vote*> waiting() const;
   uint64_t round() const { return round_; }

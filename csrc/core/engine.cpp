@@ -410,7 +410,8 @@ bool Engine::finish() {
 TimePoint Engine::next_timer(TimePoint now) const {
   TimePoint next = inquiry_ ? inquiry_->due() : idle() ? kNever : earliest_deadline_;
   if (looming_) next = std::min(next, looming_->due);
-  if (parts_->council.active()) next = std::min(next, now + kCouncilInterval);
+  if (parts_->council.active())
+    next = std::min(next, now + (kCouncilInterval * parts_->council.pace()));
   return std::min(next, parts_->heartbeat.next_round());
 }
 

@@ -54,8 +54,7 @@ tidy-core/%:
 
 $(UNIT): always
 	@mkdir -p $(@D)
-	@printf '#include "%s.cpp"  // NOLINT\n' $(CORE) > $@.new
-	@cmp -s $@.new $@ || cp $@.new $@
+	@printf '#include "%s.cpp"  // NOLINT\n' $(CORE) > $@.$$$$; cmp -s $@.$$$$ $@ || mv $@.$$$$ $@; rm -f $@.$$$$
 
 # wiring.cpp says why mmap is wrapped.
 define variant
