@@ -121,7 +121,11 @@ class Maker:
             context.size,
             timeout=context.timeout,
             secret=settings.secret or None,
-            options={"transport": "auto" if settings.shares_memory else "tcp", "host": self._host},
+            options={
+                "transport": "auto" if settings.shares_memory else "tcp",
+                "host": self._host,
+                "compression": settings.compression,
+            },
         )
 
 
