@@ -10,7 +10,7 @@ CORE_TESTS := $(MAKE) --no-print-directory -j$(JOBS) -C csrc/core/tests
 CXX_FILES := $(shell find csrc -name '*.h' -o -name '*.cpp')
 
 .PHONY: run test test-python test-slow test-install test-torch-2.14 test-torch-2.11 sanitize chaos
-.PHONY: environment bench docs lint format
+.PHONY: environment bench scale docs lint format
 .PHONY: vllm-environment test-vllm bench-vllm
 
 run: $(VENV)/.installed
@@ -69,6 +69,9 @@ bench: $(VENV)/.has-test,bench,torchft $(VENV)/mpich
 	$(BIN)/python benchmarks/split.py
 	$(BIN)/python benchmarks/recovery.py
 	$(BIN)/python benchmarks/network.py
+
+scale:
+	PGSDK_TEST_REPORT=1 PGSDK_TEST_FILTER=grow_with_the_logarithm $(CORE_TESTS) plain
 
 docs: $(VENV)/.has-test,bench,torchft
 	$(BIN)/python docs/generate_api.py
