@@ -147,9 +147,10 @@ TEST(compression_keeps_to_its_bound_and_all_ranks_get_the_same_bits, 16) {
   }
   for (const auto& other : values)
     CHECK(std::memcmp(other.data(), values[0].data(), 4 * count) == 0);
+  // Each rank of a host may send each peer a last block that is mostly padding.
   const double plain = 2.0 * 4 * count;
-  CHECK(hosts > 8 ||
-        std::ranges::max(traffic.bytes_leaving) <= (plain / (int8 ? 3.75 : 2)) + (2 * kCacheLine));
+  CHECK(hosts > 8 || std::ranges::max(traffic.bytes_leaving) <=
+                         (plain / (int8 ? 3.75 : 2)) + (2 * size * kCacheLine));
 }
 
 TEST(scaled_int8_takes_extremes_and_spreads_what_is_not_finite_over_its_block, 1) {
