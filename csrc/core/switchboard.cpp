@@ -147,10 +147,7 @@ TimePoint Switchboard::arm(std::vector<pollfd>& events, TimePoint now) {
     events.push_back({tcp_listener_.get(), POLLIN, 0});
     events.push_back({unix_listener_.get(), POLLIN, 0});
   }
-  for (Visitor& visitor : visitors_) {
-    if (visitor.call.state() != Handshake::State::kUnderWay) continue;
-    events.push_back({visitor.call.socket().get(), POLLIN, 0});
-  }
+  for (Visitor& visitor : visitors_) events.push_back({visitor.call.socket().get(), POLLIN, 0});
   const std::set<Turn> taken = turns_taken();
   for (Outgoing& each : dials_) {
     each.dial.arm(events);
@@ -243,6 +240,8 @@ void Switchboard::accept_from(const Descriptor& listener, TimePoint now) {
 
 // Takes the visitor off the list once it is dealt with. Returns the next one.
 Switchboard::Visitors::iterator Switchboard::attend(Visitors::iterator visitor) {
+  // A lane that waits for its twin is silent, so its caller has hung up.
+  if (visitor->call.state() == Handshake::State::kDone) return visitors_.erase(visitor);
   try {
     const Handshake::State state = visitor->call.advance();
     if (state == Handshake::State::kUnderWay) return std::next(visitor);
