@@ -254,6 +254,11 @@ def churning(pg):
     def held():
         return len(descriptors()), len(os.listdir("/proc/self/task")), len(shared_segments())
 
+    # The parent starts its notifier on first need, which must not fall inside the measurement.
+    arrived = pg.recv(torch.zeros(1), 1 - pg.rank()).get_future()
+    pg.barrier().wait()
+    pg.send(torch.zeros(1), 1 - pg.rank()).wait()
+    arrived.wait()
     churn(50)
     before, bytes_before = held(), memory("VmRSS")
     churn(1000)
