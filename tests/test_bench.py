@@ -171,8 +171,6 @@ def test_no_worker_outlives_the_command(peer, signum, status, tmp_path):
         env=os.environ | {"TMPDIR": str(tmp_path)},
         stdout=subprocess.PIPE,
         text=True,
-        # A test run in the background of a shell would pass on that it ignores SIGINT.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as command:
         try:
             assert any(line.startswith("| allreduce") for line in command.stdout)

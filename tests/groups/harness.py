@@ -213,7 +213,6 @@ def interrupted(when=lambda: True):
         time.sleep(0.1)
         os.kill(os.getpid(), signal.SIGINT)
 
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     with fails(KeyboardInterrupt):
         background(press)
         yield
