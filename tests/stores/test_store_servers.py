@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 from concurrent.futures import wait
-from contextlib import closing
+from contextlib import closing, suppress
 from http.client import HTTPConnection
 
 import pytest
@@ -96,7 +96,8 @@ class Relay:
         threading.Thread(target=self.pump, args=[client.dup()], daemon=True).start()
 
     def pump(self, client):
-        with client, socket.create_connection(self.target) as server:
+        # A client that closes with a reply unread resets the connection.
+        with client, suppress(ConnectionError), socket.create_connection(self.target) as server:
             doomed = False
             while True:
                 for source in select.select([client, server], [], [])[0]:
