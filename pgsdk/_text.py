@@ -1,4 +1,4 @@
-"""Foreign text made safe for messages."""
+"""Pieces of messages: foreign text made safe, addresses, limits and ranks."""
 
 from collections.abc import Iterable
 
@@ -23,3 +23,9 @@ def host_port(host: str, port: int) -> str:
 
 def past_limit(what: str, size: int, limit: int) -> str:
     return f"{what} is {size:,} bytes, and the limit is {limit:,} bytes ({limit / 2**20:g} MiB)."
+
+
+def name_ranks(ranks: list[int]) -> str:
+    shown = ", ".join(map(str, ranks[:20]))
+    more = f" and {len(ranks) - 20} more" if len(ranks) > 20 else ""
+    return f"rank {shown}" if len(ranks) == 1 else f"ranks {shown}{more}"

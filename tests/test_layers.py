@@ -10,7 +10,7 @@ LAYERS = {
     "integrations": "torchft vllm _elastic _join _for_torch",
     "group": "_group _lifetime _stack _inside _dispatch _launchers _handles _connection _subgroups",
     "rendezvous": "_rendezvous _settings _backends",
-    "core": "_work _native _objects _build",
+    "core": "_work _fields _native _objects _build",
     "stores": "stores",
     "basics": "_torch_private _threads _deadline _text _fork _errors _platform",
 }

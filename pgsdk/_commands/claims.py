@@ -35,9 +35,9 @@ def add_parser(add: AddParser) -> None:
 
 
 def inspect(args: argparse.Namespace) -> None:
+    from pgsdk._fields import Malformed
     from pgsdk._inside.diagnosis import describe
     from pgsdk._inside.survey import survey
-    from pgsdk._rendezvous.records import Malformed
 
     with survey(args.url, to_seconds(args.timeout)) as store:
         records = {prefix: record for prefix in store.prefixes() if (record := store.read(prefix))}
@@ -54,8 +54,8 @@ def inspect(args: argparse.Namespace) -> None:
 
 
 def release(args: argparse.Namespace) -> None:
+    from pgsdk._fields import Malformed
     from pgsdk._inside.survey import Health, survey
-    from pgsdk._rendezvous.records import Malformed
 
     prefix = args.prefix.strip().strip("/")
     with survey(args.url, to_seconds(args.timeout)) as store:

@@ -28,12 +28,13 @@ from pgsdk._errors import (
     RendezvousError,
     StoreError,
 )
+from pgsdk._fields import checked, dump_json, load_json
 from pgsdk._group import ProcessGroup
 from pgsdk._native import MAX_RANKS, Group, Session
 from pgsdk._rendezvous import own_address
 from pgsdk._rendezvous.claims import ClaimKey
 from pgsdk._rendezvous.presence import Presence
-from pgsdk._rendezvous.records import RUNNING, Claim, Member, checked, dump_json, load_json
+from pgsdk._rendezvous.records import RUNNING, Claim, Member
 from pgsdk._settings import Settings
 from pgsdk.stores import MemoryStore
 

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from pgsdk._inside.records import Record, Status
 from pgsdk._inside.survey import Health, Holder
-from pgsdk._rendezvous.records import FORMING, LIVE, RELEASING, Claim, Member, name_ranks
+from pgsdk._rendezvous.records import FORMING, LIVE, RELEASING, Claim, Member
+from pgsdk._text import name_ranks
 
 # Ranks answer at slightly different moments, so a shorter wait says nothing.
 _STUCK_SECONDS = 0.5

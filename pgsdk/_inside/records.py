@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from pgsdk._fields import Malformed, checked, checked_list, checked_ranks, load_json
 from pgsdk._native import MAX_RANKS, STATUS_VERSION
-from pgsdk._rendezvous.records import Malformed, checked, checked_list, checked_ranks, load_json
 from pgsdk._text import printable
 
 _ERRORS = (

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pgsdk._errors import UsageError
+from pgsdk._fields import Malformed, checked, dump_json, load_json
 from pgsdk._inside.records import Status, parse_status
-from pgsdk._rendezvous.records import Malformed, checked, dump_json, load_json
 from pgsdk._text import past_limit, printable
 
 TRACE_VERSION = 1

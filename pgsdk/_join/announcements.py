@@ -15,6 +15,7 @@ import torch
 
 from pgsdk._errors import Error, MismatchError, UnevenInputsError, UsageError
 from pgsdk._group import ProcessGroup
+from pgsdk._text import name_ranks
 from pgsdk._work import Work
 
 
@@ -127,7 +128,7 @@ class Announcements:
 
     def _end_if_due(self, heard: Heard) -> None:
         joined = [rank for rank in range(self.group.size()) if rank not in heard.ranks]
-        who = f"rank{'s' if joined[1:] else ''} {', '.join(map(str, joined))}"
+        who = name_ranks(joined)
         if self._throws and heard.kind is not Kind.OWN:
             message = f"Join: {who} ran out of inputs, and throw_on_early_termination is set."
             self._agreed = UnevenInputsError(message, joined)

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from pgsdk._deadline import Deadline
 from pgsdk._errors import Error, PrefixInUseError, RendezvousError
+from pgsdk._fields import Malformed
 from pgsdk._rendezvous.attempt import Applicant, Formed
 from pgsdk._rendezvous.claims import ClaimKey
 from pgsdk._rendezvous.guest import Guest, HostLost
@@ -19,7 +20,7 @@ from pgsdk._rendezvous.host import Host
 from pgsdk._rendezvous.membership import Membership
 from pgsdk._rendezvous.mesh import REACH_ADVICE
 from pgsdk._rendezvous.presence import Presence
-from pgsdk._rendezvous.records import FORMING, RELEASING, Claim, Malformed
+from pgsdk._rendezvous.records import FORMING, RELEASING, Claim
 from pgsdk._rendezvous.sockets import choose_address, listen
 from pgsdk._settings import Settings
 from pgsdk._threads import within

@@ -6,12 +6,13 @@ from typing import Any
 
 from pgsdk._deadline import Deadline
 from pgsdk._errors import DeadlineError, Error, RendezvousError
+from pgsdk._fields import checked, checked_ranks
 from pgsdk._native import Mesh
 from pgsdk._rendezvous.claims import ClaimKey
 from pgsdk._rendezvous.mesh import REACH_ADVICE
 from pgsdk._rendezvous.presence import Presence
-from pgsdk._rendezvous.records import Claim, checked, checked_ranks, name_ranks
-from pgsdk._text import printable
+from pgsdk._rendezvous.records import Claim
+from pgsdk._text import name_ranks, printable
 
 
 @dataclass

@@ -6,14 +6,8 @@ import secrets
 import struct
 from typing import Any
 
-from pgsdk._rendezvous.records import (
-    FORMAT_VERSION,
-    MAX_RECORD_BYTES,
-    Malformed,
-    dump_json,
-    load_json,
-    sign,
-)
+from pgsdk._fields import Malformed, dump_json, load_json
+from pgsdk._rendezvous.records import FORMAT_VERSION, MAX_RECORD_BYTES, sign
 from pgsdk._rendezvous.sockets import Socket
 from pgsdk._rendezvous.tasks import readable, writable
 

@@ -4,10 +4,11 @@ import contextlib
 
 from pgsdk._deadline import Deadline
 from pgsdk._errors import DeadlineError, Error, RendezvousError
+from pgsdk._fields import Malformed, checked, checked_list, checked_ranks
 from pgsdk._rendezvous.attempt import Applicant, Formed, error_message, raise_if_error
 from pgsdk._rendezvous.channel import BROKEN, Channel
 from pgsdk._rendezvous.mesh import REACH_ADVICE, MeshBuilder
-from pgsdk._rendezvous.records import Claim, Malformed, checked, checked_list, checked_ranks
+from pgsdk._rendezvous.records import Claim
 from pgsdk._rendezvous.sockets import connect
 from pgsdk._rendezvous.tasks import Loop
 

@@ -4,10 +4,11 @@ import contextlib
 from typing import Any
 
 from pgsdk._errors import Error, RendezvousError
+from pgsdk._fields import checked_ranks
 from pgsdk._rendezvous.attempt import Applicant, Formed, error_message, raise_if_error
 from pgsdk._rendezvous.channel import BROKEN, Channel
 from pgsdk._rendezvous.mesh import MeshBuilder
-from pgsdk._rendezvous.records import LIVE, Claim, Member, checked_ranks
+from pgsdk._rendezvous.records import LIVE, Claim, Member
 from pgsdk._rendezvous.sockets import Socket, serve
 from pgsdk._rendezvous.tasks import Loop
 

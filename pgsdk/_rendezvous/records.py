@@ -2,12 +2,12 @@
 
 import dataclasses
 import hmac
-import json
 import re
 import socket
 from dataclasses import dataclass
 from typing import Any
 
+from pgsdk._fields import Malformed, checked, checked_list, dump_json, load_json
 from pgsdk._native import MAX_RANKS
 from pgsdk._rendezvous.sockets import Address, local_address
 from pgsdk._text import host_port, printable
@@ -25,51 +25,10 @@ _NONCE = re.compile(r"[0-9a-f]{32}")
 _BOOT = re.compile(r"[0-9a-f-]{0,36}")
 _CPUS = re.compile(r"[0-9a-f]{1,1024}")
 _STATE = re.compile(f"{FORMING}|{LIVE}|{RELEASING}|{GATHERING}|{RUNNING}")
-_ENCODER = json.JSONEncoder(separators=(",", ":"))
-
-
-class Malformed(ValueError):
-    """Bytes from a peer or a store are not what they should be."""
 
 
 def sign(key: bytes, *parts: bytes) -> bytes:
     return hmac.digest(key, b"".join([b"%d:%s" % (len(p), p) for p in parts]), "sha256")
-
-
-def dump_json(value: object) -> bytes:
-    return _ENCODER.encode(value).encode()
-
-
-def load_json(data: bytes) -> dict[str, Any]:
-    try:
-        value = json.loads(data.decode())
-    except (ValueError, RecursionError):
-        raise Malformed("it is not JSON") from None
-    return checked(value, dict)  # type: ignore[no-any-return]
-
-
-def checked(value: Any, kind: type, allowed: range | re.Pattern[str] | None = None) -> Any:
-    """`value`, if it is a `kind`, and lies in the range or matches the pattern."""
-    if type(value) is not kind:
-        raise Malformed(f"a field is not of type {kind.__name__}")
-    if allowed is None:
-        return value
-    if isinstance(allowed, range):
-        if value in allowed:
-            return value
-        raise Malformed(f"a number is outside the limits of {allowed[0]} to {allowed[-1]}")
-    if allowed.fullmatch(value):  # type: ignore[call-overload]
-        return value
-    raise Malformed("a field has the wrong form")
-
-
-def checked_list(value: Any) -> list[Any]:
-    checked(len(checked(value, list)), int, range(MAX_RANKS + 1))
-    return value  # type: ignore[no-any-return]
-
-
-def checked_ranks(value: Any) -> list[int]:
-    return [checked(rank, int, range(MAX_RANKS)) for rank in checked_list(value)]
 
 
 @dataclass(frozen=True)
@@ -187,9 +146,3 @@ class Claim:
 
 def _signature(secret: bytes, body: bytes) -> bytes:
     return sign(secret, b"record", body).hex().encode()
-
-
-def name_ranks(ranks: list[int]) -> str:
-    shown = ", ".join(map(str, ranks[:20]))
-    more = f" and {len(ranks) - 20} more" if len(ranks) > 20 else ""
-    return f"rank {shown}" if len(ranks) == 1 else f"ranks {shown}{more}"

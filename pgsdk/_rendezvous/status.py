@@ -6,9 +6,10 @@ import struct
 
 from pgsdk._deadline import Deadline
 from pgsdk._errors import DeadlineError, PeerError
+from pgsdk._fields import Malformed
 from pgsdk._native import PROTOCOL_VERSION
 from pgsdk._rendezvous.channel import BROKEN, NONCE_BYTES, PROOF_BYTES, Channel, verify
-from pgsdk._rendezvous.records import Claim, Malformed, Member
+from pgsdk._rendezvous.records import Claim, Member
 from pgsdk._rendezvous.sockets import connect
 from pgsdk._rendezvous.tasks import Loop
 
