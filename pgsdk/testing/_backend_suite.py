@@ -10,8 +10,8 @@ from torch import Tensor
 
 import pgsdk
 from pgsdk._errors import AbortedError, MismatchError, UsageError
+from pgsdk.testing._asserts import equal, raises
 from pgsdk.testing._ranks import launch
-from pgsdk.testing._store_suite import _equal, _raises
 
 # Far above anything that a healthy call takes, even on a busy machine.
 _PATIENCE = 60.0
@@ -44,7 +44,7 @@ def _reduced(terms: Sequence[Tensor], op: str) -> Tensor:
 
 def _same(got: Tensor, expected: Tensor, what: object) -> None:
     got = got.cpu()
-    _equal((what, got.dtype, got.shape), (what, expected.dtype, expected.shape))
+    equal((what, got.dtype, got.shape), (what, expected.dtype, expected.shape))
     # Only an average is ever rounded.
     close = torch.equal(got, expected) or (
         got.is_floating_point() and got.allclose(expected, rtol=2 * torch.finfo(got.dtype).eps)
@@ -88,9 +88,9 @@ class BackendConformance:
                     return tensor.to(self.device_of(rank), copy=True)
 
                 if size > 1 and needs in self.lacks:
-                    with _raises(UsageError, "has no " + needs):
+                    with raises(UsageError, "has no " + needs):
                         body(pg, put)
-                    _equal(pg.errored(), None)
+                    equal(pg.errored(), None)
                 else:
                     body(pg, put)
                 pg.agree(True).wait()
@@ -144,7 +144,7 @@ class BackendConformance:
             works[-1].wait()
             _same(result, torch.full((5,), pg.size() ** 8), "eight sums")
             pg.barrier().wait()
-            _equal([work.is_completed() for work in works], [True] * 8)
+            equal([work.is_completed() for work in works], [True] * 8)
 
         self._each_rank(body, "allreduce")
 
@@ -247,13 +247,13 @@ class BackendConformance:
                 work = pg.recv(tensor, None if tag else before, tag)
                 work.wait()
                 _same(tensor, _values(before, length), tag)
-                _equal(work.source_rank(), before)
+                equal(work.source_rank(), before)
             for work in works:
                 work.wait()
 
         def refused(pg: Any, put: Any) -> None:
             send = pg.send(put(torch.ones(1)), (pg.rank() + 1) % pg.size())
-            with _raises(UsageError, "has no recv"):
+            with raises(UsageError, "has no recv"):
                 pg.recv(put(torch.ones(1))).wait()
             send.wait()
 
@@ -262,7 +262,7 @@ class BackendConformance:
     def test_a_mismatch_is_an_error_and_writes_nothing(self) -> None:
         def body(pg: Any, put: Any) -> None:
             tensor = put(torch.ones(4 + pg.rank()))
-            with _raises(MismatchError, "allreduce"):
+            with raises(MismatchError, "allreduce"):
                 pg.allreduce(tensor).wait()
             _same(tensor, torch.ones(4 + pg.rank()), "the output")
 
@@ -286,7 +286,7 @@ class BackendConformance:
                 if rank == 0:
                     pg.abort()
                     return
-                with _raises(AbortedError, "rank 0"):
+                with raises(AbortedError, "rank 0"):
                     count(pg, rank)
                 pg.shrink()
                 count(pg, rank)
@@ -298,4 +298,4 @@ class BackendConformance:
         deadline = time.monotonic() + _PATIENCE
         while store.list_keys() and time.monotonic() < deadline:
             time.sleep(0.01)
-        _equal(store.list_keys(), [])
+        equal(store.list_keys(), [])

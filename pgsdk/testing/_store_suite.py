@@ -5,9 +5,9 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -16,26 +16,12 @@ import torch
 from pgsdk._errors import ClosedError, DeadlineError, StoreError, UsageError
 from pgsdk._torch_private import make_gloo
 from pgsdk.stores import Store, _torch
+from pgsdk.testing._asserts import equal, raises
 
 T = TypeVar("T")
 
 # Far above anything that a healthy call takes, even on a busy machine.
 _PATIENCE = 30.0
-
-
-@contextmanager
-def _raises(kind: type[BaseException], text: str = "") -> Iterator[None]:
-    try:
-        yield
-    except kind as error:
-        assert text in str(error), f"expected {text!r} in: {error}"
-    else:
-        raise AssertionError(f"expected {kind.__name__}")
-
-
-def _equal(got: object, expected: object) -> None:
-    # pytest does not explain a failed assert outside a test module.
-    assert got == expected, f"got {got!r:.200}, expected {expected!r:.200}"
 
 
 class StoreConformance:
@@ -78,65 +64,65 @@ class StoreConformance:
         other = self._open(store)
         for value in (b"plain", b"", bytes(range(256)), b"\r\n"):
             store.set("key", value)
-            _equal(other.get("key"), value)
+            equal(other.get("key"), value)
         store.set("key", "h\xe9")
-        _equal(other.get("key"), b"h\xc3\xa9")
+        equal(other.get("key"), b"h\xc3\xa9")
 
     def test_any_text_is_a_key_of_its_own(self) -> None:
         store = self._open()
         keys = ["", "a", "A", "a/b", "/a", "a%2Fb", "a b", "a\n", "a\0b", "*", "\u952e", "k" * 999]
         store.multi_set(keys, [str(index) for index in range(len(keys))])
-        _equal(store.multi_get(keys), [b"%d" % index for index in range(len(keys))])
-        _equal(store.list_keys(), sorted(keys))
-        _equal(store.num_keys(), len(keys))
+        equal(store.multi_get(keys), [b"%d" % index for index in range(len(keys))])
+        equal(store.list_keys(), sorted(keys))
+        equal(store.num_keys(), len(keys))
 
     def test_check_and_delete(self) -> None:
         store = self._open()
         store.multi_set(["a", "empty"], ["1", ""])
-        _equal(store.check(["a", "empty", "a"]), True)
-        _equal(store.check(["a", "missing"]), False)
-        _equal(store.multi_get(["empty", "a"]), [b"", b"1"])
-        _equal([store.delete_key(k) for k in ("a", "a", "empty")], [True, False, True])
-        _equal(store.check(["a"]), False)
-        _equal(store.list_keys(), [])
+        equal(store.check(["a", "empty", "a"]), True)
+        equal(store.check(["a", "missing"]), False)
+        equal(store.multi_get(["empty", "a"]), [b"", b"1"])
+        equal([store.delete_key(k) for k in ("a", "a", "empty")], [True, False, True])
+        equal(store.check(["a"]), False)
+        equal(store.list_keys(), [])
 
     def test_empty_lists(self) -> None:
         store = self._open()
         store.wait([])
         store.multi_set([], [])
-        _equal((store.check([]), store.multi_get([])), (True, []))
+        equal((store.check([]), store.multi_get([])), (True, []))
 
     def test_add(self) -> None:
         store = self._open()
-        _equal([store.add("n", amount) for amount in (0, 5, -7)], [0, 5, -2])
-        _equal(store.get("n"), b"-2")
+        equal([store.add("n", amount) for amount in (0, 5, -7)], [0, 5, -2])
+        equal(store.get("n"), b"-2")
         store.set("n", str(2**62))
-        _equal(store.add("n", 1), 2**62 + 1)
+        equal(store.add("n", 1), 2**62 + 1)
 
     def test_add_refuses_text(self) -> None:
         store = self._open()
         store.set("n", "text")
-        with _raises(StoreError):
+        with raises(StoreError):
             store.add("n", 1)
-        _equal(store.get("n"), b"text")
+        equal(store.get("n"), b"text")
 
     def test_compare_set(self) -> None:
         store = self._open()
-        _equal(store.compare_set("k", "old", "new"), b"old")
-        _equal(store.check(["k"]), False)
-        _equal(store.compare_set("k", "", "first"), b"first")
-        _equal(store.compare_set("k", "", "second"), b"first")
-        _equal(store.compare_set("k", "wrong", "second"), b"first")
-        _equal(store.compare_set("k", "first", ""), b"")
-        _equal(store.compare_set("k", "wrong", "third"), b"")
-        _equal(store.compare_set("k", "", b"\xff\0"), b"\xff\0")
-        _equal(store.get("k"), b"\xff\0")
+        equal(store.compare_set("k", "old", "new"), b"old")
+        equal(store.check(["k"]), False)
+        equal(store.compare_set("k", "", "first"), b"first")
+        equal(store.compare_set("k", "", "second"), b"first")
+        equal(store.compare_set("k", "wrong", "second"), b"first")
+        equal(store.compare_set("k", "first", ""), b"")
+        equal(store.compare_set("k", "wrong", "third"), b"")
+        equal(store.compare_set("k", "", b"\xff\0"), b"\xff\0")
+        equal(store.get("k"), b"\xff\0")
 
     def test_append(self) -> None:
         store = self._open()
         for part in ("a", "", b"\0b"):
             store.append("k", part)
-        _equal(store.get("k"), b"a\0b")
+        equal(store.get("k"), b"a\0b")
 
     def test_add_and_append_are_atomic(self) -> None:
         def work(client: Store, index: int) -> list[int]:
@@ -145,8 +131,8 @@ class StoreConformance:
             return [client.add("n", 1) for _ in range(10)]
 
         store = self._open()
-        _equal(sorted(n for seen in self._race(store, work) for n in seen), list(range(1, 41)))
-        _equal(sorted(store.get("log")), sorted(b"0123" * 10))
+        equal(sorted(n for seen in self._race(store, work) for n in seen), list(range(1, 41)))
+        equal(sorted(store.get("log")), sorted(b"0123" * 10))
 
     def test_compare_set_has_one_winner(self) -> None:
         def work(client: Store, index: int) -> list[bytes]:
@@ -154,7 +140,7 @@ class StoreConformance:
 
         store = self._open()
         seen = self._race(store, work)
-        _equal(seen, [store.multi_get([f"k{turn}" for turn in range(10)])] * len(seen))
+        equal(seen, [store.multi_get([f"k{turn}" for turn in range(10)])] * len(seen))
 
     def test_every_write_wakes_a_get_on_the_same_object(self) -> None:
         store = self._open()
@@ -168,7 +154,7 @@ class StoreConformance:
         for key, write in writes.items():
             getting = self._blocked(store.get, key)
             write(key)
-            _equal(getting.result(), b"1")
+            equal(getting.result(), b"1")
 
     def test_wait_needs_every_key(self) -> None:
         store = self._open()
@@ -179,21 +165,21 @@ class StoreConformance:
         other.compare_set("b", "not held", "2")
         assert not wait([waiting, getting], timeout=0.05).done, "returned with a key missing"
         other.set("b", "2")
-        _equal((waiting.result(), getting.result()), (None, [b"2", b"1"]))
+        equal((waiting.result(), getting.result()), (None, [b"2", b"1"]))
 
     def test_waits_keep_their_deadline(self) -> None:
         store = self._open()
         start = time.monotonic()
-        with _raises(DeadlineError, "missing"):
+        with raises(DeadlineError, "missing"):
             store.wait(["missing"], timedelta(seconds=0.05))
         store.set_timeout(0.1)
-        _equal(store.timeout, timedelta(seconds=0.1))
-        with _raises(DeadlineError, "missing"):
+        equal(store.timeout, timedelta(seconds=0.1))
+        with raises(DeadlineError, "missing"):
             store.get("missing")
         assert 0.15 <= time.monotonic() - start < _PATIENCE / 3
         store.set_timeout(_PATIENCE)
         store.set("missing", "late")
-        _equal(store.get("missing"), b"late")
+        equal(store.get("missing"), b"late")
 
     def test_ctrl_c_ends_a_wait(self) -> None:
         store = self._open()
@@ -202,20 +188,20 @@ class StoreConformance:
         timer = threading.Timer(0.1, signal.pthread_kill, [threading.get_ident(), signal.SIGINT])
         self._cleanup.callback(timer.cancel)
         start = time.monotonic()
-        with _raises(KeyboardInterrupt):
+        with raises(KeyboardInterrupt):
             timer.start()
             store.get("key")
         assert time.monotonic() - start < _PATIENCE / 3
         store.set("key", "value")
-        _equal(store.get("key"), b"value")
+        equal(store.get("key"), b"value")
 
     def test_large_value(self) -> None:
         store = self._open()
         value = os.urandom(min(self.large_value_bytes, store.max_value_bytes))
         store.set("key", value)
         assert self._open(store).get("key") == value
-        _equal(store.list_keys(), ["key"])
-        _equal(store.delete_key("key"), True)
+        equal(store.list_keys(), ["key"])
+        equal(store.delete_key("key"), True)
 
     def test_bad_arguments_change_nothing(self) -> None:
         store: Any = self._open()
@@ -231,9 +217,9 @@ class StoreConformance:
             ("values", store.multi_set, ["a", "b"], ["1"]),
         ]
         for text, method, *args in cases:
-            with _raises(UsageError, text):
+            with raises(UsageError, text):
                 method(*args)
-        _equal(store.list_keys(), [])
+        equal(store.list_keys(), [])
 
     def test_close_ends_waits_and_later_calls(self) -> None:
         store = self._open()
@@ -242,7 +228,7 @@ class StoreConformance:
         store.close()
         store.close()
         for call in (getting.result, store.num_keys, store.clone, lambda: view.set("k", "v")):
-            with _raises(ClosedError):
+            with raises(ClosedError):
                 call()
 
     def test_clone_shares_keys_only(self) -> None:
@@ -250,7 +236,7 @@ class StoreConformance:
         with store.clone() as clone:
             clone.set("key", "value")
             clone.set_timeout(1)
-        _equal((store.get("key"), store.timeout), (b"value", timedelta(seconds=_PATIENCE)))
+        equal((store.get("key"), store.timeout), (b"value", timedelta(seconds=_PATIENCE)))
 
     def test_prefixes_are_apart(self) -> None:
         store = self._open()
@@ -263,7 +249,7 @@ class StoreConformance:
         for index, (view, key) in enumerate(places):
             view.set(key, str(index))
         for index, (view, key) in enumerate(places):
-            _equal((view.get(key), view.list_keys()), (b"%d" % index, [key]))
+            equal((view.get(key), view.list_keys()), (b"%d" % index, [key]))
 
     def test_calls_from_torch(self) -> None:
         store = self._open()
@@ -274,11 +260,11 @@ class StoreConformance:
         outer.append("a", "1")
         outer.multi_set(["b"], [""])
         outer.wait(["a", "b"])
-        _equal(outer.multi_get(["a", "b"]), [b"\xff1", b""])
-        _equal((outer.add("n", 2), outer.compare_set("n", "2", "x")), (2, b"x"))
-        _equal((outer.delete_key("n"), outer.check(["n"]), outer.num_keys()), (True, False, 2))
+        equal(outer.multi_get(["a", "b"]), [b"\xff1", b""])
+        equal((outer.add("n", 2), outer.compare_set("n", "2", "x")), (2, b"x"))
+        equal((outer.delete_key("n"), outer.check(["n"]), outer.num_keys()), (True, False, 2))
         outer.set_timeout(timedelta(seconds=0.05))
-        with _raises(DeadlineError):
+        with raises(DeadlineError):
             outer.get("missing")
 
     def test_gloo_meets_through_it(self) -> None:
@@ -291,4 +277,4 @@ class StoreConformance:
             return tensor.item()
 
         groups: list[object] = []
-        _equal(self._race(self._open(), rank_main), [4.0] * 4)
+        equal(self._race(self._open(), rank_main), [4.0] * 4)
