@@ -6,7 +6,7 @@ from typing import Protocol
 
 
 class Inherited(Protocol):
-    def after_fork(self) -> None:
+    def _after_fork(self) -> None:
         """Runs in the child. It must have no effect that the parent can see."""
 
 
@@ -26,7 +26,7 @@ def disarm(fd: int) -> None:
 
 def _in_child() -> None:
     for resource in list(_live):
-        resource.after_fork()
+        resource._after_fork()
 
 
 os.register_at_fork(after_in_child=_in_child)

@@ -93,7 +93,7 @@ class Channel:
         # No shutdown(): after a fork that would end the other process's connection too.
         self.socket.close()
 
-    after_fork = close
+    _after_fork = close
 
     def _ready(self, event: int, seconds: float) -> bool:
         poller = select.poll()

@@ -12,7 +12,7 @@ from pgsdk.stores._channel import Channel, ProtocolError
 from pgsdk.stores._etcd_wire import Json, Login, Wire, decode, encode, parsing
 from pgsdk.stores._hosted import HostedStore
 from pgsdk.stores._pieces import Note, needs_pieces
-from pgsdk.stores._url import Url, parse_server
+from pgsdk.stores._url import parse_server
 
 _NAMESPACE = b"pgsdk/v1/key/"
 # etcd refuses a request over 1.5 MiB unless it is configured otherwise.
@@ -49,7 +49,7 @@ class EtcdStore(HostedStore):
     # etcd keeps old versions until it is compacted, and holds 2 GiB by default.
     max_value_bytes = 64 << 20
 
-    def __init__(self, url: str | Url, *, timeout: Timeout = 300) -> None:
+    def __init__(self, url: str, *, timeout: Timeout = 300) -> None:
         super().__init__(timeout=timeout)
         self._url = parse_server(url, "etcd")
         if self._url.password and not self._url.username:

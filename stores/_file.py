@@ -41,8 +41,7 @@ class FileStore(Store):
     def __repr__(self) -> str:
         return f'{type(self).__name__}("{printable(self.path)}")'
 
-    def after_fork(self) -> None:
-        """:meta private:"""
+    def _after_fork(self) -> None:
         # A child's copy would keep the lock held if the parent died inside a call.
         for fd in self._open.values():
             _fork.disarm(fd)

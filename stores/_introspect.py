@@ -22,12 +22,12 @@ def server_host(store: _torch.Store) -> str | None:
 def prefix_name(store: _torch.Store) -> str:
     """The chain of names, unescaped. torch's PrefixStore does not tell its name."""
     views = [layer for layer in layers(store) if isinstance(layer, View)]
-    return "/".join(name for view in reversed(views) for name in view.names)
+    return "/".join(name for view in reversed(views) for name in view._names)
 
 
 def surely_apart(first: _torch.Store, second: _torch.Store) -> bool:
     """Whether two stores cannot have the same prefix, as far as the ends of their chains tell."""
-    names = [store.names[::-1] if isinstance(store, View) else () for store in (first, second)]
+    names = [store._names[::-1] if isinstance(store, View) else () for store in (first, second)]
     return any(one != other for one, other in zip(*names, strict=False))
 
 

@@ -26,7 +26,7 @@ def open_store(url: str, *, is_server: bool = False, timeout: Timeout = 300) -> 
     elif parsed.scheme == "file":
         store = FileStore(parsed.path, timeout=timeout)
     elif parsed.scheme.startswith("redis"):
-        store = RedisStore(parsed, timeout=timeout)
+        store = RedisStore(parsed.unprefixed, timeout=timeout)
     else:
-        store = EtcdStore(parsed, timeout=timeout)
+        store = EtcdStore(parsed.unprefixed, timeout=timeout)
     return View(store, *parsed.names, owns_store=True) if parsed.names else store

@@ -93,7 +93,7 @@ class Pool(Generic[Client]):
         self._closed = True
         self._drop_idle()
 
-    def after_fork(self) -> None:
+    def _after_fork(self) -> None:
         self._drop_idle()
 
     def __del__(self) -> None:

@@ -47,10 +47,10 @@ class View(Store):
             raise UsageError("A store prefix must not be empty.")
         # Nested views are flattened, or the inner one would escape the outer one's separator.
         if isinstance(store, View):
-            names = store.names + names
+            names = store._names + names
             store = store.underlying_store
         self.underlying_store: _torch.Store = store
-        self.names: tuple[str, ...] = names
+        self._names: tuple[str, ...] = names
         self._inner: Any = store  # torch's stubs lack half of the methods.
         self._path = "".join(_escape(name) + "/" for name in names)
         self._owns_store = owns_store
@@ -62,10 +62,10 @@ class View(Store):
         _keepalive.anchor(self, store, self._made_from)
 
     def __repr__(self) -> str:
-        return repr(self._inner) + "".join(f'.prefix("{printable(n)}")' for n in self.names)
+        return repr(self._inner) + "".join(f'.prefix("{printable(n)}")' for n in self._names)
 
     def _full(self, key: str) -> str:
-        return checked_key(self._path + _escape_key(key)) if self.names else key
+        return checked_key(self._path + _escape_key(key)) if self._names else key
 
     def _forward(self, call: Call, method: Callable[..., T], *args: object) -> T:
         try:
@@ -114,7 +114,7 @@ class View(Store):
 
     def _keys(self, call: Call) -> Iterator[str]:
         for full in self._forward(call, self._inner.list_keys):
-            if not self.names:
+            if not self._names:
                 yield full
             elif full.startswith(self._path):
                 escaped = full[len(self._path) :]

@@ -8,7 +8,7 @@ from pgsdk._errors import StoreError, UsageError
 from pgsdk._text import past_limit
 from pgsdk.stores._call import Call
 from pgsdk.stores._hosted import HostedStore
-from pgsdk.stores._url import Url, parse_server
+from pgsdk.stores._url import parse_server
 
 T = TypeVar("T")
 
@@ -53,7 +53,7 @@ def _expect(reply: object, kind: type[T], call: Call) -> T:
 class RedisStore(HostedStore):
     """A store at `redis://user:password@host:port/database`, or `rediss://` for TLS."""
 
-    def __init__(self, url: str | Url, *, timeout: Timeout = 300) -> None:
+    def __init__(self, url: str, *, timeout: Timeout = 300) -> None:
         super().__init__(timeout=timeout)
         self._url = parse_server(url, "redis")
         try:

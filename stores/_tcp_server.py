@@ -102,7 +102,7 @@ class Server:
         self._torch = None
         self._listener.close()
 
-    def after_fork(self) -> None:
+    def _after_fork(self) -> None:
         if self._torch is None:
             return
         # Its destructor would stop the parent's event loop, and join a thread that is not here.

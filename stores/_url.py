@@ -26,6 +26,7 @@ class Url:
     path: str = ""
     names: tuple[str, ...] = ()
     options: dict[str, str] = field(default_factory=dict)
+    unprefixed: str = field(default="", repr=False, compare=False)  # password and all
 
     def __str__(self) -> str:
         database = f"/{self.database}" if self.database else ""
@@ -89,13 +90,12 @@ def parse(url: object) -> Url:
         database,
         names=tuple(map(_decode, parts)),
         options={name: _decode(value) for name, value in options.items()},
+        unprefixed=f"{scheme}://{authority}/{database or ''}?{query}",
     )
 
 
-def parse_server(url: "str | Url", kind: str) -> Url:
-    """The URL that the store class for `kind` was given. `open_store` passes it parsed."""
-    if isinstance(url, Url):
-        return url
+def parse_server(url: str, kind: str) -> Url:
+    """The URL that the store class for `kind` was given."""
     parsed = parse(url)
     if not parsed.scheme.startswith(kind):
         raise UsageError(f"This store's URL must start with {kind}:// or {kind}s://.")

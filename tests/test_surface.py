@@ -62,3 +62,15 @@ def test_the_group_s_own_members():
     ours = set(pgsdk.ProcessGroup.__mro__) - set(dist.ProcessGroup.__mro__)
     with pgsdk.ProcessGroup(pgsdk.MemoryStore(), 0, 1) as pg:
         assert public(name for owner in (pg, *ours) for name in vars(owner)) == set(GROUP.split())
+
+
+def test_what_the_stores_add_to_torch_s(tmp_path):
+    def added(store):
+        with store:
+            return public(dir(store)) - set(dir(dist.Store))
+
+    common = {"prefix", "close", "closed", "max_value_bytes", "deleteKey", "getNumKeys"}
+    assert added(pgsdk.MemoryStore()) == common
+    assert added(pgsdk.MemoryStore().prefix("a")) == common | {"underlying_store"}
+    assert added(pgsdk.FileStore(tmp_path / "store")) == common | {"path"}
+    assert added(pgsdk.TCPStore("127.0.0.1", 0, is_server=True)) == common | {"host", "port"}

@@ -25,7 +25,7 @@ class Socket(socket.socket):
         if family != socket.AF_UNIX:
             self.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
-    def after_fork(self) -> None:
+    def _after_fork(self) -> None:
         if self.fileno() >= 0:
             _fork.disarm(self.fileno())
 
