@@ -1,6 +1,7 @@
 """A character-level language model and the text that it learns. Nothing here is distributed."""
 
 import codecs
+import hashlib
 import unicodedata
 from collections import Counter
 from pathlib import Path
@@ -104,6 +105,11 @@ class CharLM(nn.Module):
         """The mean cross-entropy of predicting each character from those before it."""
         logits = self(windows[:, :-1])
         return functional.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
+
+    def digest(self) -> str:
+        """A short SHA-256 of the weights."""
+        weights = torch.cat([parameter.detach().flatten() for parameter in self.parameters()])
+        return hashlib.sha256(bytes(weights.view(torch.uint8).tolist())).hexdigest()[:12]
 
     @torch.no_grad()
     def sample(self, corpus: Corpus, length: int, temperature: float = 0.8) -> str:

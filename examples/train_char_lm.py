@@ -6,7 +6,6 @@ backward pass is still running. A twin of the model takes the same steps over Gl
 
 import argparse
 import copy
-import hashlib
 import os
 import sys
 import time
@@ -139,7 +138,7 @@ def common_digest(pg: pgsdk.ProcessGroup, model: CharLM) -> str:
     bits = from_all_ranks(pg, weights.view(torch.uint8))
     if different := [rank for rank, row in enumerate(bits) if not torch.equal(row, bits[0])]:
         raise RuntimeError(f"the weights on ranks {different} differ from those on rank 0")
-    return hashlib.sha256(bytes(bits[0].tolist())).hexdigest()[:12]
+    return model.digest()
 
 
 def printable(text: str) -> str:

@@ -4,7 +4,6 @@ With --store, this process is instead one more worker of the job at that URL.
 """
 
 import argparse
-import hashlib
 import multiprocessing
 import os
 import random
@@ -50,9 +49,7 @@ def train(store: pgsdk.Store, text: str, steps: int) -> None:
             size = step.size
             store.set(f"working-{os.getpid()}", "")
 
-    weights = torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
-    digest = hashlib.sha256(bytes(weights.view(torch.uint8).tolist())).hexdigest()[:12]
-    say(f"worker {os.getpid()} finished with weights {digest}")
+    say(f"worker {os.getpid()} finished with weights {model.digest()}")
 
 
 def say(line: str) -> None:

@@ -6,7 +6,6 @@ torchft's manager listens on every interface, so run it on a network that you tr
 
 import argparse
 import contextlib
-import hashlib
 import os
 import signal
 import subprocess
@@ -86,9 +85,7 @@ def train(text: str, steps: int, *, lighthouse: str, host: str, replica: int, di
     manager.shutdown()
     pg.shutdown()
     store.close()
-    weights = torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
-    digest = hashlib.sha256(bytes(weights.view(torch.uint8).tolist())).hexdigest()[:12]
-    say(f"replica {replica} finished with weights {digest}")
+    say(f"replica {replica} finished with weights {model.digest()}")
 
 
 def say(line: str) -> None:

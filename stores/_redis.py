@@ -44,9 +44,13 @@ def _name(key: str) -> bytes:
     return _NAMESPACE + key.encode()
 
 
+def _wrong_type(call: Call) -> StoreError:
+    return StoreError(f"{call} failed: the server's reply has the wrong type.")
+
+
 def _expect(reply: object, kind: type[T], call: Call) -> T:
     if not isinstance(reply, kind):
-        raise StoreError(f"{call} failed: the server's reply has the wrong type.")
+        raise _wrong_type(call)
     return reply
 
 
@@ -76,7 +80,7 @@ class RedisStore(HostedStore):
                 raise StoreError(f"{call} failed: {past_limit('the value', reply, limit)}")
             case [bytes() | None as value]:
                 return value
-        raise StoreError(f"{call} failed: the server's reply has the wrong type.")
+        raise _wrong_type(call)
 
     def _read(self, key: str, call: Call) -> bytes | None:
         return self._run(_READ, key, call)
@@ -89,7 +93,7 @@ class RedisStore(HostedStore):
                 case [bytes() as cursor, list() as page]:
                     names.update(_expect(name, bytes, call) for name in page)
                 case _:
-                    raise StoreError(f"{call} failed: the server's reply has the wrong type.")
+                    raise _wrong_type(call)
             if cursor == b"0":
                 return {name[len(_NAMESPACE) :].decode(errors="replace") for name in names}
 

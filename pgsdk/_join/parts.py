@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from pgsdk import _torch_private as private
 from pgsdk._errors import UsageError
 from pgsdk._group import ProcessGroup
-from pgsdk._stack.resync import is_zero
+from pgsdk._stack import is_zero
 
 _DIVIDE = "divide_by_initial_world_size"
 
