@@ -120,6 +120,8 @@ class Elastic:
             if self._closed:
                 raise ClosedError("This Elastic has been closed.")
             self._crew.assemble()
+            if stop is not None and self.step >= stop:
+                return  # It has just joined a job that is further on.
             restart_outdated_ddps(self._group)
             step = Step(self._crew, self._group)
             yield step

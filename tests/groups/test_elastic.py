@@ -263,3 +263,12 @@ def compressing(store, rank, size):
 
 def test_the_options_reach_the_group_and_its_subgroups():
     assert launch(compressing, 2, threads=True) == [[[2.0], [2.0]]] * 2
+
+
+def test_a_newcomer_takes_no_step_past_its_stop():
+    store, numbers = pgsdk.MemoryStore(), []
+    first = background(count, store, 6, step=5, min_size=2)
+    store.get(CLAIM)
+    assert count(store, 5, lambda step: numbers.append(step.number), min_size=2) == 0
+    assert numbers == []
+    assert count(store, 6, min_size=2) == first.result() == 2
