@@ -128,6 +128,13 @@ class Crew:
         self._next_roster_write = 0
         return True
 
+    def finds_a_loss(self) -> bool:
+        """Gives the step up, and tells whether a worker, maybe this one, is missing afterwards."""
+        size = len(self._members)
+        self._group.abort()
+        self.recover()
+        return len(self._members) < size
+
     def close(self) -> None:
         presence = self._presence
         self._leave()

@@ -45,6 +45,8 @@ class Step:
             with contextlib.suppress(*LOSSES):
                 self._group.barrier().wait()  # So that work which nobody waited for has ended.
         failure = self._group.errored()
+        if failure is None and isinstance(error, LOSSES) and self._crew.finds_a_loss():
+            return True  # A subgroup saw it first.
         # torch passes our errors on as plain RuntimeErrors at times, as from DDP's backward.
         if error is not None and not (
             isinstance(error, RuntimeError) and isinstance(failure, LOSSES)

@@ -272,3 +272,49 @@ def test_a_newcomer_takes_no_step_past_its_stop():
     assert count(store, 5, lambda step: numbers.append(step.number), min_size=2) == 0
     assert numbers == []
     assert count(store, 6, min_size=2) == first.result() == 2
+
+
+def test_a_loss_that_a_subgroup_sees_first_is_swallowed_too():
+    store, tries = pgsdk.MemoryStore(), []
+
+    def leaver():
+        store.get(CLAIM)
+        with pgsdk.Elastic(store, timeout=TIMEOUT) as job:
+            next(job.steps())
+            with job.group.subgroup([0, 1]) as pair:
+                pair.barrier().wait()
+            until(job.group.errored)  # So its leaving cannot be what fails the group.
+
+    left = background(leaver)
+    with pgsdk.Elastic(store, timeout=TIMEOUT) as job:
+        for step in job.steps():
+            with step:
+                if step.size == 2:
+                    with job.group.subgroup([0, 1]) as pair:
+                        pair.barrier().wait()
+                        pair.barrier().wait()
+            if tries or step.size == 2:
+                tries.append((step.size, step.committed))
+            if len(tries) == 2 or (left.done() and left.exception()):
+                break
+    left.result()
+    assert tries == [(2, False), (1, True)]
+
+
+def test_a_subgroups_failure_is_raised_if_no_worker_is_lost():
+    def work(store):
+        with pgsdk.Elastic(store, min_size=2, timeout=TIMEOUT) as job:
+            for step in job.steps(1):
+                with step, job.group.subgroup([step.rank]) as alone:
+                    if step.rank == 0:
+                        alone.abort()
+                    alone.barrier().wait()
+                if step.rank == 1:
+                    return step.committed
+
+    store = pgsdk.MemoryStore()
+    first = background(work, store)
+    store.get(CLAIM)
+    assert work(store) is False
+    with fails(pgsdk.AbortedError, "[0]"):
+        first.result()
