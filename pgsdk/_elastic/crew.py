@@ -49,6 +49,8 @@ _IDLE_SECONDS = 0.05
 # The job goes on without its store, so it waits only briefly for it, and tries again later.
 _STORE_SECONDS = 1.0
 _STORE_RETRY_SECONDS = 5.0
+# A backend's exception is a PeerError too. A passing one is worth another try, and a lasting not.
+_MAX_FAULTS_IN_A_ROW = 3
 
 
 class Crew:
@@ -72,6 +74,7 @@ class Crew:
         self._door: Door | None = None
         self._members: list[Member] = []  # by rank; empty while this worker is not one
         self._job_has_run = False
+        self._faults = 0  # PeerErrors that lost no worker, since the last commit or loss
         self._next_roster_write: float | None = None
         # Kept open until no straggler in them can take their end for the death of all others.
         self._former: list[Connection] = []
@@ -84,14 +87,14 @@ class Crew:
                 self._join(deadline)
                 deadline = Deadline(self._settings.timeout)
             newcomers = self._newcomers() if self._group.rank() == 0 else []
-            news = torch.tensor([len(newcomers), secrets.randbits(63) if newcomers else 0])
+            news = len(newcomers), secrets.randbits(63) if newcomers else 0
             try:
-                self._group.broadcast(news, 0).wait()
+                # An object goes over the group's own links, whatever its backends are.
+                count, ticket = self._group.broadcast_object(news, 0).result()
             except LOSSES:
                 self._dismiss(newcomers)
                 self.recover()
                 continue
-            count, ticket = news.tolist()
             if count:
                 self._admit(newcomers, count, ticket)
             elif len(self._members) in self._sizes:
@@ -109,6 +112,8 @@ class Crew:
             agreed = bool(self._group.agree(True).result())
         except PeerError as error:
             return self._drop_out(error)
+        if agreed:
+            self._faults = 0
         return (self._group.errored() is None or self.recover()) and agreed
 
     def recover(self) -> bool:
@@ -122,6 +127,10 @@ class Crew:
         lost, deadline = set(before) - set(self._members), Deadline(self._settings.timeout)
         if len(lost) >= len(self._members) and not self._roster.strike(self._own, lost, deadline):
             return self._drop_out(cause)
+        self._faults = 0 if lost else self._faults + isinstance(cause, PeerError)
+        if isinstance(cause, PeerError) and self._faults >= _MAX_FAULTS_IN_A_ROW:
+            self._group.abort()  # The others must not wait for this worker.
+            raise cause
         log.warning(
             "Going on with %d of %d workers after: %s", len(self._members), len(before), cause
         )
@@ -258,7 +267,8 @@ class Crew:
     def _join(self, deadline: Deadline) -> None:
         """Becomes a member: of the live job, or else of a new one."""
         address = own_address(self._store, self._settings, deadline)
-        kind = f"Elastic(min_size={self._sizes.start}, max_size={self._sizes[-1]})"
+        sizes = f"min_size={self._sizes.start}, max_size={self._sizes[-1]}"
+        kind = f"Elastic({sizes}, backend: {self._settings.backend_in_words[:150]})"
         while not self._members:
             if deadline.expired():
                 raise DeadlineError(

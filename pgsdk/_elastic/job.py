@@ -7,6 +7,7 @@ from typing import Any
 import torch.distributed as dist
 from typing_extensions import Self
 
+from pgsdk._backends.api import Choice
 from pgsdk._deadline import Timeout
 from pgsdk._elastic.crew import LOSSES, Crew
 from pgsdk._elastic.state import State
@@ -71,7 +72,8 @@ class Elastic:
     later one has its `state` overwritten with the job's: the values are tensors, or objects with
     `state_dict` and `load_state_dict`. A worker that answers no heartbeat for `heartbeat_timeout`
     is voted out, and joins again if it wakes up. `timeout` bounds each operation, and each wait
-    for enough workers or for a place. Use it from one thread.
+    for enough workers or for a place. `backend`, `secret` and `options` are those of
+    `ProcessGroup`. Use it from one thread.
     """
 
     def __init__(
@@ -82,6 +84,7 @@ class Elastic:
         max_size: int = MAX_RANKS,
         state: Mapping[str, Any] | None = None,
         step: int = 0,
+        backend: Choice = "native",
         timeout: Timeout = 300,
         heartbeat_timeout: Timeout = 10,
         secret: str | bytes | None = None,
@@ -97,11 +100,11 @@ class Elastic:
             )
         if options is None or isinstance(options, Mapping):
             options = {"heartbeat_timeout": heartbeat_timeout, **(options or {})}
-        settings = Settings.check("native", timeout, secret, options)
+        settings = Settings.check(backend, timeout, secret, options)
         parts = checked_store(store), sizes, State(state), checked_integer("step", step), settings
         # It keeps these settings with every later membership, and passes them to its subgroups.
         self._group = ProcessGroup(
-            MemoryStore(), 0, 1, timeout=timeout, secret=secret, options=options
+            MemoryStore(), 0, 1, backend=backend, timeout=timeout, secret=secret, options=options
         )
         self._crew = Crew(self._group, *parts)
         self._closed = False

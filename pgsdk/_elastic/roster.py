@@ -123,6 +123,6 @@ def _check_same_job(host: Member, own: Member) -> None:
     if (host.backend, host.protocol) != (own.backend, own.protocol):
         raise RendezvousError(
             f"the job is {host.backend} with protocol {host.protocol}, but this worker is "
-            f"{own.backend} with protocol {own.protocol}. Every worker must pass the same sizes, "
-            "and have the same version of pgsdk."
+            f"{own.backend} with protocol {own.protocol}. Every worker must pass the same sizes "
+            "and backend, and have the same version of pgsdk."
         )

@@ -11,6 +11,7 @@ import torch
 from chaos import run_chaos
 from harness import CLAIM, TIMEOUT, background, die, fails, launch_with_deaths, output_of, until
 from store_servers import Etcd, Redis
+from toy_backends import OverTheStore
 
 import pgsdk
 from pgsdk._elastic.crew import Crew
@@ -318,3 +319,53 @@ def test_a_subgroups_failure_is_raised_if_no_worker_is_lost():
     assert work(store) is False
     with fails(pgsdk.AbortedError, "[0]"):
         first.result()
+
+
+def test_a_backend_serves_each_membership_and_all_must_choose_alike():
+    store, sizes = pgsdk.MemoryStore(), []
+
+    def noted(context):
+        sizes.append(context.size)
+        return OverTheStore(context)
+
+    stayer = background(count, store, 4, min_size=2, backend=noted)
+    store.get(CLAIM)
+    with fails(pgsdk.RendezvousError, "noted", "backend: native"):
+        count(store, 4, min_size=2)
+    assert count(store, 2, min_size=2, backend=noted) == 4
+    assert count(store, 4, min_size=2, backend=noted) == stayer.result() == 8
+    assert sizes == [2] * 4
+
+
+def test_a_job_needs_no_backend_for_the_cpu():
+    def work(store):
+        with pgsdk.Elastic(store, min_size=2, backend={"cuda": "native"}, timeout=TIMEOUT) as job:
+            for step in job.steps(2):
+                with step:
+                    ranks = job.group.allgather_object(step.rank).result()
+            return ranks, job.step
+
+    store = pgsdk.MemoryStore()
+    other = background(work, store)
+    assert work(store) == other.result() == ([0, 1], 2)
+
+
+@pytest.mark.parametrize("faults", [2, 1000])
+def test_a_backends_fault_is_tried_again_but_not_for_ever(faults):
+    store, tries = pgsdk.MemoryStore(), []
+
+    def faulty(context):
+        if context.rank == 0:
+            tries.append(context)
+            if len(tries) <= faults:
+                raise OSError("out of order")
+        return OverTheStore(context)
+
+    workers = [background(count, store, 2, min_size=2, backend=faulty) for _ in range(2)]
+    if faults == 2:
+        assert [worker.result() for worker in workers] == [4, 4]
+    else:
+        for worker in workers:
+            with fails(pgsdk.PeerError, "out of order"):
+                worker.result()
+    assert len(tries) == 3
