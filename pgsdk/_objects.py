@@ -76,14 +76,18 @@ def put_together(
     ) from cause
 
 
-def checked_allowance(allow_pickle: object) -> bool | frozenset[str]:
+class Allowance(frozenset[str]):
+    """Dotted names that need no more checking, which for a long list costs more than a receive."""
+
+
+def checked_allowance(allow_pickle: object) -> bool | Allowance:
     """`allow_pickle`, with each class as its dotted name."""
-    if isinstance(allow_pickle, bool):
+    if isinstance(allow_pickle, bool | Allowance):
         return allow_pickle
     if isinstance(allow_pickle, list | tuple | set | frozenset) and all(
         isinstance(each, str) or hasattr(each, "__qualname__") for each in allow_pickle
     ):
-        return frozenset(x if isinstance(x, str) else _dotted_name(x) for x in allow_pickle)
+        return Allowance(x if isinstance(x, str) else _dotted_name(x) for x in allow_pickle)
     raise UsageError(
         "allow_pickle must be True, False, or a list of classes or their dotted names, not "
         f"{printable(repr(allow_pickle))}."

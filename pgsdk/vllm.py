@@ -18,7 +18,7 @@ from pgsdk._deadline import Timeout, to_seconds
 from pgsdk._errors import UsageError
 from pgsdk._group import ProcessGroup
 from pgsdk._native import pack_object
-from pgsdk._objects import AllowPickle, checked_allowance
+from pgsdk._objects import Allowance, AllowPickle, checked_allowance
 from pgsdk._settings import checked_integer, checked_place
 from pgsdk.stores import PrefixStore, TCPStore
 
@@ -64,7 +64,7 @@ class StatelessProcessGroup:
         allowed = checked_allowance(allow_pickle)
         insecure = os.environ.get("VLLM_ALLOW_INSECURE_SERIALIZATION", "").strip() == "1"
         self._allowed: AllowPickle = (
-            True if allowed is True or insecure else _VLLM_RECORDS.union(allowed or ())
+            True if allowed is True or insecure else Allowance(_VLLM_RECORDS.union(allowed or ()))
         )
         self.rank, self.world_size, self.store = rank, world_size, store
         self.data_expiration_seconds = to_seconds(data_expiration_seconds)
