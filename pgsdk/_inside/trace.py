@@ -57,14 +57,15 @@ def write_trace(target: str | os.PathLike[str], origin: Origin, status: bytes) -
 
 def write_whole(path: Path, data: bytes) -> None:
     """A reader sees the old file or the new, even if this process is killed meanwhile."""
-    partial = path.parent / f".pgsdk-{os.getpid()}-{threading.get_native_id()}"
+    real = Path(os.path.realpath(path))  # A link, such as /dev/stdout, must stay one.
+    partial = real.parent / f".pgsdk-{os.getpid()}-{threading.get_native_id()}"
     try:
         if path.exists() and not path.is_file():  # such as a pipe
             path.write_bytes(data)
             return
-        path.parent.mkdir(parents=True, exist_ok=True)
+        real.parent.mkdir(parents=True, exist_ok=True)
         partial.write_bytes(data)
-        partial.replace(path)
+        partial.replace(real)
     except OSError as error:
         with contextlib.suppress(OSError):
             partial.unlink()

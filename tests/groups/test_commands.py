@@ -183,6 +183,14 @@ def test_traces_merge_into_one_timeline(traces, tmp_path):
     assert slices(tmp_path / "early.json", output=output)[0][-1]["name"] == "recv (pending)"
 
 
+def test_an_output_that_is_a_link_is_written_through(traces, tmp_path):
+    link, target = tmp_path / "latest.json", tmp_path / "timeline.json"
+    target.write_text("old")
+    link.symlink_to(target)
+    assert all(slices(*traces, output=link))
+    assert link.is_symlink() and "traceEvents" in target.read_text()
+
+
 @pytest.mark.parametrize("wrong_by", [0, 3600, -3600])
 def test_another_hosts_clock_is_brought_into_line(traces, tmp_path, wrong_by):
     output = tmp_path / "timeline.json"
