@@ -9,7 +9,17 @@ from pathlib import Path
 import pytest
 import torch
 from chaos import run_chaos
-from harness import CLAIM, TIMEOUT, background, die, fails, launch_with_deaths, output_of, until
+from harness import (
+    CLAIM,
+    TIMEOUT,
+    background,
+    die,
+    fails,
+    launch_with_deaths,
+    meet,
+    output_of,
+    until,
+)
 from store_servers import Etcd, Redis
 from toy_backends import OverTheStore
 
@@ -307,6 +317,7 @@ def test_a_subgroups_failure_is_raised_if_no_worker_is_lost():
         with pgsdk.Elastic(store, min_size=2, timeout=TIMEOUT) as job:
             for step in job.steps(1):
                 with step, job.group.subgroup([step.rank]) as alone:
+                    meet(store, "inside", step.rank, 2)
                     if step.rank == 0:
                         alone.abort()
                     alone.barrier().wait()
