@@ -1,14 +1,10 @@
 #include "core/dial.h"
 
-#include <fcntl.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <system_error>
 
 #include "core/link.h"
+#include "core/sealed_file.h"
 
 namespace pgsdk {
 namespace {
@@ -19,25 +15,8 @@ constexpr Duration kShortestPause = 2ms;
 constexpr Duration kLongestPause = 250ms;
 // A link is waited for as long as it takes. A probe is given up, so that a new one can follow.
 constexpr Duration kProbeTime = 1s;
-constexpr int kSeals = F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL;
-
-// A file with no name, so that nothing is left behind and a small /dev/shm does not matter.
-Descriptor make_memory(size_t bytes) {
-  const char* const what = "making shared memory";
-  const auto no_fork = hold_off_fork();
-  Descriptor file(checked(memfd_create("pgsdk", MFD_CLOEXEC | MFD_ALLOW_SEALING), what));
-  checked(fchmod(file.get(), S_IRUSR | S_IWUSR), what);
-  checked(ftruncate(file.get(), static_cast<off_t>(bytes)), what);
-  checked(fcntl(file.get(), F_ADD_SEALS, kSeals), what);
-  return file;
-}
 
 }  // namespace
-
-bool is_sealed(const Descriptor& memory) {
-  const int seals = fcntl(memory.get(), F_GET_SEALS);
-  return seals >= 0 && (seals & kSeals) == kSeals;
-}
 
 void Dial::arm(std::vector<pollfd>& events) {
   for (Handshake& call : calls_) {
@@ -66,7 +45,8 @@ Dial::State Dial::advance(const std::string& key, TimePoint now) {
 void Dial::start(const std::string& key, TimePoint now) {
   due_ = wants_link() ? kNever : now + kProbeTime;
   if (local()) {
-    calls_.emplace_back(key, callee_, true, request_, &memory_.emplace(make_memory(memory_bytes_)));
+    const Descriptor& memory = memory_.emplace(make_sealed_file("pgsdk", memory_bytes_));
+    calls_.emplace_back(key, callee_, true, request_, &memory);
     return;
   }
   ++request_.attempt;

@@ -18,9 +18,6 @@ struct Wires {
   Descriptor second;
 };
 
-// Whether `memory` can never shrink, which would let a peer crash this process.
-bool is_sealed(const Descriptor& memory);
-
 // A request to a peer's switchboard, which is tried until it is answered. Nothing here blocks.
 class Dial {
  public:

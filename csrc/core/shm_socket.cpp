@@ -1,6 +1,5 @@
 #include "core/shm_socket.h"
 
-#include <fcntl.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 
@@ -10,6 +9,7 @@
 #include <system_error>
 
 #include "core/failure.h"
+#include "core/sealed_file.h"
 
 namespace pgsdk {
 namespace {
@@ -62,9 +62,8 @@ void ShmSocket::adopt(const Descriptor& file) {
   std::erase_if(borrowed_,
                 [](const auto& entry) { return header_of(*entry.second).retired.load(); });
   struct stat status{};
-  const int seals = fcntl(file.get(), F_GET_SEALS);
-  if (borrowed_.size() >= 2 * kMaxRegions || seals < 0 || (seals & F_SEAL_SHRINK) == 0 ||
-      fstat(file.get(), &status) < 0 || status.st_size < off_t{Region::kHeaderBytes}) {
+  if (borrowed_.size() >= 2 * kMaxRegions || !is_sealed(file) || fstat(file.get(), &status) < 0 ||
+      status.st_size < off_t{Region::kHeaderBytes}) {
     return;
   }
   try {

@@ -8,6 +8,7 @@
 #include <system_error>
 
 #include "core/notifier.h"
+#include "core/sealed_file.h"
 #include "core/shm_link.h"
 #include "core/status_report.h"
 
