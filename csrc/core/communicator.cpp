@@ -5,6 +5,8 @@
 
 #include <algorithm>
 
+#include "core/thread.h"
+
 namespace pgsdk {
 namespace {
 

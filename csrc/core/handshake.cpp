@@ -14,6 +14,7 @@
 #include <system_error>
 #include <utility>
 
+#include "core/envelope.h"
 #include "core/hmac.h"
 #include "core/link.h"
 
@@ -84,25 +85,6 @@ bool peer_is_same_user(const Descriptor& socket) {
          peer.uid == geteuid();
 }
 
-// A message of one part, with room for one descriptor.
-struct Envelope {
-  explicit Envelope(std::string& bytes) : part{bytes.data(), bytes.size()} {
-    header.msg_iov = &part;
-    header.msg_iovlen = 1;
-  }
-
-  void make_room() {
-    header.msg_control = control.data();
-    // Not CMSG_SPACE, whose padding would take a second descriptor.
-    header.msg_controllen = CMSG_LEN(sizeof(int));
-  }
-  cmsghdr& enclosure() { return *reinterpret_cast<cmsghdr*>(control.data()); }
-
-  iovec part;
-  msghdr header{};
-  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
-};
-
 }  // namespace
 
 Handshake::Handshake(const std::string& key, const Contact& callee, bool local,
@@ -144,7 +126,7 @@ Handshake::State Handshake::advance() {
 
 int16_t Handshake::events() const { return step_ == Step::kGreet ? POLLOUT : POLLIN; }
 
-bool Handshake::reply(Answer answer) { return send({static_cast<char>(answer)}); }
+bool Handshake::reply(Answer answer) { return send(std::string(1, static_cast<char>(answer))); }
 
 // False if it must wait, or has ended.
 bool Handshake::take_step() {
@@ -210,17 +192,9 @@ bool Handshake::proves(const char* role, std::string_view given) const {
 }
 
 // A message is so short that a connected socket takes it whole.
-bool Handshake::send(std::string message) {
-  Envelope envelope(message);
-  if (to_pass_ != nullptr) {
-    envelope.make_room();
-    envelope.enclosure().cmsg_len = envelope.header.msg_controllen;
-    envelope.enclosure().cmsg_level = SOL_SOCKET;
-    envelope.enclosure().cmsg_type = SCM_RIGHTS;
-    const int fd = to_pass_->get();
-    std::memcpy(CMSG_DATA(&envelope.enclosure()), &fd, sizeof(fd));
-  }
-  const ssize_t count = sendmsg(socket_.get(), &envelope.header, MSG_DONTWAIT | MSG_NOSIGNAL);
+bool Handshake::send(std::string_view message) {
+  const ssize_t count = send_envelope(
+      socket_.get(), message, to_pass_ != nullptr ? std::optional(to_pass_->get()) : std::nullopt);
   if (std::cmp_equal(count, message.size())) return true;
   return count < 0 && errno == EAGAIN ? false : stop_on(count < 0 ? errno : ECONNRESET);
 }
@@ -228,19 +202,12 @@ bool Handshake::send(std::string message) {
 // It never reads ahead, so the socket can be handed on.
 std::optional<std::string> Handshake::receive(size_t count) {
   std::string part(count - heard_.size(), '\0');
-  Envelope envelope(part);
-  if (local_ && step_ == Step::kHearGreeting && !received_) envelope.make_room();
+  const bool takes_memory = local_ && step_ == Step::kHearGreeting && !received_;
   const auto no_fork = hold_off_fork();
-  const ssize_t length = recvmsg(socket_.get(), &envelope.header, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
+  const ssize_t length = receive_envelope(socket_.get(), part, takes_memory ? &received_ : nullptr);
   if (length <= 0) {
     if (length == 0 || errno != EAGAIN) stop_on(length == 0 ? ECONNRESET : errno);
     return std::nullopt;
-  }
-  if (envelope.header.msg_controllen >= CMSG_LEN(sizeof(int)) &&
-      envelope.enclosure().cmsg_type == SCM_RIGHTS) {
-    int fd = -1;
-    std::memcpy(&fd, CMSG_DATA(&envelope.enclosure()), sizeof(fd));
-    received_.emplace(fd);
   }
   heard_.append(part, 0, length);
   if (heard_.size() < count) return std::nullopt;

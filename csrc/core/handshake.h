@@ -91,7 +91,7 @@ class Handshake {
   bool send_request(std::string unsent);
   std::string proof(const char* role) const;
   bool proves(const char* role, std::string_view given) const;
-  bool send(std::string message);
+  bool send(std::string_view message);
   std::optional<std::string> receive(size_t count);
   bool stop(State state, std::string trouble);
   bool stop_on(int error);

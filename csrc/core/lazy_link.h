@@ -3,8 +3,8 @@
 #include <memory>
 #include <vector>
 
+#include "core/line.h"
 #include "core/link.h"
-#include "core/switchboard.h"
 
 namespace pgsdk {
 

@@ -1,9 +1,10 @@
+#include "core/line.h"
+
 #include <sys/eventfd.h>
 
 #include <algorithm>
 
 #include "core/failure.h"
-#include "core/switchboard.h"
 
 namespace pgsdk {
 namespace {

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "core/communicator.h"
-#include "core/switchboard.h"
+#include "core/line.h"
 
 namespace pgsdk {
 

@@ -1,14 +1,12 @@
 #include "core/notifier.h"
 
-#include <pthread.h>
-
 #include <algorithm>
 #include <condition_variable>
-#include <csignal>
 #include <deque>
 #include <utility>
 
 #include "core/text.h"
+#include "core/thread.h"
 
 namespace pgsdk {
 namespace {
@@ -128,17 +126,6 @@ void Notifier::drain() {
     // From inside a callback, another callback may be waiting for this very one.
     if (thread.joinable()) current_notifier >= 0 ? thread.detach() : thread.join();
   }
-}
-
-std::thread start_thread(const char* name, std::function<void()> body) {
-  return std::thread([name, body = std::move(body)] {
-    sigset_t signals;
-    sigfillset(&signals);
-    for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT}) sigdelset(&signals, fault);
-    pthread_sigmask(SIG_BLOCK, &signals, nullptr);
-    pthread_setname_np(pthread_self(), name);
-    body();
-  });
 }
 
 }  // namespace pgsdk

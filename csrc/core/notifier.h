@@ -1,6 +1,5 @@
 #pragma once
 
-#include <functional>
 #include <memory>
 #include <mutex>
 #include <thread>
@@ -40,8 +39,5 @@ class Notifier {
   std::vector<std::shared_ptr<Queue>> queues_;
   std::vector<std::thread> threads_;  // started on first use
 };
-
-// Starts a named thread that takes no signals, so that they reach the program's own threads.
-std::thread start_thread(const char* name, std::function<void()> body);
 
 }  // namespace pgsdk

@@ -5,9 +5,9 @@
 
 #include <array>
 #include <cerrno>
-#include <cstring>
 #include <system_error>
 
+#include "core/envelope.h"
 #include "core/failure.h"
 #include "core/sealed_file.h"
 
@@ -16,21 +16,6 @@ namespace {
 
 // Past this many live regions on one link, bytes are copied instead.
 constexpr size_t kMaxRegions = 256;
-
-// A message of a few bytes and one descriptor.
-struct Message {
-  explicit Message(size_t length) : vector{bytes.data(), length} {
-    header.msg_iov = &vector;
-    header.msg_iovlen = 1;
-    header.msg_control = control.data();
-    header.msg_controllen = control.size();
-  }
-
-  std::array<char, 64> bytes{};
-  iovec vector;
-  alignas(cmsghdr) std::array<char, CMSG_LEN(sizeof(int))> control{};
-  msghdr header{};
-};
 
 const RegionHeader& header_of(const Mapping& mapping) {
   return *reinterpret_cast<const RegionHeader*>(mapping.data());
@@ -44,17 +29,12 @@ void ShmSocket::ring() {
 
 bool ShmSocket::drain() {
   if (ended_) return false;
-  Message message(sizeof(Message::bytes));
-  const ssize_t count = recvmsg(fd(), &message.header, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
+  std::array<char, 64> rings{};
+  std::optional<Descriptor> file;
+  const ssize_t count = receive_envelope(fd(), rings, &file);
   ended_ = count == 0 || (count < 0 && errno != EAGAIN && errno != EINTR);
-  if (count <= 0) return false;
-  const cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
-  if (rights != nullptr && rights->cmsg_type == SCM_RIGHTS) {
-    int file = -1;
-    std::memcpy(&file, CMSG_DATA(rights), sizeof(file));
-    adopt(Descriptor(file));
-  }
-  return true;
+  if (file) adopt(*file);
+  return count > 0;
 }
 
 // A file that cannot be mapped is passed over here, and missed when something is lent from it.
@@ -79,14 +59,7 @@ bool ShmSocket::share(const Region& region) {
   if (shared_.contains(region.id())) return true;
   std::erase_if(shared_, [](const auto& entry) { return entry.second.expired(); });
   if (shared_.size() >= kMaxRegions) return false;
-  Message message(1);
-  cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
-  rights->cmsg_len = message.control.size();
-  rights->cmsg_level = SOL_SOCKET;
-  rights->cmsg_type = SCM_RIGHTS;
-  const int file = region.fd();
-  std::memcpy(CMSG_DATA(rights), &file, sizeof(file));
-  if (sendmsg(fd(), &message.header, MSG_DONTWAIT | MSG_NOSIGNAL) != 1) return false;
+  if (send_envelope(fd(), "!", region.fd()) != 1) return false;
   shared_.emplace(region.id(), region.weak_from_this());
   return true;
 }

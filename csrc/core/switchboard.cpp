@@ -7,10 +7,11 @@
 #include <cerrno>
 #include <system_error>
 
-#include "core/notifier.h"
+#include "core/line.h"
 #include "core/sealed_file.h"
 #include "core/shm_link.h"
 #include "core/status_report.h"
+#include "core/thread.h"
 
 namespace pgsdk {
 namespace {

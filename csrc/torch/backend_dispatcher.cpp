@@ -8,6 +8,7 @@
 
 #include "core/limits.h"
 #include "core/text.h"
+#include "core/thread.h"
 #include "torch/gil.h"
 
 namespace pgsdk::backends {

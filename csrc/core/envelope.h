@@ -1,0 +1,19 @@
+// Messages over a Unix socket that may carry a descriptor. Nothing here blocks.
+#pragma once
+
+#include <sys/types.h>
+
+#include <optional>
+#include <span>
+#include <string_view>
+
+#include "core/descriptor.h"
+
+namespace pgsdk {
+
+// Both return what `sendmsg` and `recvmsg` do. With no enclosure, any socket will do.
+ssize_t send_envelope(int socket, std::string_view bytes, std::optional<int> enclosure);
+// A descriptor that comes along is dropped if `enclosure` is null.
+ssize_t receive_envelope(int socket, std::span<char> bytes, std::optional<Descriptor>* enclosure);
+
+}  // namespace pgsdk
