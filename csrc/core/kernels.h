@@ -8,6 +8,7 @@
 #include <type_traits>
 
 #include "core/instruction_set.h"
+#include "core/limits.h"
 #include "core/narrow_float.h"
 
 #ifdef __x86_64__
@@ -70,6 +71,30 @@ struct Combine {
     for (size_t i = 0; i < count; ++i) {
       store(out, i, static_cast<T>(kFunction(load<T>(a, i), load<T>(b, i))));
     }
+  }
+};
+
+// Terms come from another core or from memory, sooner if they are asked for this far ahead. Set by
+// `python -m pgsdk bench --ops allreduce`.
+[[gnu::always_inline]] inline void ask_ahead(const std::byte* a, const std::byte* b) {
+  __builtin_prefetch(a + kKiB);
+  __builtin_prefetch(b + kKiB);
+}
+
+// A combining loop that asks ahead. It doubles the code, so only the common sums have one.
+template <typename Loop>
+struct Ahead {
+  [[gnu::always_inline]] static void run(std::byte* out, const std::byte* a, const std::byte* b,
+                                         size_t bytes) {
+    // GCC unrolls a shorter block whole, and then does not vectorize it.
+    constexpr size_t kBlock = 4 * kCacheLine;
+    size_t at = 0;
+    for (; at + kBlock <= bytes; at += kBlock) {
+      for (size_t line = 0; line < kBlock; line += kCacheLine)
+        ask_ahead(a + at + line, b + at + line);
+      Loop::run(out + at, a + at, b + at, kBlock);
+    }
+    Loop::run(out + at, a + at, b + at, bytes - at);
   }
 };
 
@@ -167,6 +192,7 @@ template <typename Loop, typename... Args>
                                                   const std::byte* b, size_t bytes) {
   size_t at = 0;
   for (; at + 16 <= bytes; at += 16) {
+    if (at % kCacheLine == 0) ask_ahead(a + at, b + at);
     const __m256 sum = _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(a + at))) +
                        _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(b + at)));
     _mm_storeu_si128(reinterpret_cast<__m128i*>(out + at),
@@ -177,6 +203,22 @@ template <typename Loop, typename... Args>
           Float16::narrow(Float16::widen(load<uint16_t>(a, i)) +
                           Float16::widen(load<uint16_t>(b, i))));
   }
+}
+
+[[gnu::target("avx512f,avx2,f16c")]] inline void add_f16_avx512(std::byte* out, const std::byte* a,
+                                                                const std::byte* b, size_t bytes) {
+  size_t at = 0;
+  for (; at + 32 <= bytes; at += 32) {
+    if (at % kCacheLine == 0) ask_ahead(a + at, b + at);
+    // Masked, as GCC 12 warns about the plain forms.
+    const __m512 sum =
+        _mm512_maskz_cvtph_ps(0xffff,
+                              _mm256_loadu_si256(reinterpret_cast<const __m256i*>(a + at))) +
+        _mm512_maskz_cvtph_ps(0xffff, _mm256_loadu_si256(reinterpret_cast<const __m256i*>(b + at)));
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(out + at),
+                        _mm512_maskz_cvtps_ph(0xffff, sum, _MM_FROUND_TO_NEAREST_INT));
+  }
+  add_f16c(out + at, a + at, b + at, bytes - at);
 }
 #endif
 

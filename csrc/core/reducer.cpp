@@ -55,7 +55,8 @@ CombineFn for_integer(ReduceOp op, InstructionSet set) {
 
 template <typename T>
 CombineFn for_float(ReduceOp op, InstructionSet set) {
-  return for_ordered<T>(op == ReduceOp::kAvg ? ReduceOp::kSum : op, set);
+  if (op != ReduceOp::kSum && op != ReduceOp::kAvg) return for_ordered<T>(op, set);
+  return compiled<CombineFn, Ahead<Combine<T, kAdd>>>(set);
 }
 
 template <typename T>
@@ -106,8 +107,9 @@ CombineFn choose(Element element, ReduceOp op, InstructionSet set) {
 }
 
 CombineFn narrow_sum(Element element, InstructionSet set) {
-  if (element == Element::kBfloat16) return compiled<CombineFn, AddBfloat16>(set);
+  if (element == Element::kBfloat16) return compiled<CombineFn, Ahead<AddBfloat16>>(set);
 #ifdef __x86_64__
+  if (element == Element::kFloat16 && set == InstructionSet::kAvx512) return add_f16_avx512;
   if (element == Element::kFloat16 && set != InstructionSet::kBaseline) return add_f16c;
 #endif
   return nullptr;
