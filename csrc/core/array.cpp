@@ -101,11 +101,6 @@ Cursor::Cursor(const Array* arrays, size_t offset, size_t length)
   skip(offset);
 }
 
-std::byte* Cursor::direct(size_t length) const {
-  const bool whole = remaining_ > 0 && array_->contiguous() && position_ + length <= array_->bytes;
-  return whole ? array_->data + position_ : nullptr;
-}
-
 Cursor Cursor::slice(size_t offset, size_t length) const {
   if (offset >= remaining_) return {};
   return {array_, position_ + offset, std::min(length, remaining_ - offset)};

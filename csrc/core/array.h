@@ -91,7 +91,11 @@ class Cursor {
 
   size_t remaining() const { return remaining_; }
   // The address of the next `length` bytes, or null unless they lie side by side.
-  std::byte* direct(size_t length) const;
+  std::byte* direct(size_t length) const {
+    const bool whole =
+        remaining_ > 0 && array_->contiguous() && position_ + length <= array_->bytes;
+    return whole ? array_->data + position_ : nullptr;
+  }
   // How many of the next bytes lie side by side. Zero in a strided array.
   size_t run() const {
     return remaining_ > 0 && array_->contiguous() ? std::min(remaining_, array_->bytes - position_)

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "core/copy.h"
 #include "core/limits.h"
 #include "core/link.h"
 
@@ -14,6 +15,8 @@ inline constexpr size_t kLeastLoan = 16 * kKiB;
 // Between these, one copy by the kernel beats two of ours, if both ranks have as much to do.
 inline constexpr size_t kLeastFetch = 64 * kKiB;
 inline constexpr size_t kMostFetch = 2 * kMiB;
+// Outputs of this size are not in the cache any more when they are written.
+inline constexpr size_t kLeastCold = 2 * kMiB;
 
 inline bool worth_fetching(size_t bytes) { return bytes >= kLeastFetch && bytes <= kMostFetch; }
 
@@ -40,17 +43,28 @@ inline Sent send_chunk(Link& link, Lane lane, const Head& head, Cursor& source, 
   return Sent::kCopy;
 }
 
+inline ProtocolError misfit_chunk(int peer, size_t size, size_t remaining) {
+  return {peer, "a chunk of " + std::to_string(size) + " bytes with " + std::to_string(remaining) +
+                    " to go"};
+}
+
 // Only the last chunk may end inside a cache line, so none ends inside an element.
 inline void check_chunk(int peer, size_t size, size_t remaining) {
   if (size == remaining || (size > 0 && size < remaining && size % kCacheLine == 0)) return;
-  throw ProtocolError(peer, "a chunk of " + std::to_string(size) + " bytes with " +
-                                std::to_string(remaining) + " to go");
+  throw misfit_chunk(peer, size, remaining);
+}
+
+inline void write_chunk(Cursor& target, Bytes bytes, bool cold) {
+  std::byte* out = cold ? target.direct(bytes.size()) : nullptr;
+  if (out == nullptr) return target.write(bytes);
+  copy_to_cold(out, bytes.data(), bytes.size());
+  target.skip(bytes.size());
 }
 
 // Writes the frame just peeked to `target`. False if the peer has taken it back meanwhile, in which
 // case what was written counts for nothing, and the peer's failure or death is about to show.
 inline bool take_chunk(Link& link, Lane lane, int peer, const Frame& frame, Cursor& target,
-                       std::byte* scratch) {
+                       bool cold, std::byte* scratch) {
   if (frame.borrowed && link.recalled(lane)) return false;
   check_chunk(peer, frame.size(), target.remaining());
   if (frame.unfetched > 0) {
@@ -58,7 +72,7 @@ inline bool take_chunk(Link& link, Lane lane, int peer, const Frame& frame, Curs
   } else if (!frame.body.empty() && frame.body.data() == target.direct(0)) {
     target.skip(frame.size());  // it was aimed there
   } else {
-    target.write(frame.body);
+    write_chunk(target, frame.body, cold);
   }
   return !frame.borrowed || !link.recalled(lane);
 }

@@ -38,7 +38,7 @@ Piece whole(const Array& array) {
   return {Cursor(array), array.bytes > 0 ? digest : 3};
 }
 
-Arrays only(Array array) {
+Arrays only(Array&& array) {
   Arrays arrays;
   arrays.push_back(std::move(array));
   return arrays;
@@ -69,25 +69,13 @@ void check_one_dtype(const Arrays& arrays, const Array& sample) {
       "Pass a copy.");
 }
 
-// A rank's own piece may be the very memory that it would be copied or reduced to.
-void check_overlap(Collective::Part& part, int rank) {
-  const size_t length = part.own.remaining();
-  const Array& input = part.inputs[part.inputs.size() > 1 ? rank : 0];
-  const Array& output = part.outputs[part.outputs.size() > 1 ? rank : 0];
-  const bool same_view =
-      input.data == output.data && input.shape == output.shape && input.strides == output.strides;
-  const std::byte* own = part.own.direct(length);
-  const bool same_bytes = own != nullptr && own == part.result.direct(length);
-  // Between two single arrays, the pieces of other ranks could still be overwritten.
-  const bool rest_apart = input.bytes == length || output.bytes == length;
-  const bool in_place = (same_view || same_bytes) && rest_apart;
-  if (overlaps(part.outputs, part.inputs, in_place ? &input : nullptr)) refuse_overlap();
-  if (in_place && !part.reducer) part.result = {};
-}
-
 std::vector<Piece> cut_rows(const Array& array, std::span<const int64_t> splits, int size) {
   const int64_t rows = array.shape.empty() ? 1 : array.shape[0];
-  if (splits.empty() && rows % size != 0) {
+  // Dividing is slow, so it is done once.
+  const int64_t even = splits.empty() ? rows / size : 0;
+  size_t row_bytes = array.dtype.size;
+  for (size_t d = 1; d < array.shape.size(); ++d) row_bytes *= array.shape[d];
+  if (splits.empty() && even * size != rows) {
     refuse("the first dimension of " + array.describe() + " does not divide among " +
            std::to_string(size) + " ranks. Pass splits.");
   }
@@ -103,8 +91,7 @@ std::vector<Piece> cut_rows(const Array& array, std::span<const int64_t> splits,
   pieces.reserve(size);
   size_t offset = 0;
   for (int rank = 0; rank < size; ++rank) {
-    const int64_t split = splits.empty() ? rows / size : splits[rank];
-    const size_t length = split == 0 ? 0 : array.bytes / rows * split;
+    const size_t length = row_bytes * (splits.empty() ? even : splits[rank]);
     pieces.push_back({Cursor(&array, offset, length), mix(1, length)});
     offset += length;
   }
@@ -164,6 +151,24 @@ void Collective::add_fused(Arrays arrays, bool written) {
     Part& part = add_part(std::exchange(arrays, std::move(rest)), {});
     part.result = Cursor(part.outputs);
   }
+}
+
+// A rank's own piece may be the very memory that it would be copied or reduced to.
+void Collective::check_overlap(Part& part) {
+  const int rank = place_.rank;
+  const size_t length = part.own.remaining();
+  const Array& input = part.inputs[part.inputs.size() > 1 ? rank : 0];
+  const Array& output = part.outputs[part.outputs.size() > 1 ? rank : 0];
+  const bool same_view =
+      input.data == output.data && input.shape == output.shape && input.strides == output.strides;
+  const std::byte* own = part.own.direct(length);
+  const bool same_bytes = own != nullptr && own == part.result.direct(length);
+  // Between two single arrays, the pieces of other ranks could still be overwritten.
+  const bool rest_apart = input.bytes == length || output.bytes == length;
+  const bool in_place = (same_view || same_bytes) && rest_apart;
+  if (overlaps(part.outputs, part.inputs, in_place ? &input : nullptr)) refuse_overlap();
+  in_place_ |= in_place;
+  if (in_place && !part.reducer) part.result = {};
 }
 
 void Collective::barrier() { announce("barrier"); }
@@ -235,7 +240,7 @@ void Collective::allgather(Arrays wide, Array input) {
   part.own = Cursor(part.inputs[0]);
   part.result = part.expected[place_.rank].bytes;
   for (const Piece& piece : part.expected) greeting_.digest = mix(greeting_.digest, piece.digest);
-  check_overlap(part, place_.rank);
+  check_overlap(part);
 }
 
 void Collective::reduce_scatter(Array output, Arrays wide, ReduceOp op) {
@@ -246,7 +251,7 @@ void Collective::reduce_scatter(Array output, Arrays wide, ReduceOp op) {
   part.own = part.sent[place_.rank].bytes;
   part.result = Cursor(part.outputs[0]);
   for (const Piece& piece : part.sent) greeting_.digest = mix(greeting_.digest, piece.digest);
-  check_overlap(part, place_.rank);
+  check_overlap(part);
 }
 
 void Collective::check_fused_overlap() const {
@@ -306,7 +311,7 @@ void Collective::gather(Arrays wide, Array input, int64_t root) {
   part.sent = only_for_root(part.inputs[0]);
   if (place_.rank == root) part.expected = cut_evenly(part.outputs, part.inputs[0]);
   weigh_pieces(part);
-  if (place_.rank == root) check_overlap(part, place_.rank);
+  if (place_.rank == root) check_overlap(part);
 }
 
 void Collective::scatter(Array output, Arrays wide, int64_t root) {
@@ -317,7 +322,7 @@ void Collective::scatter(Array output, Arrays wide, int64_t root) {
   part.expected = only_for_root(part.outputs[0]);
   if (place_.rank == root) part.sent = cut_evenly(part.inputs, part.outputs[0]);
   weigh_pieces(part);
-  if (place_.rank == root) return check_overlap(part, place_.rank);
+  if (place_.rank == root) return check_overlap(part);
   if (overlaps(part.outputs)) refuse_overlap();
 }
 
@@ -330,7 +335,7 @@ void Collective::trade(Part& part) {
            describe() + ".");
   }
   weigh_pieces(part);
-  check_overlap(part, place_.rank);
+  check_overlap(part);
 }
 
 void Collective::alltoall(Arrays outputs, Arrays inputs) {

@@ -84,6 +84,10 @@ class Collective final : public Operation {
 
   std::string describe() const override;
   Summary summary() const override;
+  Sides sides() override {
+    if (parts_.size() != 1 || in_place_) return {};
+    return {parts_[0].outputs, parts_[0].inputs};
+  }
   // What the ranks differ in, if these are the words for two of their calls.
   struct Aspects {
     std::string name, dtypes, op, root;
@@ -114,6 +118,7 @@ class Collective final : public Operation {
   std::vector<Piece> only_for_root(const Array& array) const;
   void check_root_only(const Arrays& wide) const;
   void weigh_pieces(Part& part);
+  void check_overlap(Part& part);
   void trade(Part& part);
 
   Place place_;
@@ -121,6 +126,7 @@ class Collective final : public Operation {
   const char* name_ = "";
   std::optional<ReduceOp> op_;
   int64_t root_ = -1;
+  bool in_place_ = false;  // an input is the memory of an output
   std::string sparse_dtype_;
   std::string sparse_shape_;
   std::string extras_;  // further arguments, as `describe` shows them

@@ -4,6 +4,7 @@
 #include <sys/eventfd.h>
 
 #include <algorithm>
+#include <array>
 
 #include "core/thread.h"
 
@@ -28,6 +29,12 @@ constexpr Duration kInterruptInterval = 50ms;
 // a peer may well be frozen.
 constexpr Duration kLingerTime = 5s;
 constexpr Duration kShortLingerTime = 100ms;
+
+// A yield to a busy stranger costs a whole time slice, so it is made only where a peer may gain.
+Duration spin_time(Rivalry rivalry) {
+  if (rivalry == Rivalry::kNone) return kYieldTime;
+  return rivalry == Rivalry::kUnknown ? kSpinTime : Duration();
+}
 
 void relax() {
 #ifdef __x86_64__
@@ -64,20 +71,21 @@ class Communicator::Turn {
   ~Turn() {
     if (!owner_.engine_) return;
     owner_.journal_.follow(*owner_.engine_);
-    // Most turns end one operation, and need not allocate for it.
+    // Few turns end more than a send and a recv, and the others need not allocate.
     Operations& ended = owner_.engine_->ended();
-    if (ended.size() == 1 && ended[0]->watcher < 0 && owner_.sleepers_ == 0) {
-      only_one_ = std::move(ended[0]);
-      ended.clear();
+    for (std::shared_ptr<Operation>& place : few_) {
+      if (ended.empty() || ended.back()->watcher >= 0 || owner_.sleepers_ > 0) break;
+      place = std::move(ended.back());
+      ended.pop_back();
     }
-    owner_.hand_over_ended(&unwatched_);
+    if (!ended.empty()) owner_.hand_over_ended(&unwatched_);
     // It went to sleep on a state that this turn may have changed.
     if (owner_.parked_) owner_.wake_progress();
   }
 
  private:
   Communicator& owner_;
-  std::shared_ptr<Operation> only_one_;
+  std::array<std::shared_ptr<Operation>, 2> few_;
   Operations unwatched_;
   std::unique_lock<std::mutex> lock_;
 };
@@ -110,8 +118,7 @@ Communicator::~Communicator() {
   shut_down();
 }
 
-void Communicator::check_process() const {
-  if (!in_forked_child()) return;
+void Communicator::refuse_child() const {
   refuse("group \"" + name_ +
          "\" belongs to the process that made it, and this is a forked child. "
          "Make a new group here.");
@@ -153,7 +160,7 @@ void Communicator::submit(const std::shared_ptr<Operation>& operation) {
   last_call_.store(now, std::memory_order_relaxed);  // only a hint
   const Turn turn(*this);
   if (retired_) throw Failure(*retired_);
-  if (closing_) throw Failure(Cause::kClosed, "group \"" + name_ + "\" has been closed.");
+  if (closing_) throw closed_group(name_);
   engine_->submit(operation, now);
   journal_.begin(*operation, now);
 }
@@ -200,15 +207,17 @@ bool Communicator::drive_until(const Done& done, TimePoint limit, const Interrup
     }
     if (queueing_ > 0) sched_yield();
     bool moved = false;
+    Rivalry rivalry = Rivalry::kSameCore;
     {
       const Turn turn(*this);
       moved = engine_ && !done() && drive(now);
       if (!engine_ || done()) return true;
+      if (!moved && !crowded_) rivalry = engine_->rivalry();
     }
     if (now >= limit) return false;
     if (moved) {
       last_moved = Clock::now();
-    } else if (!crowded_ && now - last_moved < kSpinTime) {
+    } else if (now - last_moved < spin_time(rivalry)) {
       relax();
     } else if (now - last_moved < kYieldTime) {
       sched_yield();
@@ -289,7 +298,7 @@ std::vector<int> Communicator::shrink(int minimum, Duration timeout, const Inter
     }
   }
   const Turn turn(*this);
-  if (!engine_) throw Failure(Cause::kClosed, "group \"" + name_ + "\" has been closed.");
+  if (!engine_) throw closed_group(name_);
   place_ = &places_.emplace_back(engine_->place());
   return engine_->survivors();
 }
@@ -322,7 +331,7 @@ void Communicator::fail(const Failure& failure, uint64_t epoch) {
 std::shared_ptr<RegionPool> Communicator::pool() {
   check_process();
   const Turn turn(*this);
-  if (closing_) throw Failure(Cause::kClosed, "group \"" + name_ + "\" has been closed.");
+  if (closing_) throw closed_group(name_);
   if (!pool_) pool_ = std::make_shared<RegionPool>();
   return pool_;
 }
@@ -430,7 +439,8 @@ void Communicator::run_progress() {
     bool moved = drive(now);
     if (engine_->idle()) summoned_ = false;
     const bool spinning = !engine_->idle() && !crowded_ && now - last_moved < kSpinTime;
-    const bool ticking = engine_->idle() && now - last_call_.load() < kTickingTime;
+    const bool ticking =
+        engine_->idle() && !engine_->has_mail_to_send() && now - last_call_.load() < kTickingTime;
     if (!moved && !spinning) {
       // The patrol comes first, as it may take the very wake-up call that arming asks for.
       moved = engine_->patrol(now);

@@ -81,7 +81,10 @@ class Communicator {
                const std::vector<int>& hosts);
   ~Communicator();
 
-  void check_process() const;
+  void check_process() const {
+    if (in_forked_child()) refuse_child();
+  }
+  [[noreturn]] void refuse_child() const;
   void announce(Tap& tap, const Operation& operation);
   template <typename Done>
   bool drive_until(const Done& done, TimePoint limit, const Interrupt& interrupt);

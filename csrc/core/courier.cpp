@@ -14,6 +14,8 @@ constexpr size_t kMaxEagerBytes = 32 * kKiB;
 constexpr size_t kMaxWindow = 512 * kKiB;
 // What keeping an eager send costs beyond its bytes.
 constexpr size_t kEagerOverhead = 256;
+// The queues of this many tags stay when they are empty, as most programs use the same few.
+constexpr size_t kTagsKept = 16;
 
 Failure peer_left(int peer, const Transfer& transfer) {
   return {Cause::kPeer,
@@ -36,7 +38,8 @@ Courier::Courier(int rank, const Links& links, Mailbox& mailbox, Operations& end
 
 void Courier::submit(const Pointer& transfer) {
   if (transfer->peer != Transfer::kAnyPeer) links_[transfer->peer]->need();
-  pending_.emplace(transfer.get(), transfer);
+  transfer->pending_index = pending_.size();
+  pending_.push_back(transfer);
   transfer->type == Operation::Type::kSend ? send(*transfer) : recv(*transfer);
 }
 
@@ -83,8 +86,12 @@ void Courier::recv(Transfer& recv) {
   }
   const Arrival arrival = std::move(*found);
   tag.arrivals.erase(found);
-  if (tag.arrivals.empty() && tag.recvs.empty()) tags_.erase(recv.tag);
-  match(recv, arrival, arrival.body);
+  drop_if_unused(recv.tag, tag);
+  match(recv, arrival.peer, arrival.layout.get(), arrival.offer, arrival.body);
+}
+
+void Courier::drop_if_unused(int32_t number, const Tag& tag) {
+  if (tags_.size() > kTagsKept && tag.arrivals.empty() && tag.recvs.empty()) tags_.erase(number);
 }
 
 void Courier::receive(int peer, const Frame& frame) {
@@ -123,8 +130,8 @@ void Courier::receive(int peer, const Frame& frame) {
 }
 
 void Courier::arrive(int peer, const Frame& frame, std::optional<uint64_t> offer) {
-  Arrival arrival{peer, peers_[peer].layout_heard, offer, {}};
-  if (!arrival.layout && frame.head.tag >= 0) throw ProtocolError(peer, "a send with no layout");
+  const std::shared_ptr<const Layout>& layout = peers_[peer].layout_heard;
+  if (!layout && frame.head.tag >= 0) throw ProtocolError(peer, "a send with no layout");
   Tag& tag = tags_[frame.head.tag];
   const auto found = std::ranges::find_if(tag.recvs, [&](const Transfer* recv) {
     return recv->peer == Transfer::kAnyPeer || recv->peer == peer;
@@ -132,12 +139,13 @@ void Courier::arrive(int peer, const Frame& frame, std::optional<uint64_t> offer
   if (found != tag.recvs.end()) {
     Transfer& recv = **found;
     tag.recvs.erase(found);
-    if (tag.arrivals.empty() && tag.recvs.empty()) tags_.erase(recv.tag);
-    return match(recv, arrival, frame.body);
+    drop_if_unused(recv.tag, tag);
+    return match(recv, peer, layout.get(), offer, frame.body);
   }
   if (offer && leaving_ && !Transfer::is_leg(frame.head.tag)) {
     return mailbox_.post(peer, head_of(Mail::kDecline, *offer));
   }
+  Arrival arrival{peer, layout, offer, {}};
   if (!offer) arrival.body.assign(frame.body.begin(), frame.body.end());
   tag.arrivals.push_back(std::move(arrival));
 }
@@ -157,15 +165,16 @@ void Courier::check_layout(const Transfer& recv, const Layout& layout) const {
   }
 }
 
-void Courier::match(Transfer& recv, const Arrival& arrival, Bytes body) {
-  recv.peer = arrival.peer;
+void Courier::match(Transfer& recv, int source, const Layout* layout, std::optional<uint64_t> offer,
+                    Bytes body) {
+  recv.peer = source;
   Peer& peer = peers_[recv.peer];
-  if (!recv.parcel) check_layout(recv, *arrival.layout);
-  if (arrival.offer) {
+  if (!recv.parcel) check_layout(recv, *layout);
+  if (offer) {
     if (peer.left) throw peer_left(recv.peer, recv);
     --peer.offers_held;
-    peer.receiving.emplace(*arrival.offer, &recv);
-    mailbox_.post(recv.peer, head_of(Mail::kAccept, *arrival.offer));
+    peer.receiving.emplace(*offer, &recv);
+    accepts_.emplace_back(recv.peer, *offer);
     return;
   }
   if ((!recv.parcel && body.size() != recv.array.bytes) || !recv.take(body)) {
@@ -195,8 +204,9 @@ void Courier::receive_chunk(int peer, const Frame& frame) {
     if (!recv.take(frame.body)) return;
   } else {
     Link& link = *links_[peer];
-    recv.spoiled =
-        recv.spoiled || !take_chunk(link, Lane::kMail, peer, frame, recv.cursor, scratch_.get());
+    const bool cold = recv.array.bytes >= kLeastCold;
+    recv.spoiled = recv.spoiled ||
+                   !take_chunk(link, Lane::kMail, peer, frame, recv.cursor, cold, scratch_.get());
     if (recv.spoiled || recv.cursor.remaining() > 0) return;
   }
   receiving.erase(found);
@@ -221,7 +231,9 @@ bool Courier::send_some(Transfer& send, uint64_t id) {
 }
 
 bool Courier::advance() {
-  bool moved = false;
+  bool moved = !accepts_.empty();
+  for (const auto& [peer, offer] : accepts_) mailbox_.post(peer, head_of(Mail::kAccept, offer));
+  accepts_.clear();
   for (int peer = 0; sending_ > 0 && peer < static_cast<int>(peers_.size()); ++peer) {
     auto& sending = peers_[peer].sending;
     if (sending.empty()) continue;
@@ -243,20 +255,21 @@ bool Courier::advance() {
 bool Courier::withdraw(Transfer& recv, const Failure& failure) {
   const auto tag = tags_.find(recv.tag);
   if (tag == tags_.end()) return false;
-  auto& [recvs, arrivals] = tag->second;
+  std::list<Transfer*>& recvs = tag->second.recvs;
   const auto found = std::ranges::find(recvs, &recv);
   if (found == recvs.end()) return false;
   recvs.erase(found);
-  if (recvs.empty() && arrivals.empty()) tags_.erase(tag);
+  drop_if_unused(recv.tag, tag->second);
   end(recv, std::make_shared<const Failure>(failure));
   return true;
 }
 
 void Courier::fail_all(const SharedFailure& failure) {
   tags_.clear();
+  accepts_.clear();
   std::ranges::fill(peers_, Peer{});
   sending_ = 0;
-  while (!pending_.empty()) end(*pending_.begin()->first, failure);
+  while (!pending_.empty()) end(*pending_.back(), failure);
 }
 
 void Courier::leave() {
@@ -278,7 +291,7 @@ void Courier::peer_is_leaving(int peer) {
 
 void Courier::peer_has_left(int peer) {
   peers_[peer].left = true;
-  for (const auto& [transfer, owner] : pending_) {
+  for (const Pointer& transfer : pending_) {
     if (transfer->peer == peer) throw peer_left(peer, *transfer);
   }
 }
@@ -295,7 +308,10 @@ void Courier::check_can_arrive(const Transfer& recv) const {
 
 void Courier::end(Transfer& transfer, SharedFailure failure) {
   transfer.end(std::move(failure));
-  Pointer owner = std::move(pending_.extract(&transfer).mapped());
+  pending_.back()->pending_index = transfer.pending_index;
+  pending_.back().swap(pending_[transfer.pending_index]);
+  Pointer owner = std::move(pending_.back());
+  pending_.pop_back();
   if (!Transfer::is_leg(transfer.tag)) ended_.push_back(std::move(owner));
 }
 

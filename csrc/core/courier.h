@@ -25,7 +25,8 @@ class Courier {
   void submit(const Pointer& transfer);
   // Takes a letter of one of the kinds from kLayout to kCredit.
   void receive(int peer, const Frame& frame);
-  // Sends a chunk to each peer that is owed one. True if any went.
+  // Accepts the offers that were matched, and sends a chunk to each peer that is owed one. True if
+  // anything went.
   bool advance();
 
   // Ends a recv that nothing has matched. False if something has.
@@ -38,7 +39,7 @@ class Courier {
   // Nothing at all will come from that peer.
   void peer_has_left(int peer);
 
-  const std::unordered_map<Transfer*, Pointer>& pending() const { return pending_; }
+  const std::vector<Pointer>& pending() const { return pending_; }
 
  private:
   struct Layout {
@@ -75,7 +76,9 @@ class Courier {
   void recv(Transfer& recv);
   void arrive(int peer, const Frame& frame, std::optional<uint64_t> offer);
   void check_layout(const Transfer& recv, const Layout& layout) const;
-  void match(Transfer& recv, const Arrival& arrival, Bytes body);
+  void match(Transfer& recv, int source, const Layout* layout, std::optional<uint64_t> offer,
+             Bytes body);
+  void drop_if_unused(int32_t number, const Tag& tag);
   bool send_some(Transfer& send, uint64_t id);
   void receive_chunk(int peer, const Frame& frame);
   Transfer& take_offered(int peer, uint64_t id);
@@ -90,7 +93,10 @@ class Courier {
   std::unique_ptr<std::byte[]> scratch_;
   std::vector<Peer> peers_;
   std::unordered_map<int32_t, Tag> tags_;
-  std::unordered_map<Transfer*, Pointer> pending_;
+  std::vector<Pointer> pending_;
+  // Held back until `advance`, so that a send which follows its recv is offered first. Both ranks
+  // of a swap then lend before either starts to copy, and they do not take turns.
+  std::vector<std::pair<int, uint64_t>> accepts_;
   size_t sending_ = 0;
   size_t peers_leaving_ = 0;
   bool leaving_ = false;

@@ -86,8 +86,7 @@ void Engine::submit(const std::shared_ptr<Operation>& operation, TimePoint now) 
     throw Failure(*obstacle);
   }
   if (collectives_.size() + parts_->courier.pending().size() >= kMaxPendingOperations) {
-    refuse("too many operations are pending; the limit is " +
-           std::to_string(kMaxPendingOperations) + ". Wait for some of them first.");
+    refuse_more_operations();
   }
   operation->deadline = now + operation->timeout;
   earliest_deadline_ = std::min(earliest_deadline_, operation->deadline);
@@ -306,7 +305,7 @@ void Engine::check_timers(TimePoint now) {
     earliest_deadline_ = std::min(earliest_deadline_, operation.deadline);
   };
   for (const auto& collective : collectives_) check(*collective);
-  for (const auto& [transfer, owner] : parts_->courier.pending()) check(*transfer);
+  for (const auto& transfer : parts_->courier.pending()) check(*transfer);
   for (Vote* vote : parts_->council.waiting()) check(*vote);
   std::ranges::sort(overdue, {}, &Operation::deadline);
   for (Operation* operation : overdue) expire(*operation, operation->timeout, now);
@@ -405,6 +404,14 @@ bool Engine::finish() {
   bool finished = true;
   for (const auto& link : links_) finished &= !link || link->finish();
   return finished;
+}
+
+Rivalry Engine::rivalry() const {
+  Rivalry most = Rivalry::kNone;
+  for (const auto& link : links_) {
+    if (link) most = std::max(most, link->rivalry());
+  }
+  return most;
 }
 
 TimePoint Engine::next_timer(TimePoint now) const {

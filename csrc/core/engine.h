@@ -70,7 +70,11 @@ class Engine {
     const auto& delivery = collectives_.front()->delivery;
     return delivery && only_parcels_left_ ? delivery->awaited() : parts_->schedule.awaited();
   }
+  // The most that it has with any peer.
+  Rivalry rivalry() const;
   bool idle() const { return !working() && !parts_->council.active(); }
+  // Whether letters wait for room on a link, as those of small sends that have ended may.
+  bool has_mail_to_send() const { return !parts_->mailbox.empty(); }
   // Whether anyone is left to wait. Unlike `idle`, it overlooks votes that were given up.
   bool drained() const { return !working() && parts_->council.waiting().empty(); }
   // When `patrol` must run even if nothing arrives.

@@ -8,12 +8,7 @@
 namespace pgsdk {
 namespace {
 
-// A frame's kind. Its tag is 1 if `first` and `second` hold a greeting.
-constexpr uint32_t kTerms = 1;
-constexpr uint32_t kData = 2;
-
 // Set by `python -m pgsdk bench --ops allreduce`.
-constexpr size_t kReplyBlock = 4 * kKiB;
 constexpr size_t kLeastAim = 32 * kKiB;
 
 }  // namespace
@@ -36,11 +31,15 @@ void Exchange::start(Plan& plan, Greeting greeting) {
   greeting_ = greeting;
   balance_ = plan.is_told_balance ? 0 : greeting.balance;
   unheard_ = 0;
+  size_t written = plan.result.remaining();
   each_peer([&](Route& route, Link&) {
     unheard_ += route.heard ? 0 : 1;
     route.fetches = !plan.reducer && worth_fetching(route.data.remaining()) &&
                     route.landing.remaining() >= route.data.remaining() / 2;
+    written += route.landing.remaining();
   });
+  // A reduction has just read what it writes.
+  cold_ = !plan.reducer && written >= kLeastCold;
   mismatch_ = spoiled_ = false;
 }
 
@@ -77,7 +76,7 @@ void Exchange::send(Route& route, Link& link) {
 
 bool Exchange::send_some(uint32_t kind, Cursor& source, size_t available, Route& route,
                          Link& link) {
-  const Head head{kind, route.greeted ? 0 : 1, greeting_.digest, greeting_.balance};
+  const Head head{kind, route.greeted ? 0 : kGreets, greeting_.digest, greeting_.balance};
   Lending lending = kind == kData && route.fetches ? Lending::kFromAnywhere : Lending::kFromRegions;
   if (plan_->result_overwrites_terms) lending = Lending::kNever;
   const Sent sent =
@@ -91,9 +90,9 @@ void Exchange::hear(Route& route, Link& link) {
   if (route.heard) return;
   const std::optional<Frame> frame = link.peek(Lane::kCollective);
   if (!frame) return;
-  if (frame->head.tag != 1) throw ProtocolError(route.peer, "data before an operation's header");
-  mismatch_ |= frame->head.first != greeting_.digest;
-  balance_ += frame->head.second;
+  const Greeting theirs = greeting_in(*frame, route.peer);
+  mismatch_ |= theirs.digest != greeting_.digest;
+  balance_ += theirs.balance;
   if (frame->body.empty() && !frame->borrowed) link.pop(Lane::kCollective);
   route.heard = moved_ = true;
   --unheard_;
@@ -106,8 +105,8 @@ void Exchange::land(Route& route, Link& link) {
   }
   const std::optional<Frame> frame = link.peek(Lane::kCollective);
   if (!frame || frame->head.kind != kData) return;
-  spoiled_ |=
-      !take_chunk(link, Lane::kCollective, route.peer, *frame, route.landing, scratch_.get());
+  spoiled_ |= !take_chunk(link, Lane::kCollective, route.peer, *frame, route.landing, cold_,
+                          scratch_.get());
   link.pop(Lane::kCollective);
   moved_ = true;
 }
@@ -116,7 +115,7 @@ void Exchange::copy_own() {
   moved_ = true;
   if (plan_->codec) return convert(*plan_->codec);
   const size_t length = std::min(plan_->result.remaining(), kMaxChunk);
-  plan_->result.write(plan_->own.read(length, scratch_.get()));
+  write_chunk(plan_->result, plan_->own.read(length, scratch_.get()), cold_);
 }
 
 void Exchange::convert(const Codec& codec) {
@@ -168,13 +167,11 @@ void Exchange::reduce(const Reducer& reducer) {
   const size_t length = collect_terms();
   if (length == 0) return;
   moved_ = true;
-  const bool replying = can_reply_in_place(length);
-  // Piece by piece, so that tensors that lie apart need no packing, and so that a reply is copied
-  // while it is still in the first-level cache.
-  const size_t most = replying ? kReplyBlock : length;
+  const bool replying = !plan_->result_overwrites_terms && can_reply_in_place(length);
+  // Piece by piece, so that tensors that lie apart need no packing.
   for (size_t at = 0; at < length;) {
     const size_t run = std::min(plan_->own.run(), plan_->result.run());
-    const size_t piece = std::min({most, length - at, run > 0 ? run : most});
+    const size_t piece = run > 0 ? std::min(run, length - at) : length - at;
     terms_[own_term_] = plan_->own.read(piece, scratch_.get()).data();
     plan_->result.fill(piece, scratch_.get() + kMaxChunk, [&](std::byte* out) {
       reducer(out, terms_, piece);
@@ -217,15 +214,12 @@ bool Exchange::finished() {
   return finished;
 }
 
-std::vector<int> Exchange::awaited() const {
-  std::vector<int> peers;
+void Exchange::add_awaited(std::vector<int>& peers) const {
   const bool needs_terms = plan_->reducer && plan_->result.remaining() > 0;
   for (const Route& route : plan_->routes) {
     const bool owes = !route.heard || (needs_terms && route.contributes);
     if (links_[route.peer] && (owes || route.landing.remaining() > 0)) peers.push_back(route.peer);
   }
-  std::ranges::sort(peers);
-  return peers;
 }
 
 }  // namespace pgsdk

@@ -22,8 +22,8 @@ class Exchange {
   Step step();
   // This rank's balance, plus those that it has heard.
   uint64_t balance() const { return balance_; }
-  // The peers whose part has not all arrived.
-  std::vector<int> awaited() const;
+  // Adds the peers whose part has not all arrived.
+  void add_awaited(std::vector<int>& peers) const;
 
  private:
   template <typename Visit>
@@ -48,6 +48,7 @@ class Exchange {
   Greeting greeting_;
   uint64_t balance_ = 0;
   size_t unheard_ = 0;
+  bool cold_ = false;  // its outputs
   bool mismatch_ = false;
   bool moved_ = false;
   // A peer gave up while its memory was read. Nothing may go on; its failure is in the mail.

@@ -35,6 +35,10 @@ class ProtocolError : public std::runtime_error {
   int peer_;
 };
 
+inline Failure closed_group(const std::string& name) {
+  return {Cause::kClosed, "group \"" + name + "\" has been closed."};
+}
+
 [[noreturn]] inline void refuse(const std::string& message) {
   throw Failure(Cause::kUsage, message);
 }

@@ -56,6 +56,10 @@ Record& Journal::next_slot() {
     return ring_.emplace_back();
   }
   Record& slot = ring_[serial_ & (capacity_ - 1)];
+  // The ring is larger than the first-level cache.
+  const Record& next = ring_[(serial_ + 1) & (capacity_ - 1)];
+  __builtin_prefetch(&next.name, 1);
+  __builtin_prefetch(&next.shape, 1);
   if (slot.pending()) overtaken_.emplace(slot.serial, slot);
   return slot;
 }
@@ -106,7 +110,8 @@ void Journal::end(Record& record, const Operation& operation, TimePoint now) {
   --pending_;
   if (record.peer != Record::kNone) --transfers_[record.peer];
   // Only now does a recv know its source, or an object its size.
-  if (!record.collective() || record.dtype.empty()) summarize(record, operation);
+  if (record.dtype.empty() || (!record.collective() && record.peer == Record::kNone))
+    summarize(record, operation);
   record.end = now;
   Total& total = totals_[record.total];
   total.time += now - record.start;

@@ -75,6 +75,9 @@ class LazyLink final : public Link {
   bool recalled(Lane lane) const override { return real_ && real_->recalled(lane); }
   bool flush() override { return real_ && real_->flush(); }
   bool flushed(Lane lane) const override { return !real_ || real_->flushed(lane); }
+  Rivalry rivalry() const override {
+    return real_ ? real_->rivalry() : dormant_ ? Rivalry::kNone : Rivalry::kUnknown;
+  }
 
   void refresh() override {
     line_->hush();

@@ -14,7 +14,7 @@
 namespace pgsdk {
 
 // Raised whenever anything that travels between ranks changes its form or meaning.
-inline constexpr int kProtocolVersion = 2;
+inline constexpr int kProtocolVersion = 3;
 
 // Each lane is a bounded, ordered queue of frames. A collective's frames wait in theirs until that
 // collective runs. Mail is always taken at once, so nothing can be stuck behind it.
@@ -42,6 +42,9 @@ inline ProtocolError oversized_frame(int peer, size_t size, size_t limit) {
   return {peer, "a frame of " + std::to_string(size) + " bytes, where the limit is " +
                     std::to_string(limit)};
 }
+
+// Whether a peer last ran on the core that this thread does, and so cannot run while it spins.
+enum class Rivalry : uint8_t { kNone, kUnknown, kSameCore };
 
 // The connection to one peer. Nothing here blocks, and nothing is thread-safe.
 class Link {
@@ -83,6 +86,7 @@ class Link {
   virtual bool flush() = 0;
   // Whether all that was sent would arrive even if this process ended now.
   virtual bool flushed(Lane /*lane*/) const { return true; }
+  virtual Rivalry rivalry() const { return Rivalry::kUnknown; }
 
   // Looks for the end of the connection, which may cost a system call.
   virtual void refresh() {}

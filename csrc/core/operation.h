@@ -8,6 +8,7 @@
 #include "core/array.h"
 #include "core/clock.h"
 #include "core/failure.h"
+#include "core/limits.h"
 
 namespace pgsdk {
 
@@ -28,6 +29,11 @@ inline void check_one_for_each_rank(const char* what, size_t count, int size) {
   if (count == static_cast<size_t>(size)) return;
   refuse(std::string(what) + " must have one entry for each of the " + std::to_string(size) +
          " ranks, but has " + std::to_string(count) + ".");
+}
+
+[[noreturn]] inline void refuse_more_operations() {
+  refuse("too many operations are pending; the limit is " + std::to_string(kMaxPendingOperations) +
+         ". Wait for some of them first.");
 }
 
 using SharedFailure = std::shared_ptr<const Failure>;
@@ -59,6 +65,11 @@ struct Summary {
   std::span<const int64_t> shape;
 };
 
+struct Sides {
+  std::span<Array> outputs;
+  std::span<Array> inputs;
+};
+
 // A collective, a send, a recv or a vote. Once done, its memory is never touched again.
 class Operation {
  public:
@@ -72,6 +83,13 @@ class Operation {
   // The call as its user would write it.
   virtual std::string describe() const = 0;
   virtual Summary summary() const = 0;
+  // Its arrays, if it can run again once they point at other memory that does not overlap.
+  virtual Sides sides() { return {}; }
+  // Lets one that has succeeded be submitted again. Only for its sole owner.
+  virtual void renew() {
+    done_.store(false, std::memory_order_relaxed);  // submitting it publishes this
+    serial = 0;
+  }
 
   // Acquire: pairs with `end`, and makes the outputs and the failure visible.
   bool done() const { return done_.load(std::memory_order_acquire); }

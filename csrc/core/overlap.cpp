@@ -16,12 +16,12 @@ struct Extent {
 };
 
 Extent extent_of(const Array& array, bool written) {
-  size_t count = array.contiguous() ? array.count() : 1;
+  size_t bytes = array.contiguous() ? array.bytes : array.dtype.size;
   for (size_t d = 0; d < array.strides.size(); ++d) {
-    count += (array.shape[d] - 1) * array.strides[d];
+    bytes += (array.shape[d] - 1) * array.strides[d] * array.dtype.size;
   }
   const auto begin = reinterpret_cast<uintptr_t>(array.data);
-  return {begin, begin + (count * array.dtype.size), &array, written};
+  return {begin, begin + bytes, &array, written};
 }
 
 // True if each stride steps over everything that the smaller ones reach.
@@ -52,8 +52,7 @@ bool any_element(const Array& array, size_t dimension, uintptr_t address, const 
 
 // Decides for extents that intersect, with one bit for each element that they span.
 bool elements_collide(std::span<Extent> cluster, uintptr_t end) {
-  if (cluster.size() == 1 && (cluster[0].array->contiguous() || strides_nest(*cluster[0].array)))
-    return false;
+  if (cluster.size() == 1 && strides_nest(*cluster[0].array)) return false;
   if (std::ranges::none_of(cluster, &Extent::written)) return false;
   const uintptr_t begin = cluster[0].begin;
   size_t unit = cluster[0].array->dtype.size;
@@ -98,7 +97,8 @@ bool overlaps(std::span<const Array> written, std::span<const Array> read, const
     for (; next < extents.size() && extents[next].begin < end; ++next) {
       end = std::max(end, extents[next].end);
     }
-    if (elements_collide({&extents[first], next - first}, end)) return true;
+    const bool plain = next == first + 1 && extents[first].array->contiguous();
+    if (!plain && elements_collide({&extents[first], next - first}, end)) return true;
     first = next;
   }
   return false;

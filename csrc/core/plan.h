@@ -6,6 +6,7 @@
 
 #include "core/array.h"
 #include "core/codec.h"
+#include "core/link.h"
 #include "core/reducer.h"
 
 namespace pgsdk {
@@ -53,5 +54,16 @@ struct Greeting {
   uint64_t digest = 0;   // of what every rank must pass alike
   uint64_t balance = 0;  // what this rank sends, less what it expects, hashed by pair of ranks
 };
+
+// The kinds of a collective's frames.
+inline constexpr uint32_t kTerms = 1;
+inline constexpr uint32_t kData = 2;
+// The tag of one whose `first` and `second` hold a greeting.
+inline constexpr int32_t kGreets = 1;
+
+inline Greeting greeting_in(const Frame& frame, int peer) {
+  if (frame.head.tag != kGreets) throw ProtocolError(peer, "data before an operation's header");
+  return {frame.head.first, frame.head.second};
+}
 
 }  // namespace pgsdk

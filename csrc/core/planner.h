@@ -1,6 +1,7 @@
 // Chooses a collective's algorithm by its size and the topology, and lays it out as rounds.
 #pragma once
 
+#include <array>
 #include <memory>
 #include <span>
 #include <vector>
@@ -12,6 +13,9 @@
 
 namespace pgsdk {
 
+// A stage has rounds on two tracks, which run side by side, each in order.
+enum class Track : uint8_t { kMain, kSide };
+
 // In a flat group a collective is one round, whose first frames carry the greetings. In any other,
 // every collective begins with the rounds of a barrier, which carry the greetings and a small
 // allreduce. So ranks that disagree still meet, and later rounds use only the links that they need.
@@ -21,14 +25,26 @@ class Planner {
 
   const Topology& topology() const { return topology_; }
   void start(const Collective& collective);
-  // Valid until the next call, and null after the last round. There is at least one.
-  Plan* next();
+  // Replaces the rounds with those of the next stage. False after the last; there is at least one.
+  bool next_stage();
+  bool has_round(Track track) const { return rounds(track).given < rounds(track).planned; }
+  Plan& next_round(Track track) { return rounds(track).plans[rounds(track).given++]; }
 
  private:
   using Part = Collective::Part;
+  using Levels = std::span<const Level>;
+  // Plans are kept for their memory, so only the first `planned` count.
+  struct Rounds {
+    std::vector<Plan> plans;
+    size_t planned = 0;
+    size_t given = 0;
+  };
 
+  Rounds& rounds(Track track) { return tracks_[static_cast<size_t>(track)]; }
+  const Rounds& rounds(Track track) const { return tracks_[static_cast<size_t>(track)]; }
   Plan& add_round(std::span<const int> team);
-  Plan& add_copy(Cursor from, Cursor to);
+  // With no codec, a plain copy.
+  void add_conversion(Cursor from, Cursor to, const std::optional<Codec>& codec, bool encodes);
   Cursor scratch(size_t offset, size_t length);
   Cursor next_segment(const Cursor& all, size_t most);
   void plan_more();
@@ -42,10 +58,14 @@ class Planner {
 
   // By the levels of the topology.
   bool compresses(const Part& part) const;
-  void whole_allreduce(const Part* part);
+  void whole_rounds(const Cursor& all, const Reducer* reducer);
+  void whole_allreduce(const Part& part);
   bool sliced_allreduce(const Part& part);
-  void sliced_from(size_t index, const Cursor& all, const Reducer& reducer, double divisor,
-                   const DType* wire);
+  size_t segment_length(size_t bytes, const DType* wire) const;
+  double rise(Levels levels, Cursor all, const Reducer& reducer);
+  void fall(Levels levels, const Cursor& all);
+  void cross(Levels levels, const Cursor& all, const Reducer& reducer, double divisor,
+             const DType* wire);
 
   // Inside each host, and between hosts.
   std::vector<int> one_from_each_host(int root) const;
@@ -73,11 +93,15 @@ class Planner {
   size_t part_index_ = 0;
   size_t offset_ = 0;  // how much of the part has been planned
   bool checked_ = false;
-  // Rounds are kept for their memory, so only the first `planned_` count.
-  std::vector<Plan> rounds_;
-  size_t planned_ = 0;
-  size_t given_ = 0;
+  std::array<Rounds, 2> tracks_;
+  Track laying_ = Track::kMain;  // where new rounds go
 };
+
+// Whether an allreduce has every member reduce it all. Otherwise each reduces a slice and shares
+// it. Set by `python -m pgsdk bench --ops allreduce`.
+inline bool takes_one_trip(size_t bytes, size_t members) {
+  return bytes * (members - 1) <= 32 * kKiB;
+}
 
 // The `index`th of `count` nearly equal slices, which end on cache lines.
 Cursor slice_of(const Cursor& all, size_t index, size_t count);

@@ -1,48 +1,51 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "core/collective.h"
 #include "core/exchange.h"
 #include "core/planner.h"
+#include "core/trip.h"
 
 namespace pgsdk {
 
-// Runs one collective at a time, round after round. Not thread-safe.
+// Runs one collective at a time, stage after stage. Not thread-safe.
 class Schedule {
  public:
   Schedule(int rank, Topology topology, const Links& links)
-      : planner_(rank, std::move(topology)), exchange_(links) {}
+      : planner_(rank, std::move(topology)), links_(links), main_(links) {
+    if (planner_.topology().flat()) trip_.emplace(rank, links);
+  }
 
   const Topology& topology() const { return planner_.topology(); }
   // `collective` must live until it is done, or another is started.
   void start(const Collective& collective);
   // Moves a chunk or so for each peer. Throws ProtocolError.
-  Exchange::Step step();
-  // The peers that the present round waits for.
-  std::vector<int> awaited() const { return exchange_.awaited(); }
+  Exchange::Step step() { return on_trip_ != nullptr ? on_trip_->step() : step_rounds(); }
+  // The peers that the present rounds wait for.
+  std::vector<int> awaited() const;
 
  private:
+  struct Runner {
+    explicit Runner(const Links& links) : exchange(links) {}
+
+    Exchange exchange;
+    bool running = false;
+  };
+
+  Exchange::Step step_rounds();
+  bool start_stage();
+  void start_round(Runner& runner, Track track);
+  Exchange::Step step(Runner& runner, Track track);
+
   Planner planner_;
-  Exchange exchange_;
+  const Links& links_;
+  Runner main_;
+  std::optional<Runner> side_;  // made on first use
+  std::optional<Trip> trip_;
+  Trip* on_trip_ = nullptr;  // if the present collective takes it
   Greeting greeting_;
 };
-
-inline void Schedule::start(const Collective& collective) {
-  greeting_ = collective.greeting();
-  greeting_.digest += collective.sequence;
-  planner_.start(collective);
-  exchange_.start(*planner_.next(), greeting_);
-}
-
-inline Exchange::Step Schedule::step() {
-  const Exchange::Step step = exchange_.step();
-  if (step != Exchange::Step::kDone) return step;
-  Plan* next = planner_.next();
-  if (next == nullptr) return step;
-  greeting_.balance = exchange_.balance();
-  exchange_.start(*next, greeting_);
-  return Exchange::Step::kMoved;
-}
 
 }  // namespace pgsdk

@@ -1,5 +1,6 @@
 #include "core/shm_link.h"
 
+#include <sched.h>
 #include <sys/stat.h>
 
 #include <array>
@@ -30,15 +31,16 @@ constexpr uint32_t kBuffers = 16;
 // A side that has this many, free or under way, gives buffers back, so the other is never stuck.
 constexpr uint32_t kMostBuffersHeld = 12;
 
-// A frame's head, with its body if that is small: the reader gets both with one cache miss.
-struct alignas(kCacheLine) Slot {
+// A frame's head, with its body if that is small. CPUs fetch lines in pairs, so the reader gets
+// both with one cache miss.
+struct alignas(2 * kCacheLine) Slot {
   std::atomic<uint32_t> number;  // of the frame, from 1; written last
   uint32_t size : 24;
   uint32_t buffer : 8;
   Head head;
-  std::array<std::byte, 32> body;
+  std::array<std::byte, 96> body;
 };
-static_assert(sizeof(Slot) == kCacheLine);
+static_assert(sizeof(Slot) == 2 * kCacheLine);
 
 // In place of a buffer's number, this says that the slot's body is a Loan.
 constexpr uint32_t kLent = 255;
@@ -48,7 +50,7 @@ struct Loan {
   uint64_t length;
   uint64_t number;  // among the lane's loans, from 1
 };
-static_assert(sizeof(Loan) == sizeof(Slot::body));
+static_assert(sizeof(Loan) <= sizeof(Slot::body));
 
 // What a reader tells the writer. Two lines apart from others, as CPUs fetch lines in pairs.
 struct alignas(2 * kCacheLine) Receipts {
@@ -59,6 +61,7 @@ struct alignas(2 * kCacheLine) Receipts {
 
 struct alignas(2 * kCacheLine) Alarm {
   std::atomic<uint32_t> lanes;  // a bit for each lane whose activity should wake this side
+  std::atomic<int> core;        // that this side last ran on, from 1
 };
 
 // What a writer tells the reader.
@@ -352,6 +355,10 @@ class ShmLink final : public Link {
 
   bool flush() override {
     if (active_lanes_ == 0) return socket_.took_ring();
+    // Relaxed, here and below: only a hint.
+    if (const int core = sched_getcpu() + 1; std::exchange(core_, core) != core) {
+      own_alarm_->core.store(core, std::memory_order_relaxed);
+    }
     // With the fence in arm: either the peer sees our frames, or we see its alarm.
     full_fence();
     if ((peer_alarm_->lanes.load() & std::exchange(active_lanes_, 0)) != 0) {
@@ -359,6 +366,12 @@ class ShmLink final : public Link {
       socket_.ring();
     }
     return socket_.took_ring();
+  }
+
+  Rivalry rivalry() const override {
+    const int core = peer_alarm_->core.load(std::memory_order_relaxed);
+    if (core == 0) return Rivalry::kUnknown;
+    return core == sched_getcpu() + 1 ? Rivalry::kSameCore : Rivalry::kNone;
   }
 
   void refresh() override { socket_.drain(); }
@@ -385,6 +398,7 @@ class ShmLink final : public Link {
   PeerMemory peer_memory_;
   std::array<LaneEnd, kLaneCount> lanes_;
   uint32_t active_lanes_ = 0;
+  int core_ = 0;
 };
 
 }  // namespace

@@ -72,6 +72,18 @@ Summary Transfer::summary() const {
           sending || done() ? parcel->bytes() : 0};
 }
 
+Sides Transfer::sides() {
+  if (parcel) return {};
+  return type == Type::kSend ? Sides{{}, {&array, 1}} : Sides{{&array, 1}, {}};
+}
+
+void Transfer::renew() {
+  Operation::renew();
+  peer = asked_peer_;
+  cursor = Cursor(array);
+  in_company = lent = false;
+}
+
 bool Transfer::take(Bytes bytes) {
   if (parcel) {
     parcel->write(peer, bytes);

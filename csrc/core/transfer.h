@@ -26,20 +26,25 @@ class Transfer final : public Operation {
 
   std::string describe() const override;
   Summary summary() const override;
+  Sides sides() override;
+  void renew() override;
   // Takes a recv's next bytes. True if they were the last.
   bool take(Bytes bytes);
 
-  const Array array;  // empty for a parcel
+  Array array;  // empty for a parcel
   const std::shared_ptr<Parcel> parcel;
   const int32_t tag;
   int peer;  // of a recv from any rank, set by the match
   Cursor cursor;
-  bool in_company = false;  // other transfers were pending when a send began
-  bool lent = false;        // the peer reads some of a send where it lies
-  bool spoiled = false;     // a recv's sender has taken back some of what it lent, and has failed
+  size_t pending_index = 0;  // in the courier's list
+  bool in_company = false;   // other transfers were pending when a send began
+  bool lent = false;         // the peer reads some of a send where it lies
+  bool spoiled = false;      // a recv's sender has taken back some of what it lent, and has failed
 
  private:
   void check_peer(Place place, std::optional<int64_t> other) const;
+
+  const int asked_peer_ = peer;
 };
 
 }  // namespace pgsdk

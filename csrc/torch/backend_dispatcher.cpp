@@ -102,13 +102,10 @@ std::shared_ptr<Job> Dispatcher::submit(Call call, Duration timeout, const Submi
   const std::scoped_lock in_order(order_);
   {
     const std::scoped_lock lock(mutex_);
-    if (closing_) throw Failure(Cause::kClosed, "group \"" + name_ + "\" has been closed.");
+    if (closing_) throw closed_group(name_);
     if (failure_) throw Failure(*failure_);
   }
-  if (unfinished_ >= kMaxPendingOperations) {
-    refuse("too many operations are pending; the limit is " +
-           std::to_string(kMaxPendingOperations) + ". Wait for some of them first.");
-  }
+  if (unfinished_ >= kMaxPendingOperations) refuse_more_operations();
   if (job->call.is_transfer()) {
     submit_transfer(*job, submit);
   } else {

@@ -36,7 +36,7 @@ def spanning(store, files, rank, size, hosts):
     with group(store, rank, size) as pg:
         assert len(shared_segments()) == 1
         assert {address for address, _ in listeners()} == {ADDRESSES[rank // 2]}
-        for count in (3, LARGE + 1):
+        for count in (3, LARGE + 1, 5 * LARGE + 1):  # The last goes in segments.
             terms = [values((count,), torch.bfloat16, r) for r in range(size)]
             (total,) = pg.allreduce(terms[rank].clone()).result()
             by_host = [reduced(terms[:2], "sum"), reduced(terms[2:], "sum")]

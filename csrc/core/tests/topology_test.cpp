@@ -78,6 +78,24 @@ TEST(collectives_of_several_segments_match_on_any_hosts, 2) {
   }
 }
 
+TEST(an_allreduce_whose_segments_overlap_is_right_and_crosses_once, 3) {
+  const Topology topology(4, random.pick<Ranks>({{0, 0, 1, 1}, {0, 1, 1, 1}, {0, 1, 0, 2}}));
+  const size_t count = random.between(2 * kMiB, 4 * kMiB);
+  std::vector values(4, std::vector<uint32_t>(count));
+  for (uint32_t rank = 0; rank < 4; ++rank) {
+    std::iota(values[rank].begin(), values[rank].end(), rank);
+  }
+  const Traffic traffic = run(topology, [&](Collective& call, int rank) {
+    call.allreduce({array_of(values[rank], kUint32)}, ReduceOp::kSum);
+  });
+  size_t wrong = 0;
+  for (size_t i = 0; i < count; ++i) wrong += values[0][i] != (4 * i) + 6;
+  CHECK(wrong == 0 && std::ranges::count(values, values[0]) == 4);
+  const size_t hosts = topology.residents().size();
+  CHECK(std::reduce(traffic.bytes_leaving.begin(), traffic.bytes_leaving.end()) ==
+        2 * (hosts - 1) * 4 * count);
+}
+
 TEST(a_tensor_leaves_a_host_only_as_often_as_it_must, 6) {
   const size_t hosts = random.pick({2, 4});
   const int size = hosts * random.pick({2, 4});

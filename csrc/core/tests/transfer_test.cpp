@@ -27,6 +27,24 @@ TEST(both_ranks_may_send_first_and_receive_in_another_tag_order, 20) {
   sim.check_all_succeeded();
 }
 
+// Otherwise its peer would lend first, and it would copy all of that before lending its own.
+TEST(a_rank_that_swaps_offers_its_send_before_it_accepts_the_other, 1) {
+  Simulator sim(random, 2);
+  sim.cable(0, 1).capacity = 16;
+  sim.cable(0, 1).max_body = 1024;
+  const Calls in = random_transfer(random, 2, 1, 0, 0, {5000});
+  const Calls out = random_transfer(random, 2, 0, 1, 0, {5000});
+  sim.issue(1, in[0]);
+  sim.run_until_quiet();
+  for (const auto& call : {in[1], out[0]}) sim.engine(0).submit(call->operation, sim.now());
+  sim.engine(0).advance(sim.now());
+  std::vector<Mail> kinds;
+  for (const auto& letter : sim.cable(0, 1).wires[0][static_cast<size_t>(Lane::kMail)].parcels) {
+    kinds.push_back(static_cast<Mail>(letter.head.kind));
+  }
+  CHECK(kinds == std::vector({Mail::kLayout, Mail::kOffer, Mail::kAccept}));
+}
+
 TEST(small_sends_end_at_once_until_the_receiver_is_full, 2) {
   Simulator sim(random, 2);
   sim.cable(0, 1).max_body = 65536;
