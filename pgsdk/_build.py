@@ -152,6 +152,7 @@ def compile_flags() -> list[str]:
         "-DNDEBUG",
         "-fPIC",
         "-fvisibility=hidden",
+        "-fno-plt",
         # Fused multiply-adds would make results depend on the instruction set.
         "-ffp-contract=off",
         "-fno-trapping-math",

@@ -59,27 +59,31 @@ Duration duration_from_seconds(double seconds) {
 Arguments::Arguments(const char* method, std::span<const char* const> names,
                      PyObject* const* values, Py_ssize_t positional, PyObject* keywords)
     : method_(method), names_(names) {
-  const auto bad_call = [&](const std::string& what) {
-    return py::type_error(std::string(method) + "() got " + what);
-  };
-  if (std::cmp_greater(positional, names.size())) throw bad_call("too many arguments");
-  std::copy_n(values, positional, values_.begin());
+  if (std::cmp_greater(positional, names.size())) refuse_call("too many arguments");
+  for (Py_ssize_t i = 0; i < positional; ++i) values_[i] = values[i];
   in_torch_form_ = positional > 0 && !PyLong_CheckExact(values[positional - 1]) &&
                    !THPVariable_CheckExact(values[positional - 1]) &&
                    has_type_ending(values[positional - 1], "Options");
-  if (keywords == nullptr) return;
+  if (keywords != nullptr) take_keywords(values + positional, keywords);
+}
+
+void Arguments::take_keywords(PyObject* const* values, PyObject* keywords) {
   for (PyObject* keyword : items_of(keywords)) {
-    PyObject* value = values[positional++];
-    const auto name = std::ranges::find_if(names, [&](const char* candidate) {
+    PyObject* value = *values++;
+    const auto name = std::ranges::find_if(names_, [&](const char* candidate) {
       return PyUnicode_CompareWithASCIIString(keyword, candidate) == 0;
     });
-    if (name == names.end()) {
-      if (!is_torch_keyword(keyword)) throw bad_call("the unknown argument " + quoted(keyword));
+    if (name == names_.end()) {
+      if (!is_torch_keyword(keyword)) refuse_call("the unknown argument " + quoted(keyword));
       in_torch_form_ = true;
-    } else if (std::exchange(values_[name - names.begin()], value) != nullptr) {
-      throw bad_call("two values for " + quoted(keyword));
+    } else if (std::exchange(values_[name - names_.begin()], value) != nullptr) {
+      refuse_call("two values for " + quoted(keyword));
     }
   }
+}
+
+void Arguments::refuse_call(const std::string& what) const {
+  throw py::type_error(std::string(method_) + "() got " + what);
 }
 
 PyObject* Arguments::required(size_t index) const {
@@ -106,21 +110,15 @@ const at::Tensor& Arguments::tensor(size_t index) const {
 
 Arguments::TensorList Arguments::tensors(size_t index) const {
   PyObject* value = required(index);
-  const std::span<PyObject* const> items =
-      is_sequence(value) ? items_of(value) : std::span(&value, 1);
-  TensorList tensors;
-  tensors.reserve(items.size());
-  for (PyObject* item : items) {
+  const auto unpack = [&](PyObject* item) -> const at::Tensor& {
     if (!THPVariable_Check(item)) wrong_type(index, "a tensor or a list of tensors", item);
-    tensors.push_back(THPVariable_Unpack(item));
-  }
+    return THPVariable_Unpack(item);
+  };
+  if (!is_sequence(value)) return {&unpack(value), {}};
+  TensorList tensors;
+  tensors.list.reserve(items_of(value).size());
+  for (PyObject* item : items_of(value)) tensors.list.push_back(unpack(item));
   return tensors;
-}
-
-Arguments::TensorList Arguments::wide(size_t index, int size) const {
-  TensorList list = tensors(index);
-  if (is_list(index)) check_one_for_each_rank(names_[index], list.size(), size);
-  return list;
 }
 
 int64_t Arguments::to_integer(size_t index, PyObject* value) const {
@@ -155,9 +153,7 @@ bool Arguments::flag(size_t index) const {
   return value == Py_True;
 }
 
-ReduceOp Arguments::op(size_t index) const {
-  PyObject* value = values_[index];
-  if (value == nullptr) return ReduceOp::kSum;
+ReduceOp Arguments::to_op(PyObject* value) {
   const py::handle handle(value);
   if (PyUnicode_Check(value)) {
     Py_ssize_t length = 0;
@@ -173,9 +169,7 @@ ReduceOp Arguments::op(size_t index) const {
          quoted(value) + ".");
 }
 
-std::optional<Duration> Arguments::timeout(size_t index) const {
-  if (!given(index)) return std::nullopt;
-  PyObject* value = values_[index];
+Duration Arguments::to_timeout(PyObject* value) {
   if (PyFloat_CheckExact(value) || PyLong_CheckExact(value)) {
     const double seconds = PyFloat_AsDouble(value);
     if (seconds > 0 && seconds < kPlainSeconds) return duration_from_seconds(seconds);

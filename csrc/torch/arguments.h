@@ -1,7 +1,6 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <c10/util/SmallVector.h>
 #include <pybind11/pybind11.h>
 
 #include <array>
@@ -18,7 +17,13 @@ namespace pgsdk {
 // would cost as much as a small allreduce does, and could not say which argument is wrong.
 class Arguments {
  public:
-  using TensorList = c10::SmallVector<at::Tensor, 2>;
+  // A lone tensor is not copied, as torch takes the GIL again for each second reference.
+  struct TensorList {
+    operator at::TensorList() const { return lone != nullptr ? at::TensorList(*lone) : list; }
+
+    const at::Tensor* lone = nullptr;
+    std::vector<at::Tensor> list;
+  };
 
   Arguments(const char* method, std::span<const char* const> names, PyObject* const* values,
             Py_ssize_t positional, PyObject* keywords);
@@ -32,18 +37,25 @@ class Arguments {
   const at::Tensor& tensor(size_t index) const;
   // One tensor, or a list of them.
   TensorList tensors(size_t index) const;
-  // The same, where a list must have an entry for each of `size` ranks.
-  TensorList wide(size_t index, int size) const;
   int64_t integer(size_t index) const;
   std::optional<int64_t> optional_integer(size_t index) const;
   std::vector<int64_t> splits(size_t index) const;
   bool flag(size_t index) const;
-  ReduceOp op(size_t index) const;
-  std::optional<Duration> timeout(size_t index) const;
+  ReduceOp op(size_t index) const {
+    return values_[index] == nullptr ? ReduceOp::kSum : to_op(values_[index]);
+  }
+  std::optional<Duration> timeout(size_t index) const {
+    return given(index) ? std::optional(to_timeout(values_[index])) : std::nullopt;
+  }
+  const char* name(size_t index) const { return names_[index]; }
   PyObject* raw(size_t index) const { return values_[index]; }
   PyObject* required(size_t index) const;
 
  private:
+  void take_keywords(PyObject* const* values, PyObject* keywords);
+  [[noreturn]] void refuse_call(const std::string& what) const;
+  static ReduceOp to_op(PyObject* value);
+  static Duration to_timeout(PyObject* value);
   int64_t to_integer(size_t index, PyObject* value) const;
   [[noreturn]] void wrong_type(size_t index, const char* wanted, PyObject* value) const;
 

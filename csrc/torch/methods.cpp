@@ -15,6 +15,15 @@ namespace py = pybind11;
 namespace pgsdk {
 namespace {
 
+using c10d::OpType;
+
+// One tensor, or a list with an entry for each rank.
+Arguments::TensorList wide(const Session& session, const Arguments& in, size_t index) {
+  Arguments::TensorList side = in.tensors(index);
+  if (in.is_list(index)) check_one_for_each_rank(in.name(index), side.list.size(), session.size());
+  return side;
+}
+
 // Each method gives null if it finds the call to be in torch's form after all.
 struct Allreduce {
   static constexpr const char* kName = "allreduce";
@@ -27,7 +36,12 @@ Reduces `tensor` over all ranks, in place. A list of tensors is one fused operat
 With `restore=True`, a failure leaves `tensor` as it was, at the cost of a copy.)doc";
 
   static WorkPointer call(Session& session, const Arguments& in) {
-    return session.allreduce(in.tensors(0), in.op(1), in.timeout(2), in.given(3) && in.flag(3));
+    const auto tensors = in.tensors(0);
+    const ReduceOp op = in.op(1);
+    const auto timeout = in.timeout(2);
+    if (in.given(3) && in.flag(3)) return session.allreduce(tensors, op, timeout, true);
+    return session.repeat({OpType::ALLREDUCE, op}, tensors, {}, timeout,
+                          [&] { return session.allreduce(tensors, op, timeout); });
   }
 };
 
@@ -41,7 +55,11 @@ Copies the root's `tensor`, or list of tensors, to every rank.)doc";
 
   static WorkPointer call(Session& session, const Arguments& in) {
     if (in.is_list(0) && in.raw(1) == nullptr) return {};
-    return session.broadcast(in.tensors(0), in.integer(1), in.timeout(2));
+    const auto tensors = in.tensors(0);
+    const int64_t root = in.integer(1);
+    const auto timeout = in.timeout(2);
+    return session.repeat({.type = OpType::BROADCAST, .peer = root}, tensors, {}, timeout,
+                          [&] { return session.broadcast(tensors, root, timeout); });
   }
 };
 
@@ -55,7 +73,12 @@ Reduces `tensor`, or a list of tensors, into the root's. The other ranks' stay u
 
   static WorkPointer call(Session& session, const Arguments& in) {
     if (in.is_list(0) && in.raw(1) == nullptr) return {};
-    return session.reduce(in.tensors(0), in.integer(1), in.op(2), in.timeout(3));
+    const auto tensors = in.tensors(0);
+    const int64_t root = in.integer(1);
+    const ReduceOp op = in.op(2);
+    const auto timeout = in.timeout(3);
+    return session.repeat({OpType::REDUCE, op, root}, tensors, {}, timeout,
+                          [&] { return session.reduce(tensors, root, op, timeout); });
   }
 };
 
@@ -69,8 +92,12 @@ Collects each rank's `input` in `output`: one tensor, or a list whose sizes may 
 
   static WorkPointer call(Session& session, const Arguments& in) {
     if (in.is_list(1)) return {};
-    return session.allgather({at::TensorList(in.wide(0, session.size()))}, in.tensor(1),
-                             in.timeout(2));
+    const auto outputs = wide(session, in, 0);
+    const at::Tensor& input = in.tensor(1);
+    const auto timeout = in.timeout(2);
+    return session.repeat({OpType::ALLGATHER}, outputs, input, timeout, [&] {
+      return session.allgather({at::TensorList(outputs)}, input, timeout);
+    });
   }
 };
 
@@ -85,15 +112,20 @@ Reduces `input`, one tensor or a list whose sizes may differ, and gives each ran
 
   static WorkPointer call(Session& session, const Arguments& in) {
     if (in.is_list(0)) return {};
-    return session.reduce_scatter(in.tensor(0), {at::TensorList(in.wide(1, session.size()))},
-                                  in.op(2), in.timeout(3));
+    const at::Tensor& output = in.tensor(0);
+    const auto inputs = wide(session, in, 1);
+    const ReduceOp op = in.op(2);
+    const auto timeout = in.timeout(3);
+    return session.repeat({OpType::REDUCE_SCATTER, op}, output, inputs, timeout, [&] {
+      return session.reduce_scatter(output, {at::TensorList(inputs)}, op, timeout);
+    });
   }
 };
 
 // Off the root, the list is None or empty.
 Arguments::TensorList root_side(const Session& session, const Arguments& in, size_t index) {
   const bool absent = !in.given(index) || (in.is_list(index) && py::len(in.raw(index)) == 0);
-  return absent ? Arguments::TensorList() : in.wide(index, session.size());
+  return absent ? Arguments::TensorList() : wide(session, in, index);
 }
 
 struct Gather {
@@ -137,8 +169,14 @@ their first dimension: by the splits, or else evenly.)doc";
 
   static WorkPointer call(Session& session, const Arguments& in) {
     if (!in.is_list(0) && !in.is_list(1)) {
-      return session.alltoall(in.tensor(0), in.tensor(1), in.splits(2), in.splits(3),
-                              in.timeout(4));
+      const at::Tensor& output = in.tensor(0);
+      const at::Tensor& input = in.tensor(1);
+      const auto timeout = in.timeout(4);
+      const auto afresh = [&] {
+        return session.alltoall(output, input, in.splits(2), in.splits(3), timeout);
+      };
+      if (in.given(2) || in.given(3)) return afresh();
+      return session.repeat({OpType::ALLTOALL_BASE}, output, input, timeout, afresh);
     }
     if (in.is_timedelta(2)) return {};
     if (!in.is_list(0) || !in.is_list(1) || in.given(2) || in.given(3)) {
@@ -184,8 +222,12 @@ struct Send {
 Sends `tensor` to `dst`. Sends are ordered for each peer and tag, apart from collectives.)doc";
 
   static WorkPointer call(Session& session, const Arguments& in) {
-    return session.send(in.tensors(0), in.integer(1), in.optional_integer(2).value_or(0),
-                        in.timeout(3));
+    const auto tensors = in.tensors(0);
+    const int64_t dst = in.integer(1);
+    const int64_t tag = in.optional_integer(2).value_or(0);
+    const auto timeout = in.timeout(3);
+    return session.repeat({.type = OpType::SEND, .peer = dst, .tag = tag}, {}, tensors, timeout,
+                          [&] { return session.send(tensors, dst, tag, timeout); });
   }
 };
 
@@ -198,8 +240,12 @@ struct Recv {
 Receives into `tensor` from `src`, or from any rank: `work.source_rank()` then says which.)doc";
 
   static WorkPointer call(Session& session, const Arguments& in) {
-    return session.recv(in.tensors(0), in.optional_integer(1), in.optional_integer(2).value_or(0),
-                        in.timeout(3));
+    const auto tensors = in.tensors(0);
+    const std::optional<int64_t> src = in.optional_integer(1);
+    const int64_t tag = in.optional_integer(2).value_or(0);
+    const auto timeout = in.timeout(3);
+    return session.repeat({.type = OpType::RECV, .peer = src, .tag = tag}, tensors, {}, timeout,
+                          [&] { return session.recv(tensors, src, tag, timeout); });
   }
 };
 
@@ -255,6 +301,10 @@ PyObject* group_method(PyObject* self, PyObject* const* values, Py_ssize_t posit
 PyObject* wait_method(PyObject* self, PyObject* const* values, Py_ssize_t positional,
                       PyObject* keywords) {
   return translating_errors([&] {
+    if (positional == 0 && keywords == nullptr) {
+      unwrap<Work>(self).finish_within(std::nullopt);
+      return py::bool_(true);
+    }
     static constexpr std::array kArguments = {"timeout"};
     const Arguments in("wait", kArguments, values, positional, keywords);
     // To torch, a timedelta of zero means no timeout.

@@ -4,7 +4,6 @@
 #include "core/transfer.h"
 #include "torch/backend_work.h"
 #include "torch/gil.h"
-#include "torch/profiling.h"
 #include "torch/sparse.h"
 
 namespace pgsdk {
@@ -65,6 +64,7 @@ Place Session::place() const {
 }
 
 void Session::replace(std::shared_ptr<Communicator> communicator) {
+  const std::shared_ptr<Shelf> old = std::exchange(shelf_, std::make_shared<Shelf>());
   const std::scoped_lock lock(mutex_);
   communicator_.swap(communicator);
 }
@@ -87,10 +87,9 @@ WorkPointer Session::submit_to(std::shared_ptr<Communicator> current, OpType typ
   auto tensors = std::make_unique<Tensors>();
   std::shared_ptr<Operation> operation = make(current->place(), *tensors);
   operation->attachment = std::move(tensors);
-  operation->timeout = timeout.value_or(timeout_);
-  const ProfilerSpan span(operation.get());
-  current->submit(operation);
-  return c10::make_intrusive<Work>(std::move(current), std::move(operation), type);
+  WorkPointer work = c10::make_intrusive<Work>(std::move(current), std::move(operation), type);
+  work->submit(timeout.value_or(timeout_));
+  return work;
 }
 
 template <typename Make>

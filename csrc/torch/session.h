@@ -11,6 +11,7 @@
 #include "torch/backend_dispatcher.h"
 #include "torch/batch.h"
 #include "torch/gate.h"
+#include "torch/shelf.h"
 #include "torch/work.h"
 
 namespace pgsdk {
@@ -28,6 +29,7 @@ class Session {
       : communicator_(std::move(communicator)), timeout_(timeout), compression_(compression) {}
 
   std::shared_ptr<Communicator> communicator() const;
+  // Needs the GIL.
   void replace(std::shared_ptr<Communicator> communicator);
   // Takes the tensors that are not for the native backend. One is needed for each membership.
   void dispatch_with(std::shared_ptr<backends::Dispatcher> dispatcher);
@@ -59,6 +61,10 @@ class Session {
   // For operations that are put together elsewhere.
   using Maker = c10::function_ref<std::shared_ptr<Operation>(Place, Tensors&)>;
   WorkPointer issue(c10d::OpType type, Timeout timeout, Maker make);
+  // Repeats an earlier call that was alike, or else calls `afresh`. Needs the GIL.
+  template <typename Afresh>
+  WorkPointer repeat(const Form& form, List outputs, List inputs, Timeout timeout,
+                     const Afresh& afresh);
 
  private:
   template <typename Plan>
@@ -79,9 +85,24 @@ class Session {
   const Compression compression_;
   Batches batches_;
   Gate gate_;
+  std::shared_ptr<Shelf> shelf_ = std::make_shared<Shelf>();  // the GIL guards it
   std::shared_ptr<backends::Dispatcher> dispatcher_;
   std::atomic<bool> native_on_cpu_ = true;
   std::atomic<bool> has_dispatched_ = false;
 };
+
+template <typename Afresh>
+WorkPointer Session::repeat(const Form& form, List outputs, List inputs, Timeout timeout,
+                            const Afresh& afresh) {
+  if (gate_.is_kept() || !is_native(outputs) || !is_native(inputs)) return afresh();
+  if (WorkPointer work = shelf_->take(form, outputs, inputs)) {
+    work->submit(timeout.value_or(timeout_));
+    return batches_.note(std::move(work));
+  }
+  std::weak_ptr<Shelf> shelf = shelf_;  // now, as a hook may let the membership change
+  WorkPointer work = afresh();
+  work->keep_for(std::move(shelf), form);
+  return work;
+}
 
 }  // namespace pgsdk

@@ -40,6 +40,28 @@ Element element_of(at::ScalarType type) {
   return Element::kOpaque;
 }
 
+bool is_dense(const at::Tensor& tensor) {
+  return tensor.layout() == at::kStrided && !tensor.is_nested() && !tensor.is_quantized();
+}
+
+void check_backed(const at::Tensor& tensor) {
+  const c10::Storage& storage = tensor.unsafeGetTensorImpl()->unsafe_storage();
+  const auto needed = [&] {
+    if (tensor.is_contiguous())
+      return (tensor.storage_offset() + tensor.numel()) * tensor.itemsize();
+    return at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(),
+                                            tensor.storage_offset());
+  };
+  const bool backed = tensor.has_storage() && storage.device_type() == tensor.device().type() &&
+                      (storage.data() != nullptr || tensor.is_meta()) &&
+                      storage.nbytes() >= needed();
+  if (!backed) {
+    refuse(
+        "a tensor has no memory of its own: it wraps another, as a DTensor does, or its storage "
+        "was freed. Pass the plain tensor that holds the data.");
+  }
+}
+
 }  // namespace
 
 const DType& dtype_of(at::ScalarType type) {
@@ -69,27 +91,12 @@ void refuse_unresolved_output() {
 
 void check_plain_memory(const at::Tensor& tensor) {
   if (!tensor.defined()) refuse("a tensor is undefined.");
-  if (tensor.layout() != at::kStrided || tensor.is_nested() || tensor.is_quantized()) {
+  if (!is_dense(tensor)) {
     refuse(
         "sparse, nested and quantized tensors are not supported, except for an allreduce of one "
         "sparse COO tensor. Pass a dense tensor.");
   }
-  if (tensor.numel() == 0) return;
-  const c10::Storage& storage = tensor.unsafeGetTensorImpl()->unsafe_storage();
-  const auto needed = [&] {
-    if (tensor.is_contiguous())
-      return (tensor.storage_offset() + tensor.numel()) * tensor.itemsize();
-    return at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(),
-                                            tensor.storage_offset());
-  };
-  const bool backed = tensor.has_storage() && storage.device_type() == tensor.device().type() &&
-                      (storage.data() != nullptr || tensor.is_meta()) &&
-                      storage.nbytes() >= needed();
-  if (!backed) {
-    refuse(
-        "a tensor has no memory of its own: it wraps another, as a DTensor does, or its storage "
-        "was freed. Pass the plain tensor that holds the data.");
-  }
+  if (tensor.numel() > 0) check_backed(tensor);
 }
 
 Array Tensors::view(const at::Tensor& tensor, bool written) {
@@ -101,12 +108,39 @@ Array Tensors::view(const at::Tensor& tensor, bool written) {
   }
   const DType& dtype = dtype_of(tensor.scalar_type());
   if (tensor.numel() == 0) return {nullptr, dtype, tensor.sizes()};
+  Array array(nullptr, dtype, tensor.sizes(),
+              tensor.is_contiguous() ? at::IntArrayRef() : tensor.strides());
+  bind(array, tensor, written);
+  return array;
+}
+
+// True if the array has moved.
+bool Tensors::bind(Array& array, const at::Tensor& tensor, bool written) {
   void* data = written ? tensor.mutable_data_ptr() : const_cast<void*>(tensor.const_data_ptr());
   storages_.push_back(tensor.unsafeGetTensorImpl()->unsafe_storage());
-  Array array(data, dtype, tensor.sizes(),
-              tensor.is_contiguous() ? at::IntArrayRef() : tensor.strides());
   array.region = region_of(storages_.back());
-  return array;
+  return std::exchange(array.data, static_cast<std::byte*>(data)) != data;
+}
+
+bool Tensors::fits(const Array& array, const at::Tensor& tensor) {
+  return tensor.is_cpu() && is_dense(tensor) && !tensor.is_conj() && !tensor.is_neg() &&
+         array.bytes > 0 && array.contiguous() && tensor.is_contiguous() &&
+         array.dtype.name.data() == dtype_of(tensor.scalar_type()).name.data() &&
+         std::ranges::equal(array.shape, tensor.sizes());
+}
+
+bool Tensors::rebind(const Sides& sides, at::TensorList outputs, at::TensorList inputs) {
+  bool moved = false;
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    check_backed(outputs[i]);
+    outputs_.push_back(outputs[i]);
+    moved |= bind(sides.outputs[i], outputs[i], true);
+  }
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    check_backed(inputs[i]);
+    moved |= bind(sides.inputs[i], inputs[i], false);
+  }
+  return moved;
 }
 
 Array Tensors::input(const at::Tensor& tensor) { return view(tensor, false); }

@@ -28,6 +28,16 @@ class Tensors final : public Attachment {
   Arrays inputs(at::TensorList tensors);
   Arrays outputs(at::TensorList tensors);
 
+  // Whether `tensor` can take the place of the one that `array` was made for.
+  static bool fits(const Array& array, const at::Tensor& tensor);
+  // Points the arrays at tensors that fit them. False if each lies where the last one did.
+  bool rebind(const Sides& sides, at::TensorList outputs, at::TensorList inputs);
+  // Once the operation has ended.
+  void release() {
+    outputs_.clear();
+    storages_.clear();
+  }
+
   // An output that the outcome writes.
   void add_result(const at::Tensor& tensor) { outputs_.push_back(tensor); }
 
@@ -41,6 +51,7 @@ class Tensors final : public Attachment {
 
  private:
   Array view(const at::Tensor& tensor, bool written);
+  bool bind(Array& array, const at::Tensor& tensor, bool written);
 
   // The storages too, as `tensor.data = ...` would free the memory under a pending operation.
   c10::SmallVector<c10::Storage, 2> storages_;

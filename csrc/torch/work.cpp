@@ -12,13 +12,17 @@ Work::Work(std::shared_ptr<Communicator> communicator, std::shared_ptr<Operation
       communicator_(std::move(communicator)),
       operation_(std::move(operation)) {}
 
+void Work::submit(Duration timeout) {
+  operation_->timeout = timeout;
+  const ProfilerSpan span(operation_.get());
+  communicator_->submit(operation_);
+}
+
 void Work::finish_within(std::optional<Duration> timeout) {
-  if (!operation_->done()) {
+  if (!operation_->done() && !communicator_->wait_briefly(*operation_)) {
     const ProfilerSpan span(nullptr);
-    if (!communicator_->wait_briefly(*operation_)) {
-      const WithoutGil released;
-      communicator_->wait(*operation_, timeout, check_signals);
-    }
+    const WithoutGil released;
+    communicator_->wait(*operation_, timeout, check_signals);
   }
   // Whoever has waited expects the future to be complete too.
   if (has_future_) {

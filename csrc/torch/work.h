@@ -16,11 +16,30 @@ inline std::optional<Duration> timeout_from_torch(std::chrono::milliseconds time
   return std::min<std::chrono::milliseconds>(timeout, std::chrono::days(20));
 }
 
+class Shelf;
+
+// What a call is, apart from its tensors.
+struct Form {
+  c10d::OpType type = c10d::OpType::UNKNOWN;
+  ReduceOp op = ReduceOp::kSum;
+  std::optional<int64_t> peer = std::nullopt;
+  int64_t tag = 0;
+
+  bool operator==(const Form& other) const = default;
+};
+
 // torch's view of an operation, which goes on whether or not this is kept. Thread-safe.
 class Work : public c10d::Work {
  public:
   Work(std::shared_ptr<Communicator> communicator, std::shared_ptr<Operation> operation,
        c10d::OpType type);
+
+  void submit(Duration timeout);
+  // Has it go to `shelf` once it is dropped, for the next call of that form.
+  void keep_for(std::weak_ptr<Shelf> shelf, const Form& form) {
+    shelf_ = std::move(shelf);
+    form_ = form;
+  }
 
   // Throws the operation's failure.
   virtual void finish_within(std::optional<Duration> timeout);
@@ -42,11 +61,15 @@ class Work : public c10d::Work {
   void abort() override { communicator_->abort("aborted an operation"); }
 
  private:
+  friend class Shelf;
+
   Tensors& tensors() const { return static_cast<Tensors&>(*operation_->attachment); }
 
   std::shared_ptr<Communicator> communicator_;
   std::shared_ptr<Operation> operation_;
   std::atomic<bool> has_future_ = false;
+  std::weak_ptr<Shelf> shelf_;
+  Form form_;
 };
 
 using WorkPointer = c10::intrusive_ptr<Work>;

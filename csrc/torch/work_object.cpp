@@ -4,6 +4,8 @@
 
 #include <new>
 
+#include "torch/shelf.h"
+
 namespace pgsdk {
 namespace {
 
@@ -18,7 +20,9 @@ void dealloc_work(PyObject* self) {
       instance->has_patients || PyErr_Occurred() != nullptr) {
     return general_dealloc(self);
   }
-  std::destroy_at(reinterpret_cast<WorkPointer*>(&instance->simple_value_holder[1]));
+  auto* holder = reinterpret_cast<WorkPointer*>(&instance->simple_value_holder[1]);
+  Shelf::drop(std::move(*holder));
+  std::destroy_at(holder);
   plain_work_type->tp_free(self);
   Py_DECREF(plain_work_type);
 }
