@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.distributed as dist
+from harness import meet
 
 import pgsdk
 from pgsdk.testing import launch, run
@@ -41,6 +42,7 @@ def test_the_same_object_takes_new_ranks_and_sizes(transport):
 def reconfigure_under_fire(store, rank, size):
     pg = pgsdk.ProcessGroup(store.prefix("first"), rank, size)
     stuck = pg.recv(torch.zeros(1), tag=9)
+    meet(store, "stuck", rank, size)
     stop = threading.Event()
 
     def hammer():
