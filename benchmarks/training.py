@@ -55,7 +55,8 @@ def with_fsdp(model: nn.Module, mesh: dist.DeviceMesh, silent: bool) -> nn.Modul
     return model
 
 
-WRAPPERS = {"DDP": with_ddp, "FSDP2": with_fsdp}
+SHARED_BUCKETS = "DDP, shared buckets"
+WRAPPERS = {"DDP": with_ddp, SHARED_BUCKETS: with_ddp, "FSDP2": with_fsdp}
 
 
 def trainer(model: nn.Module, rows: torch.Tensor) -> Callable[[], float]:
@@ -91,6 +92,8 @@ def run_rank(
 
     medians = {}
     for wrapper, wrap in WRAPPERS.items():
+        # At 0, DDP takes its buckets from a backend that can allocate, which Gloo cannot.
+        os.environ["DDP_DISABLE_COMM_MEM"] = "0" if wrapper == SHARED_BUCKETS else "1"
         steps = {
             name: trainer(wrap(new_model(width), mesh, name == SILENT), rows)
             for name, mesh in meshes.items()
@@ -128,7 +131,14 @@ def main() -> None:
         f"and {args.batch} rows a rank"
     )
     table = Markdown(
-        {"Wrapper": -7, OURS: 6, GLOO: 6, "Speedup": 1, f"{TARGET}×": -10, "No collectives": 1}
+        {
+            "Wrapper": -len(SHARED_BUCKETS),
+            OURS: 6,
+            GLOO: 6,
+            "Speedup": 1,
+            f"{TARGET}×": -10,
+            "No collectives": 1,
+        }
         | {f"Communication, {name}": 1 for name in (OURS, GLOO)}
     )
     for wrapper, each in medians.items():
