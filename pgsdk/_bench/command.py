@@ -24,6 +24,7 @@ from pgsdk._bench.plan import (
     Row,
     format_size,
 )
+from pgsdk._commands import AddParser, add_command
 from pgsdk._errors import Error, UsageError
 
 T = TypeVar("T")
@@ -34,10 +35,8 @@ MAX_DEFAULT_RANKS = 8
 BUFFERS_PER_RANK = 5
 
 
-def add_parser(add: Callable[..., argparse.ArgumentParser]) -> None:
-    summary = "time the collectives beside Gloo, Open MPI and MPICH"
-    parser = add("bench", help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
-    parser.set_defaults(run=run)
+def add_parser(add: AddParser) -> None:
+    parser = add_command(add, "bench", "time the collectives beside Gloo, Open MPI and MPICH", run)
     parser.add_argument(
         "--ops",
         type=_list_of(_one_of(*OPS)),
