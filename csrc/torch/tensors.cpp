@@ -123,8 +123,10 @@ bool Tensors::bind(Array& array, const at::Tensor& tensor, bool written) {
 }
 
 bool Tensors::fits(const Array& array, const at::Tensor& tensor) {
-  return tensor.is_cpu() && is_dense(tensor) && !tensor.is_conj() && !tensor.is_neg() &&
-         array.bytes > 0 && array.contiguous() && tensor.is_contiguous() &&
+  // Asking a subclass could run Python code, which might change the shelf that is being searched.
+  return !tensor.unsafeGetTensorImpl()->is_python_dispatch() && tensor.is_cpu() &&
+         is_dense(tensor) && !tensor.is_conj() && !tensor.is_neg() && array.bytes > 0 &&
+         array.contiguous() && tensor.is_contiguous() &&
          array.dtype.name.data() == dtype_of(tensor.scalar_type()).name.data() &&
          std::ranges::equal(array.shape, tensor.sizes());
 }

@@ -146,6 +146,24 @@ def test_a_dropped_work_keeps_no_tensor_and_a_kept_one_is_never_reused():
         assert [future.wait()[0] for future in futures] == tensors
 
 
+def test_a_subclass_may_use_the_group_while_it_is_looked_at():
+    kept = []
+
+    class Meddler(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
+            assert function == torch.ops.prim.layout.default
+            kept.extend(pg.allreduce(torch.ones(size)) for size in range(1, 5))
+            return torch.strided
+
+    with pgsdk.ProcessGroup(pgsdk.MemoryStore(), 0, 1) as pg:
+        for size in range(1, 5):
+            pg.allreduce(torch.ones(size)).wait()
+        memory = torch.ones(9)
+        pg.allreduce(torch.Tensor._make_subclass(Meddler, memory, dispatch_layout=True)).wait()
+        assert {len(work.result()[0]) for work in kept} == {1, 2, 3, 4} and memory.eq(1).all()
+
+
 def any_source(pg):
     for source in (1, 2) * ROUNDS:
         if pg.rank() == source:
