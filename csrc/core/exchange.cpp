@@ -13,9 +13,6 @@ constexpr size_t kLeastAim = 32 * kKiB;
 
 }  // namespace
 
-Exchange::Exchange(const Links& links)
-    : links_(links), scratch_(std::make_unique_for_overwrite<std::byte[]>(2 * kMaxChunk)) {}
-
 // Starts after this rank, so that the ranks do not all turn to the same peer at once.
 template <typename Visit>
 void Exchange::each_peer(const Visit& visit) {
@@ -79,8 +76,7 @@ bool Exchange::send_some(uint32_t kind, Cursor& source, size_t available, Route&
   const Head head{kind, route.greeted ? 0 : kGreets, greeting_.digest, greeting_.balance};
   Lending lending = kind == kData && route.fetches ? Lending::kFromAnywhere : Lending::kFromRegions;
   if (plan_->result_overwrites_terms) lending = Lending::kNever;
-  const Sent sent =
-      send_chunk(link, Lane::kCollective, head, source, available, lending, scratch_.get());
+  const Sent sent = send_chunk(link, Lane::kCollective, head, source, available, lending, scratch_);
   if (sent == Sent::kNothing) return false;
   route.greeted = moved_ = true;
   return true;
@@ -105,8 +101,8 @@ void Exchange::land(Route& route, Link& link) {
   }
   const std::optional<Frame> frame = link.peek(Lane::kCollective);
   if (!frame || frame->head.kind != kData) return;
-  spoiled_ |= !take_chunk(link, Lane::kCollective, route.peer, *frame, route.landing, cold_,
-                          scratch_.get());
+  spoiled_ |=
+      !take_chunk(link, Lane::kCollective, route.peer, *frame, route.landing, cold_, scratch_);
   link.pop(Lane::kCollective);
   moved_ = true;
 }
@@ -115,7 +111,7 @@ void Exchange::copy_own() {
   moved_ = true;
   if (plan_->codec) return convert(*plan_->codec);
   const size_t length = std::min(plan_->result.remaining(), kMaxChunk);
-  write_chunk(plan_->result, plan_->own.read(length, scratch_.get()), cold_);
+  write_chunk(plan_->result, plan_->own.read(length, scratch_), cold_);
 }
 
 void Exchange::convert(const Codec& codec) {
@@ -126,8 +122,8 @@ void Exchange::convert(const Codec& codec) {
   size_t made = codec.bytes_for(floats);
   if (!plan_->encodes) std::swap(taken, made);
   const Codec::Function function = plan_->encodes ? codec.encode : codec.decode;
-  const std::byte* in = plan_->own.read(taken, scratch_.get()).data();
-  plan_->result.fill(made, scratch_.get() + kMaxChunk,
+  const std::byte* in = plan_->own.read(taken, scratch_).data();
+  plan_->result.fill(made, scratch_ + kMaxChunk,
                      [&](std::byte* out) { function(out, in, floats); });
 }
 
@@ -172,8 +168,8 @@ void Exchange::reduce(const Reducer& reducer) {
   for (size_t at = 0; at < length;) {
     const size_t run = std::min(plan_->own.run(), plan_->result.run());
     const size_t piece = run > 0 ? std::min(run, length - at) : length - at;
-    terms_[own_term_] = plan_->own.read(piece, scratch_.get()).data();
-    plan_->result.fill(piece, scratch_.get() + kMaxChunk, [&](std::byte* out) {
+    terms_[own_term_] = plan_->own.read(piece, scratch_).data();
+    plan_->result.fill(piece, scratch_ + kMaxChunk, [&](std::byte* out) {
       reducer(out, terms_, piece);
       if (!replying) return;
       each_peer([&](const Route& route, Link&) { copy_chunk(route.reply + at, out, piece); });

@@ -1,7 +1,6 @@
 // Runs the rounds that every collective is made of: a rank trades bytes with some peers directly.
 #pragma once
 
-#include <memory>
 #include <vector>
 
 #include "core/limits.h"
@@ -15,7 +14,10 @@ class Exchange {
  public:
   enum class Step : uint8_t { kBlocked, kMoved, kDone, kMismatch };
 
-  explicit Exchange(const Links& links);
+  static constexpr size_t kScratchBytes = 2 * kMaxChunk;
+
+  // Nothing stays in `scratch` from one step to the next, so exchanges may share it.
+  Exchange(const Links& links, std::byte* scratch) : links_(links), scratch_(scratch) {}
 
   void start(Plan& plan, Greeting greeting);
   // Moves a chunk or so for each peer. Throws ProtocolError.
@@ -40,7 +42,7 @@ class Exchange {
   bool finished();
 
   const Links& links_;
-  std::unique_ptr<std::byte[]> scratch_;
+  std::byte* scratch_;
   std::vector<const std::byte*> terms_;
   size_t own_term_ = 0;
 

@@ -16,8 +16,7 @@ void Schedule::start(const Collective& collective) {
 bool Schedule::start_stage() {
   if (!planner_.next_stage()) return false;
   start_round(main_, Track::kMain);
-  if (!side_ && planner_.has_round(Track::kSide)) side_.emplace(links_);
-  if (side_) start_round(*side_, Track::kSide);
+  start_round(side_, Track::kSide);
   return true;
 }
 
@@ -39,11 +38,9 @@ Exchange::Step Schedule::step(Runner& runner, Track track) {
 Exchange::Step Schedule::step_rounds() {
   using enum Exchange::Step;
   Exchange::Step both = step(main_, Track::kMain);
-  if (side_) {
-    // Its rounds come after the check, and so find no mismatch.
-    const Exchange::Step side = step(*side_, Track::kSide);
-    if (both == kDone || (both == kBlocked && side == kMoved)) both = side;
-  }
+  // Its rounds come after the check, and so find no mismatch.
+  const Exchange::Step side = step(side_, Track::kSide);
+  if (both == kDone || (both == kBlocked && side == kMoved)) both = side;
   return both == kDone && start_stage() ? kMoved : both;
 }
 
@@ -51,7 +48,7 @@ std::vector<int> Schedule::awaited() const {
   std::vector<int> peers;
   if (on_trip_ != nullptr) peers = on_trip_->awaited();
   if (main_.running) main_.exchange.add_awaited(peers);
-  if (side_ && side_->running) side_->exchange.add_awaited(peers);
+  if (side_.running) side_.exchange.add_awaited(peers);
   std::ranges::sort(peers);
   return peers;
 }

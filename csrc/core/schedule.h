@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -14,7 +15,9 @@ namespace pgsdk {
 class Schedule {
  public:
   Schedule(int rank, Topology topology, const Links& links)
-      : planner_(rank, std::move(topology)), links_(links), main_(links) {
+      : planner_(rank, std::move(topology)),
+        main_{{links, scratch_.get()}},
+        side_{{links, scratch_.get()}} {
     if (planner_.topology().flat()) trip_.emplace(rank, links);
   }
 
@@ -28,8 +31,6 @@ class Schedule {
 
  private:
   struct Runner {
-    explicit Runner(const Links& links) : exchange(links) {}
-
     Exchange exchange;
     bool running = false;
   };
@@ -40,9 +41,10 @@ class Schedule {
   Exchange::Step step(Runner& runner, Track track);
 
   Planner planner_;
-  const Links& links_;
+  std::unique_ptr<std::byte[]> scratch_ =
+      std::make_unique_for_overwrite<std::byte[]>(Exchange::kScratchBytes);
   Runner main_;
-  std::optional<Runner> side_;  // made on first use
+  Runner side_;
   std::optional<Trip> trip_;
   Trip* on_trip_ = nullptr;  // if the present collective takes it
   Greeting greeting_;
