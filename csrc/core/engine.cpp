@@ -92,14 +92,19 @@ void Engine::submit(const std::shared_ptr<Operation>& operation, TimePoint now) 
   earliest_deadline_ = std::min(earliest_deadline_, operation->deadline);
   if (vote) return submit_vote(std::static_pointer_cast<Vote>(operation), now);
   guarded([&] {
-    if (!collective) {
+    if (collective) {
+      collectives_.push_back(std::static_pointer_cast<Collective>(operation));
+      collectives_.back()->sequence = issued_++;
+      if (collectives_.size() == 1) start_collective();
+      run_collectives(now);
+      if (!parts_->courier.pending().empty()) read_mail(now);
+    } else {
       parts_->courier.submit(std::static_pointer_cast<Transfer>(operation));
-      return true;
     }
-    collectives_.push_back(std::static_pointer_cast<Collective>(operation));
-    collectives_.back()->sequence = issued_++;
-    if (collectives_.size() == 1) start_collective();
-    return run_collectives(now);
+    // A stream of calls that each end at once has no wait in it, and must not starve transfers.
+    // After a recv, the accept is left for the send that may follow.
+    if (operation->type != Operation::Type::kRecv) parts_->courier.advance();
+    return true;
   });
 }
 

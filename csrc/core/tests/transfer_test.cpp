@@ -45,6 +45,28 @@ TEST(a_rank_that_swaps_offers_its_send_before_it_accepts_the_other, 1) {
   CHECK(kinds == std::vector({Mail::kLayout, Mail::kOffer, Mail::kAccept}));
 }
 
+TEST(a_large_transfer_goes_on_among_small_sends_that_nobody_waits_for, 10) {
+  Simulator sim(random, 2);
+  Cable& cable = sim.cable(0, 1);
+  cable.max_body = 1024;
+  cable.capacity = 16;
+  cable.most_delay_us = 0;
+  const int from = random.below(2);
+  const Calls large = random_transfer(random, 2, from, 1 - from, 1, {2000});
+  sim.engine(from).submit(large[0]->operation, sim.now());
+  sim.engine(1 - from).patrol(sim.now());
+  sim.engine(1 - from).submit(large[1]->operation, sim.now());
+  Calls small;
+  while (!large[1]->operation->done()) {
+    CHECK(small.size() < 200);
+    small.push_back(random_transfer(random, 2, 0, 1, 0, {1})[0]);
+    sim.engine(0).submit(small.back()->operation, sim.now());
+    sim.engine(1).advance(sim.now());
+    sim.engine(1).patrol(sim.now());
+  }
+  check_success(large[1]->operation->failure());
+}
+
 TEST(small_sends_end_at_once_until_the_receiver_is_full, 2) {
   Simulator sim(random, 2);
   sim.cable(0, 1).max_body = 65536;
