@@ -58,7 +58,7 @@ Record& Journal::next_slot() {
   Record& slot = ring_[serial_ & (capacity_ - 1)];
   // The ring is larger than the first-level cache.
   const Record& next = ring_[(serial_ + 1) & (capacity_ - 1)];
-  __builtin_prefetch(&next.name, 1);
+  __builtin_prefetch(&next, 1);
   __builtin_prefetch(&next.shape, 1);
   if (slot.pending()) overtaken_.emplace(slot.serial, slot);
   return slot;
