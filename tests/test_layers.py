@@ -6,7 +6,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 # From the top. Each part may import only those after it, in its own line or a later one.
 LAYERS = {
-    "tools": "__main__ _commands _bench testing __init__",
+    "tools": "__main__ _bench _commands testing __init__",
     "integrations": "torchft vllm _elastic _join _for_torch",
     "group": "_group _lifetime _stack _inside _dispatch _launchers _handles _connection _subgroups",
     "rendezvous": "_rendezvous _settings _backends",
