@@ -53,7 +53,7 @@ def join_group(
         raise
     except (OSError, RuntimeError) as error:  # The core's system errors are RuntimeErrors.
         raise RendezvousError(f"{error}. A rank needs two descriptors for each link.") from error
-    return Membership(formed, key, settings.secret, presence)
+    return Membership(formed, key, presence)
 
 
 def own_address(store: dist.Store, settings: Settings, deadline: Deadline) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,13 +10,18 @@ import torch.distributed as dist
 
 from pgsdk._deadline import Deadline
 from pgsdk._errors import Error, StoreError
+from pgsdk._fields import Malformed
 from pgsdk._rendezvous.records import RELEASING, Claim, Member
 from pgsdk._text import printable
-from pgsdk._threads import start, within
+from pgsdk._threads import Errand, start, within
 from pgsdk.stores._prefix import CLAIM_KEY
 
 # A group that ends must not hang on a store that is gone.
 _RELEASE_SECONDS = 2.0
+# Shrinking needs no store, so it waits only this long for one, and the rest goes on behind it.
+_RENEWAL_WAIT_SECONDS = 0.1
+_RENEWAL_SECONDS = 10.0
+_RENEWAL_PAUSE_SECONDS = 0.01
 
 
 class ClaimKey:
@@ -40,6 +46,33 @@ class ClaimKey:
 
     def _delete(self) -> None:
         self._store.delete_key(CLAIM_KEY)
+
+    def renew(self, claims: Callable[[], Sequence[Claim]]) -> None:
+        """Puts the last of `claims()` in place of an earlier one, or of none, while there are any.
+
+        A former member may be releasing an earlier one just now, which is waited out.
+        """
+
+        def write() -> None:
+            patience, held = Deadline(_RENEWAL_SECONDS), b""
+            while (known := claims()) and not patience.expired():
+                *earlier, record = (claim.encode(self._secret) for claim in known)
+                held = self._swap(held, record)
+                if not held or held in earlier:
+                    continue
+                if not self._is_release_of(known[0], held):
+                    return
+                time.sleep(_RENEWAL_PAUSE_SECONDS)
+                held = b""
+
+        Errand(write).wait(_RENEWAL_WAIT_SECONDS)
+
+    def _is_release_of(self, claim: Claim, record: bytes) -> bool:
+        try:
+            holder, _ = Claim.decode(record, self._secret)
+        except Malformed:
+            return False
+        return (holder.state, holder.nonce) == (RELEASING, claim.nonce)
 
     def release(self, claims: Sequence[Claim], own: Member) -> None:
         """Deletes the key if it still holds one of `claims`. If the store is gone, so be it."""

@@ -1,25 +1,17 @@
 """A rank's hold on its place in a formed group, and on the group's prefix."""
 
-import contextlib
-
-from pgsdk._deadline import Deadline
-from pgsdk._errors import Error
 from pgsdk._rendezvous.attempt import Formed
 from pgsdk._rendezvous.claims import ClaimKey
 from pgsdk._rendezvous.presence import Presence
 from pgsdk._rendezvous.records import LIVE, Claim
 
-# Shrinking needs no store, so it does not wait long for one.
-_RECLAIM_SECONDS = 0.1
-
 
 class Membership:
-    def __init__(self, formed: Formed, key: ClaimKey, secret: bytes, presence: Presence) -> None:
+    def __init__(self, formed: Formed, key: ClaimKey, presence: Presence) -> None:
         self.mesh = formed.mesh
         self.nonce = formed.claim.nonce
         self.presence = presence
         self._key = key
-        self._secret = secret
         self._claim = formed.claim
         self._claims = [formed.claim]  # each that may stand in the store
 
@@ -40,13 +32,8 @@ class Membership:
             return
         if self._claim not in self._claims:
             self._claims.append(self._claim)
-        if members[0].nonce != self.presence.member.nonce:
-            return
-        record, deadline = self._claim.encode(self._secret), Deadline(_RECLAIM_SECONDS)
-        with contextlib.suppress(Error):
-            held = self._key.read(deadline)
-            if held in (b"", *(claim.encode(self._secret) for claim in self._claims)):
-                self._key.swap(held, record, deadline)
+        if members[0].nonce == self.presence.member.nonce:
+            self._key.renew(lambda: self._claims)
 
     def disown_prefix(self) -> None:
         """For a prefix that is used once, and cleared by the caller."""

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import gc
+import os
 import random
 import signal
 import sys
@@ -319,6 +320,31 @@ def ctrl_c_while_releasing(store, rank, size):
     assert slow.answered.wait(PROMPT)
     with successor.result():
         assert store.check([CLAIM]), "the late delete took the successor's claim"
+
+
+def shrink_while_a_leaver_releases(store, rank, size):
+    slow = StuckStore(store, "delete_key")
+    pg = pgsdk.ProcessGroup(slow if rank == 0 else store, rank, size)
+    assert_works(pg)
+    if rank == 0:
+        pg.close()  # It gives up on its delete, which stays under way.
+        store.wait(["shrunk"])
+        slow.gate.set()
+        assert slow.answered.wait(PROMPT)
+        return store.set("deleted", "")
+    with pg:
+        with fails(pgsdk.PeerError):
+            pg.barrier().wait()
+        assert pg.shrink() == [1]
+        store.set("shrunk", "")
+        store.wait(["deleted"])
+        until(lambda: store.check([CLAIM]))
+        with fails(pgsdk.PrefixInUseError, f"pid {os.getpid()}"):
+            pgsdk.ProcessGroup(store, 0, 1)
+
+
+def test_survivors_keep_their_prefix_if_a_leaver_s_release_lands_after_their_shrink():
+    launch(shrink_while_a_leaver_releases, 2)
 
 
 def test_a_release_that_was_cut_short_cannot_free_its_successor_s_prefix():

@@ -8,7 +8,7 @@ import time
 
 import pytest
 import torch
-from harness import die
+from harness import CLAIM, die, until
 
 import pgsdk
 from pgsdk.testing import RankError, launch, run
@@ -107,6 +107,7 @@ def test_shrink_needs_no_store():
 def freeze_one(store, rank, size):
     options = {"heartbeat_timeout": 1}
     with pgsdk.ProcessGroup(store.prefix("g"), rank, size, timeout=60, options=options) as pg:
+        formed = store.prefix("g").get(CLAIM)
         pids = pids_of(pg)
         if rank == 0:
             os.kill(os.getpid(), signal.SIGSTOP)
@@ -123,6 +124,7 @@ def freeze_one(store, rank, size):
             pg.barrier().wait()
         assert caught.value.ranks == (0,)
         assert pg.shrink() == [1, 2]
+        until(lambda: store.prefix("g").get(CLAIM) != formed)
         os.kill(pids[0], signal.SIGCONT)
         sums = set()
         while pg.agree(not store.check(["gone"])).result():
