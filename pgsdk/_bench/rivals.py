@@ -4,6 +4,7 @@ Each has to be compiled first. DeepSpeed's is its shared-memory kernel, called a
 oneCCL's torch bindings are not on PyPI, so it gets the few lines of C++ below.
 """
 
+import atexit
 import ctypes
 import importlib
 import importlib.util
@@ -39,6 +40,7 @@ void join(const Address* address, int rank, int size) {
   if (!store) store = ccl::create_kvs(*address);
   world = new ccl::communicator(ccl::create_communicator(size, rank, store));
 }
+void leave() { delete world; }
 void allreduce(float* data, size_t count) {
   ccl::allreduce(data, data, count, ccl::reduction::sum, *world).wait();
 }
@@ -103,6 +105,8 @@ def _start_oneccl(control: Any, folder: Path) -> Allreduce:
         library.serve(pointer)
     control.broadcast([address]).wait()
     library.join(pointer, control.rank(), control.size())
+    # This ends the MPI that oneCCL has started, whose launcher would take an exit for a crash.
+    atexit.register(library.leave)
     allreduce = library.allreduce
 
     def bind(case: Case) -> Call:
