@@ -7,8 +7,16 @@
 namespace pgsdk {
 namespace {
 
-constexpr size_t kMostWorks = 8;
-constexpr size_t kMostTensorsInAWork = 512;
+constexpr size_t kMostTensorsInAWork = 256;
+
+// `shape` is that of the call's first tensor.
+size_t hash_of(const Form& form, std::span<const int64_t> shape) {
+  constexpr uint64_t kOdd = 0x9e3779b97f4a7c15ULL;
+  uint64_t hash = (static_cast<uint64_t>(form.type) << 8U) + static_cast<uint64_t>(form.op);
+  for (const int64_t value : {form.peer.value_or(-1), form.tag}) hash = (hash * kOdd) + value;
+  for (const int64_t extent : shape) hash = (hash * kOdd) + extent;
+  return (hash * kOdd) >> 48U;
+}
 
 bool all_fit(std::span<const Array> arrays, at::TensorList tensors) {
   return std::ranges::equal(arrays, tensors, Tensors::fits);
@@ -17,21 +25,20 @@ bool all_fit(std::span<const Array> arrays, at::TensorList tensors) {
 }  // namespace
 
 WorkPointer Shelf::take(const Form& form, at::TensorList outputs, at::TensorList inputs) {
-  for (auto place = works_.end(); place != works_.begin();) {
-    Work& shelved = **--place;
-    if (shelved.form_ != form) continue;
-    Operation& operation = *shelved.operation_;
-    const Sides sides = operation.sides();
-    if (!all_fit(sides.outputs, outputs) || !all_fit(sides.inputs, inputs)) continue;
-    WorkPointer work = std::move(*place);
-    works_.erase(place);
-    if (operation.epoch != work->communicator_->place().epoch) return {};
-    const bool moved = work->tensors().rebind(sides, outputs, inputs);
-    if (moved && overlaps(sides.outputs, sides.inputs)) return {};
-    operation.renew();
-    return work;
+  const at::TensorList first = outputs.empty() ? inputs : outputs;
+  if (first.empty() || !Tensors::is_plain(first[0])) return {};
+  WorkPointer work = std::move(works_[hash_of(form, first[0].sizes()) % works_.size()]);
+  if (!work || work->form_ != form) return {};
+  Operation& operation = *work->operation_;
+  const Sides sides = operation.sides();
+  if (operation.epoch != work->communicator_->place().epoch || !all_fit(sides.outputs, outputs) ||
+      !all_fit(sides.inputs, inputs)) {
+    return {};
   }
-  return {};
+  const bool moved = work->tensors().rebind(sides, outputs, inputs);
+  if (moved && overlaps(sides.outputs, sides.inputs)) return {};
+  operation.renew();
+  return work;
 }
 
 void Shelf::drop(WorkPointer work) {
@@ -44,9 +51,8 @@ void Shelf::drop(WorkPointer work) {
   const size_t count = sides.outputs.size() + sides.inputs.size();
   if (count == 0 || count > kMostTensorsInAWork) return;
   work->tensors().release();  // first, as it may run Python code that uses the shelf
-  std::vector<WorkPointer>& works = shelf->works_;
-  if (works.size() == kMostWorks) works.erase(works.begin());
-  works.push_back(std::move(work));
+  const Array& first = (sides.outputs.empty() ? sides.inputs : sides.outputs)[0];
+  shelf->works_[hash_of(work->form_, first.shape) % shelf->works_.size()].swap(work);
 }
 
 }  // namespace pgsdk

@@ -3,8 +3,7 @@
 // Only what differs is: the tensors' memory, and whether it overlaps.
 #pragma once
 
-#include <memory>
-#include <vector>
+#include <array>
 
 #include "torch/work.h"
 
@@ -19,7 +18,7 @@ class Shelf {
   static void drop(WorkPointer work);
 
  private:
-  std::vector<WorkPointer> works_;  // the latest last
+  std::array<WorkPointer, 64> works_;  // by hash, so that a search that fails costs little
 };
 
 }  // namespace pgsdk

@@ -122,11 +122,14 @@ bool Tensors::bind(Array& array, const at::Tensor& tensor, bool written) {
   return std::exchange(array.data, static_cast<std::byte*>(data)) != data;
 }
 
-bool Tensors::fits(const Array& array, const at::Tensor& tensor) {
-  // Asking a subclass could run Python code, which might change the shelf that is being searched.
+bool Tensors::is_plain(const at::Tensor& tensor) {
+  // First, as a subclass would answer the other questions by running Python code.
   return !tensor.unsafeGetTensorImpl()->is_python_dispatch() && tensor.is_cpu() &&
-         is_dense(tensor) && !tensor.is_conj() && !tensor.is_neg() && array.bytes > 0 &&
-         array.contiguous() && tensor.is_contiguous() &&
+         is_dense(tensor) && !tensor.is_conj() && !tensor.is_neg() && tensor.is_contiguous();
+}
+
+bool Tensors::fits(const Array& array, const at::Tensor& tensor) {
+  return is_plain(tensor) && array.bytes > 0 && array.contiguous() &&
          array.dtype.name.data() == dtype_of(tensor.scalar_type()).name.data() &&
          std::ranges::equal(array.shape, tensor.sizes());
 }

@@ -28,6 +28,8 @@ class Tensors final : public Attachment {
   Arrays inputs(at::TensorList tensors);
   Arrays outputs(at::TensorList tensors);
 
+  // Whether its bytes lie side by side in CPU memory, and mean just what they say.
+  static bool is_plain(const at::Tensor& tensor);
   // Whether `tensor` can take the place of the one that `array` was made for.
   static bool fits(const Array& array, const at::Tensor& tensor);
   // Points the arrays at tensors that fit them. False if each lies where the last one did.
