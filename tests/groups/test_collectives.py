@@ -238,12 +238,14 @@ LINKS = {"shm": lambda size: [], "tcp": range, "mixed": lambda size: range(1, si
 GROUPS = [(1, "shm"), (2, "shm"), (2, "tcp"), *itertools.product(range(3, 9), LINKS)]
 
 
-@pytest.mark.parametrize("rounds", [24, pytest.param(400, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "rounds", [24, pytest.param(400, marks=[pytest.mark.slow, pytest.mark.timeout(600)])]
+)
 @pytest.mark.parametrize(("size", "links"), GROUPS)
 def test_random_calls_match_one_process(size, links, rounds):
     first = 100_000 * GROUPS.index((size, links))
     seeds = range(first, first + rounds // size * len(CALLS))
-    launch(random_calls, size, args=(LINKS[links](size), seeds))
+    launch(random_calls, size, args=(LINKS[links](size), seeds), timeout=100 + rounds)
 
 
 def every_dtype_and_op(pg):
