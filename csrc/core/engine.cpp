@@ -92,19 +92,18 @@ void Engine::submit(const std::shared_ptr<Operation>& operation, TimePoint now) 
   earliest_deadline_ = std::min(earliest_deadline_, operation->deadline);
   if (vote) return submit_vote(std::static_pointer_cast<Vote>(operation), now);
   guarded([&] {
-    if (collective) {
-      collectives_.push_back(std::static_pointer_cast<Collective>(operation));
-      collectives_.back()->sequence = issued_++;
-      if (collectives_.size() == 1) start_collective();
-      run_collectives(now);
-      if (!parts_->courier.pending().empty()) read_mail(now);
-    } else {
+    if (!collective) {
       parts_->courier.submit(std::static_pointer_cast<Transfer>(operation));
+      // After a recv, the accept is left for the send that may follow.
+      return operation->type == Operation::Type::kSend && parts_->courier.advance();
     }
+    collectives_.push_back(std::static_pointer_cast<Collective>(operation));
+    collectives_.back()->sequence = issued_++;
+    if (queried_) report_call(issued_ - 1);
+    if (collectives_.size() == 1) start_collective();
+    run_collectives(now);
     // A stream of calls that each end at once has no wait in it, and must not starve transfers.
-    // After a recv, the accept is left for the send that may follow.
-    if (operation->type != Operation::Type::kRecv) parts_->courier.advance();
-    return true;
+    return run_transfers(now);
   });
 }
 
@@ -118,10 +117,7 @@ void Engine::start_collective() {
 bool Engine::advance(TimePoint now) {
   return guarded([&] {
     bool moved = run_collectives(now);
-    if (!parts_->courier.pending().empty() || inquiry_) {
-      moved |= read_mail(now);
-      moved |= parts_->courier.advance();
-    }
+    moved |= run_transfers(now);
     if (parts_->council.active()) {
       moved |= read_mail(now);
       moved |= hold_council(now);
@@ -149,6 +145,12 @@ bool Engine::run_collectives(TimePoint now) {
   if (looming_) check_timers(now);
   if (!collectives_.empty()) start_collective();
   return true;
+}
+
+bool Engine::run_transfers(TimePoint now) {
+  if (parts_->courier.pending().empty() && !inquiry_) return false;
+  const bool had_mail = read_mail(now);
+  return parts_->courier.advance() || had_mail;
 }
 
 bool Engine::patrol(TimePoint now) {
@@ -211,7 +213,10 @@ void Engine::take_letter(int peer, const Frame& frame, TimePoint now) {
       return;
     case Mail::kQuery:
       // An inquiry ends in failure, so there is only one. Unread answers would pile up here.
-      if (std::exchange(peers_[peer].asked, true)) throw ProtocolError(peer, "a second query");
+      if (std::exchange(peers_[peer].asked_about, first)) {
+        throw ProtocolError(peer, "a second query");
+      }
+      queried_ = true;
       // A failed rank has mailed its failure, which is the better answer.
       if (!failure_) answer_query(peer, first);
       return;
@@ -247,6 +252,13 @@ void Engine::answer_query(int peer, uint64_t sequence) {
     report.describe(*collectives_[sequence - completed_], peer);
   }
   parts_->mailbox.post(peer, head_of(Mail::kReport), report.encode());
+}
+
+// Answers again those who asked about this collective before it was issued.
+void Engine::report_call(uint64_t sequence) {
+  for (int peer = 0; peer < place_.size; ++peer) {
+    if (peers_[peer].asked_about == sequence) answer_query(peer, sequence);
+  }
 }
 
 // Called when all of the peer's mail so far has been read.
@@ -420,7 +432,7 @@ Rivalry Engine::rivalry() const {
 }
 
 TimePoint Engine::next_timer(TimePoint now) const {
-  TimePoint next = inquiry_ ? inquiry_->due() : idle() ? kNever : earliest_deadline_;
+  TimePoint next = inquiry_ ? inquiry_->due(now) : idle() ? kNever : earliest_deadline_;
   if (looming_) next = std::min(next, looming_->due);
   if (parts_->council.active())
     next = std::min(next, now + (kCouncilInterval * parts_->council.pace()));

@@ -85,7 +85,7 @@ class Engine {
  private:
   struct Peer {
     std::optional<uint64_t> last_issued;  // set once it is leaving
-    bool asked = false;
+    std::optional<uint64_t> asked_about;
     bool said_goodbye = false;
     uint64_t rounds_decided = 0;
     bool gone = false;  // no more of its mail is read
@@ -119,9 +119,11 @@ class Engine {
   bool guarded(const Action& action);
   void start_collective();
   bool run_collectives(TimePoint now);
+  bool run_transfers(TimePoint now);
   bool read_mail(TimePoint now);
   void take_letter(int peer, const Frame& frame, TimePoint now);
   void answer_query(int peer, uint64_t sequence);
+  void report_call(uint64_t sequence);
   void check_link(int peer, TimePoint now);
   void check_leavers() const;
   void check_timers(TimePoint now);
@@ -149,6 +151,7 @@ class Engine {
   TimePoint earliest_deadline_ = kNever;  // may be too early, never too late
 
   std::optional<Inquiry> inquiry_;
+  bool queried_ = false;  // by any peer
   std::optional<Looming> looming_;
   SharedFailure failure_;
   SharedFailure voted_out_;

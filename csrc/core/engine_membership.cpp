@@ -80,6 +80,7 @@ void Engine::regroup(const RankSet& members) {
   issued_ = completed_ = 0;
   fewest_issued_by_leavers_ = UINT64_MAX;
   inquiry_.reset();
+  queried_ = false;
   looming_.reset();
   failure_.reset();
 }

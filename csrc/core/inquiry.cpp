@@ -12,6 +12,8 @@ using namespace std::chrono_literals;
 
 // A live rank answers without the GIL within milliseconds, even on a loaded host.
 constexpr Duration kTimeToAnswer = 500ms;
+// Ranks reach a call at different times. This is short enough for a mismatch to show at once.
+constexpr Duration kTimeToCall = 400ms;
 // If all have answered and none is late, the link between two others may be dead. They find that
 // out only after kTimeToAnswer, and their error says more.
 constexpr Duration kTimeToHearMore = 250ms;
@@ -59,6 +61,7 @@ Inquiry::Inquiry(Place place, const Links& links, const Collective* collective, 
       links_(links),
       collective_(collective),
       due_(now + kTimeToAnswer),
+      calls_due_(now + kTimeToCall),
       reports_(place.size),
       unanswered_(place.size) {
   Duration opening{};
@@ -80,9 +83,10 @@ void Inquiry::about_deadline(const Operation& operation, Duration waited,
 }
 
 void Inquiry::add(int peer, Report report) {
-  if (reports_[peer]) return;
+  // A call that is made after a deadline does not change who was late.
+  if (reports_[peer] && (overdue_ || !report.called)) return;
+  if (!reports_[peer]) --unanswered_;
   reports_[peer] = std::move(report);
-  --unanswered_;
 }
 
 void Inquiry::excuse(int peer) {
@@ -101,13 +105,21 @@ std::vector<int> Inquiry::ranks_where(const Test& test) const {
   return ranks;
 }
 
-TimePoint Inquiry::due() const {
+bool Inquiry::awaits_calls(TimePoint now) const {
+  if (overdue_ || now >= calls_due_) return false;
+  return std::ranges::any_of(reports_, [&](const std::optional<Report>& report) {
+    return report && report->issued <= collective_->sequence;
+  });
+}
+
+TimePoint Inquiry::due(TimePoint now) const {
+  if (awaits_calls(now)) return calls_due_;
   return overdue_ && unanswered_ == 0 ? due_ + kTimeToHearMore : due_;
 }
 
 std::optional<Failure> Inquiry::conclude(TimePoint now) const {
   const bool time_left = now < due_;
-  if (time_left && unanswered_ > 0) return std::nullopt;
+  if ((time_left && unanswered_ > 0) || awaits_calls(now)) return std::nullopt;
   if (overdue_) return explain_deadline(*overdue_, now);
   std::vector<int> ranks = dissenters();
   if (ranks.empty()) {
@@ -210,7 +222,7 @@ std::optional<Failure> Inquiry::explain_deadline(const Overdue& overdue, TimePoi
     if (late.empty()) continue;
     return blame(late, "had not called it. Check that every rank does, or raise the timeout.");
   }
-  if (now < due()) return std::nullopt;
+  if (now < due(now)) return std::nullopt;
   return blame(overdue.awaited, "was still sending. Raise the timeout.");
 }
 

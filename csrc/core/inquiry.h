@@ -33,12 +33,14 @@ class Inquiry {
 
   // Makes it an inquiry into why `operation` ran out of time while waiting for `awaited`.
   void about_deadline(const Operation& operation, Duration waited, std::vector<int> awaited);
+  // A peer that had not made the call reports again when it does.
   void add(int peer, Report report);
   // For a peer that has closed the group, and so cannot answer.
   void excuse(int peer);
 
-  TimePoint due() const;
-  // The error, once every peer has answered or the time for that is over.
+  TimePoint due(TimePoint now) const;
+  // The error, once every peer has answered or the time for that is over. A mismatch also waits a
+  // moment for calls that are yet to be made, as they show who the odd rank is.
   std::optional<Failure> conclude(TimePoint now) const;
 
  private:
@@ -50,6 +52,7 @@ class Inquiry {
 
   template <typename Test>
   std::vector<int> ranks_where(const Test& test) const;
+  bool awaits_calls(TimePoint now) const;
   std::vector<int> dissenters() const;
   std::string difference() const;
   std::string sides() const;
@@ -59,6 +62,7 @@ class Inquiry {
   const Links& links_;
   const Collective* collective_;
   TimePoint due_;
+  TimePoint calls_due_;
   std::vector<std::optional<Report>> reports_;
   size_t unanswered_;
   std::optional<Overdue> overdue_;

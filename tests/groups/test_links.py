@@ -101,7 +101,11 @@ def unlinked_peers(store, rank, size):
 
     pg = group(store, rank, size, "mismatch")
     with pg, fails(pgsdk.MismatchError, "different dtypes", ranks=[last]):
-        pg.allreduce(torch.ones(3, dtype=torch.int32 if rank == last else None)).wait()
+        if rank == last:  # A rank that is very late has no say in who is the odd one.
+            store.wait([f"called/{r}" for r in range(last)])
+        work = pg.allreduce(torch.ones(3, dtype=torch.int32 if rank == last else None))
+        store.set(f"called/{rank}", "")
+        work.wait()
 
     with group(store, rank, size, "frozen") as pg:
         meet(store, "formed", rank, size)

@@ -1,5 +1,6 @@
 // Ranks that disagree: all get the error, the odd ones are blamed, and nothing is written.
 #include <algorithm>
+#include <cstring>
 
 #include "core/tests/simulator.h"
 
@@ -117,6 +118,39 @@ TEST(the_odd_rank_is_blamed_everywhere, 200) {
 TEST(the_odd_rank_among_64_is_blamed, 1) {
   check_one_odd_rank(random, 64, {}, {.dtype = kUint32}, "different dtypes");
 }
+
+// The odd rank and one other call first. The rest call `delay` later, or never.
+void check_late_ranks(Random& random, std::optional<Duration> delay) {
+  const int size = random.between(3, 8);
+  const int culprit = random.below(size);
+  const int witness = (culprit + random.between(1, size - 1)) % size;
+  Simulator sim(random, size);
+  const auto call = [&](int rank) {
+    sim.issue(rank,
+              make_call(random, {rank, size}, {.dtype = rank == culprit ? kUint32 : kFloat32}));
+  };
+  call(culprit);
+  call(witness);
+  sim.run_until_quiet();
+  if (delay) sim.pass(*delay);
+  for (int rank = 0; delay && rank < size; ++rank) {
+    if (rank != culprit && rank != witness) call(rank);
+  }
+  sim.settle();
+  const Ranks both{std::min(culprit, witness), std::max(culprit, witness)};
+  for (int rank = 0; rank < size; ++rank) {
+    const SharedFailure& failure = sim.engine(rank).failure();
+    check_failure(failure, Cause::kMismatch, delay ? Ranks{culprit} : both, "different dtypes");
+    CHECK((std::strstr(failure->what(), "no call yet") == nullptr) == delay.has_value());
+  }
+  CHECK(sim.elapsed() < delay.value_or(700ms) + 200ms);
+}
+
+TEST(ranks_that_call_a_little_later_settle_who_is_odd, 100) {
+  check_late_ranks(random, random.between(0, 300) * 1ms);
+}
+
+TEST(ranks_that_never_call_do_not_hold_a_mismatch_up, 30) { check_late_ranks(random, {}); }
 
 TEST(a_mismatch_amid_other_work_spares_what_came_before, 100) {
   const int size = random.between(2, 6);

@@ -130,15 +130,23 @@ void Simulator::run_until_quiet() {
   while (std::ranges::any_of(ranks_, may_move)) run(1);
 }
 
+TimePoint Simulator::next_timer() const {
+  TimePoint next = kNever;
+  for (const Rank& rank : ranks_) {
+    if (rank.running()) next = std::min(next, rank.engine->next_timer(now()));
+  }
+  return next;
+}
+
+void Simulator::pass(Duration time) {
+  for (const TimePoint end = now() + time; now() < end; run_until_quiet()) {
+    network_.now = std::clamp(next_timer(), now(), end);
+  }
+}
+
 void Simulator::settle() {
-  while (true) {
-    run_until_quiet();
-    TimePoint next = kNever;
-    for (const Rank& rank : ranks_) {
-      if (rank.running()) next = std::min(next, rank.engine->next_timer(now()));
-    }
-    if (next == kNever) break;
-    network_.now = std::max(now(), next);
+  for (run_until_quiet(); next_timer() != kNever; run_until_quiet()) {
+    network_.now = std::max(now(), next_timer());
   }
   for (const Rank& rank : ranks_) {
     for (const auto& call : rank.calls) {

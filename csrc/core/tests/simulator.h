@@ -26,6 +26,8 @@ class Simulator {
   void run(int rounds);
   // Runs until nothing moves, but lets no timer run out.
   void run_until_quiet();
+  // Lets that time go by, with the timers that fall in it.
+  void pass(Duration time);
   // Runs until every running rank's calls have ended, and no timer is left.
   void settle();
 
@@ -58,6 +60,7 @@ class Simulator {
     bool running() const { return engine && !frozen; }
   };
 
+  TimePoint next_timer() const;
   void take_turn(Rank& rank);
   bool act(Rank& rank);
   static void retire_ended(Rank& rank);
