@@ -57,7 +57,7 @@ inline void check_chunk(int peer, size_t size, size_t remaining) {
 inline void write_chunk(Cursor& target, Bytes bytes, bool cold) {
   std::byte* out = cold ? target.direct(bytes.size()) : nullptr;
   if (out == nullptr) return target.write(bytes);
-  copy_to_cold(out, bytes.data(), bytes.size());
+  copy_chunk(out, bytes.data(), bytes.size(), cold);
   target.skip(bytes.size());
 }
 

@@ -36,24 +36,14 @@ template <bool kAhead>
 }  // namespace
 #endif
 
-void copy_chunk(std::byte* to, const std::byte* from, size_t length) {
+void copy_chunk(std::byte* to, const std::byte* from, size_t length, [[maybe_unused]] bool cold) {
   size_t copied = 0;
 #ifdef __x86_64__
   // Intel's string move, which memcpy uses, writes lines without fetching them first.
-  if (length >= 2 * kKiB && !__builtin_cpu_is("intel") && __builtin_cpu_supports("avx2")) {
+  if (length >= 2 * kKiB && (cold || !__builtin_cpu_is("intel")) &&
+      __builtin_cpu_supports("avx2")) {
     copied = round_down(length, kCacheLine);
-    copy_lines<false>(to, from, copied);
-  }
-#endif
-  std::memcpy(to + copied, from + copied, length - copied);
-}
-
-void copy_to_cold(std::byte* to, const std::byte* from, size_t length) {
-  size_t copied = 0;
-#ifdef __x86_64__
-  if (__builtin_cpu_supports("avx2")) {
-    copied = round_down(length, kCacheLine);
-    copy_lines<true>(to, from, copied);
+    cold ? copy_lines<true>(to, from, copied) : copy_lines<false>(to, from, copied);
   }
 #endif
   std::memcpy(to + copied, from + copied, length - copied);

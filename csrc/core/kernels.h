@@ -74,8 +74,8 @@ struct Combine {
   }
 };
 
-// Terms come from another core or from memory, sooner if they are asked for this far ahead. Set by
-// `python -m pgsdk bench --ops allreduce`.
+// Terms come from another core or from memory, sooner if they are asked for this far ahead. The
+// distance is that of a bare loop between two processes.
 [[gnu::always_inline]] inline void ask_ahead(const std::byte* a, const std::byte* b) {
   __builtin_prefetch(a + kKiB);
   __builtin_prefetch(b + kKiB);

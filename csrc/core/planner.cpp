@@ -9,7 +9,7 @@ namespace {
 
 using Pattern = Collective::Pattern;
 
-// The choice of `takes_one_trip` where there are several levels, in bytes of the tensors.
+// The choice of `is_reduced_whole` where there are several levels, in bytes of the tensors.
 constexpr size_t kWholeBytes = 8 * kKiB;
 
 bool is_small(const Collective::Part& part) { return part.result.remaining() <= kWholeBytes; }
@@ -90,10 +90,6 @@ Cursor Planner::scratch(size_t offset, size_t length) {
   return {&*scratch_, offset, length};
 }
 
-Cursor Planner::next_segment(const Cursor& all, size_t most) {
-  return all.slice(std::exchange(offset_, offset_ + most), most);
-}
-
 void Planner::plan_more() {
   const Pattern pattern = collective_->pattern();
   if (pattern == Pattern::kNothing)
@@ -144,7 +140,7 @@ void Planner::direct_allreduce(std::span<const int> team, const Cursor& all,
                                const Reducer& reducer) {
   Plan& plan = add_round(team);
   plan.reducer = reducer;
-  if (takes_one_trip(all.remaining(), team.size())) {
+  if (is_reduced_whole(all.remaining(), team.size())) {
     plan.own = plan.result = all;
     for (Route& route : plan.routes) route.terms = all;
     plan.result_overwrites_terms = true;

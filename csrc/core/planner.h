@@ -4,6 +4,7 @@
 #include <array>
 #include <memory>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "core/collective.h"
@@ -46,7 +47,8 @@ class Planner {
   // With no codec, a plain copy.
   void add_conversion(Cursor from, Cursor to, const std::optional<Codec>& codec, bool encodes);
   Cursor scratch(size_t offset, size_t length);
-  Cursor next_segment(const Cursor& all, size_t most);
+  // Takes the part's next `length` bytes for a segment, and says where they start.
+  size_t next_offset(size_t length) { return std::exchange(offset_, offset_ + length); }
   void plan_more();
   bool plan_part(const Part& part);
 
@@ -97,10 +99,13 @@ class Planner {
   Track laying_ = Track::kMain;  // where new rounds go
 };
 
+// Set by `python -m pgsdk bench --ops allreduce`.
+inline constexpr size_t kMostBytesSentWhole = 32 * kKiB;
+
 // Whether an allreduce has every member reduce it all. Otherwise each reduces a slice and shares
-// it. Set by `python -m pgsdk bench --ops allreduce`.
-inline bool takes_one_trip(size_t bytes, size_t members) {
-  return bytes * (members - 1) <= 32 * kKiB;
+// it.
+inline bool is_reduced_whole(size_t bytes, size_t members) {
+  return bytes * (members - 1) <= kMostBytesSentWhole;
 }
 
 // The `index`th of `count` nearly equal slices, which end on cache lines.

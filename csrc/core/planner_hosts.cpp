@@ -54,7 +54,7 @@ bool Planner::layered_reduce(const Part& part) {
   const int root = collective_->root();
   const std::vector<int> envoys = one_from_each_host(root);
   const int envoy = envoys[topology_.hosts()[rank_]];
-  const Cursor segment = next_segment(part.result, kPlannerScratch);
+  const Cursor segment = part.result.slice(next_offset(kPlannerScratch), kPlannerScratch);
   const Cursor partial = scratch(0, segment.remaining());
   const double early = early_divisor(reducer_of(part), most_residents(topology_));
   direct_reduce(neighbours(), segment, partial, envoy).reducer =
@@ -110,7 +110,7 @@ bool Planner::layered_reduce_scatter(const Part& part) {
     most_clients += (host.size() + fewest - 1) / fewest;
   }
   const size_t length = round_down(kPlannerScratch / most_clients, kCacheLine);
-  const size_t offset = std::exchange(offset_, offset_ + length);
+  const size_t offset = next_offset(length);
   const auto segment = [&](int rank) { return part.sent[rank].bytes.slice(offset, length); };
   const double early = early_divisor(reducer_of(part), most_residents(topology_));
 

@@ -7,7 +7,8 @@ namespace pgsdk {
 namespace {
 
 // Across hosts, a large allreduce goes in segments, so that the work inside each host hides behind
-// the link. Each segment costs a round trip. Set by `python benchmarks/network.py`.
+// the link. Each segment costs a round trip. These are estimates, which
+// `python benchmarks/network.py` has checked but not tuned.
 constexpr size_t kLeastSegment = 4 * kMiB;
 constexpr size_t kMostSegments = 12;
 
@@ -74,7 +75,7 @@ void Planner::whole_allreduce(const Part& part) {
 bool Planner::sliced_allreduce(const Part& part) {
   const DType* wire = compresses(part) ? part.wire : nullptr;
   const size_t length = segment_length(part.result.remaining(), wire);
-  const size_t offset = std::exchange(offset_, offset_ + length);
+  const size_t offset = next_offset(length);
   const auto is_inner = [](const Level& level) { return !level.crosses_hosts && !level.top; };
   const auto first_outer = std::ranges::find_if_not(sliced_levels_, is_inner);
   const Levels inner(sliced_levels_.begin(), first_outer);

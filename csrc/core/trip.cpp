@@ -31,6 +31,7 @@ bool Trip::start(const Collective& collective, Greeting greeting) {
   return true;
 }
 
+// Who sends what is as in `Planner::direct_*`, and the two must change together.
 bool Trip::lay_out(const Collective& collective, const Collective::Part& part) {
   using enum Collective::Pattern;
   const Collective::Pattern pattern = collective.pattern();
@@ -46,8 +47,9 @@ bool Trip::lay_out(const Collective& collective, const Collective::Part& part) {
   reducer_ = part.reducer ? &*part.reducer : nullptr;
   own_ = in_place ? all : flat(part.own);
   result_ = pattern == kBroadcast || (pattern == kReduce && rank_ != root) ? none : all;
-  if (pattern == kAllreduce) fits = fits && takes_one_trip(all.size(), links_.size());
+  if (pattern == kAllreduce) fits = fits && is_reduced_whole(all.size(), links_.size());
   for (Leg& leg : legs_) {
+    if (!fits) return false;
     if (pattern == kBroadcast) {
       leg.sent = rank_ == root ? all : none;
       leg.landing = leg.peer == root ? all : none;
