@@ -1,10 +1,11 @@
 """A rank's status, as csrc/core/status.cpp writes it. It may come from a peer or a file."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
-from pgsdk._fields import Malformed, checked, checked_list, checked_ranks, load_json
+from pgsdk._fields import Malformed
+from pgsdk._inside.fields import Fields
 from pgsdk._native import MAX_RANKS, STATUS_VERSION
 from pgsdk._text import printable
 
@@ -16,7 +17,6 @@ _ERRORS = (
     "AbortedError",
     "ClosedError",
 )
-_COUNTS = range(1 << 64)
 
 
 @dataclass(frozen=True)
@@ -97,80 +97,72 @@ class Status:
 
 
 def read_status(data: bytes) -> Status:
-    return parse_status(load_json(data.decode(errors="replace").encode()))
+    return parse_status(Fields.load(data.decode(errors="replace")))
 
 
-def parse_status(fields: Any) -> Status:
-    get = checked(fields, dict).get
-    if (version := _count(get("version"))) != STATUS_VERSION:
+def read_record(text: str) -> Record:
+    return _record(Fields.load(text))
+
+
+def parse_status(fields: Fields) -> Status:
+    if (version := fields.count("version")) != STATUS_VERSION:
         raise Malformed(f"it has format version {version}, and this pgsdk reads {STATUS_VERSION}")
-    size = checked(get("size"), int, range(1, MAX_RANKS + 1))
-    waited = tuple(map(_seconds, checked_list(get("waited"))))
-    failure = get("failure")
+    size = fields.count("size", range(1, MAX_RANKS + 1))
+    waited = tuple(map(_seconds, fields.counts("waited")))
     return Status(
-        group=_text(get("group")),
-        identity=_text(get("identity")),
-        rank=checked(get("rank"), int, range(size)),
+        group=fields.text("group"),
+        identity=fields.text("identity"),
+        rank=fields.count("rank", range(size)),
         size=size,
-        epoch=_count(get("epoch")),
-        issued=_count(get("issued")),
-        closed=bool(_count(get("closed"))),
-        failure=None if failure is None else _lines(checked(failure, str)),
-        now=_seconds(get("now")),
-        wall=_seconds(get("wall")),
-        awaited=checked_ranks(get("awaited")),
-        stats=Stats(_totals(get("totals")), _count(get("pending")), waited),
-        records=[parse_record(each) for each in checked(get("records"), list)],
+        epoch=fields.count("epoch"),
+        issued=fields.count("issued"),
+        closed=bool(fields.count("closed")),
+        failure=_lines(fields.raw_text("failure")) if fields.has_value("failure") else None,
+        now=_seconds(fields.count("now")),
+        wall=_seconds(fields.count("wall")),
+        awaited=fields.counts("awaited", range(MAX_RANKS)),
+        stats=Stats(_totals(fields.children("totals", MAX_RANKS)), fields.count("pending"), waited),
+        records=[_record(each) for each in fields.children("records")],
     )
 
 
-def parse_record(fields: Any) -> Record:
-    get = checked(fields, dict).get
+def _record(fields: Fields) -> Record:
     return Record(
-        name=_text(get("name")),
-        sequence=_count(get("sequence")) if "sequence" in fields else None,
-        epoch=_count(get("epoch")),
-        dtype=_text(get("dtype")) if "dtype" in fields else None,
-        shape=tuple(map(_count, checked_list(get("shape")))) if "shape" in fields else None,
-        bytes=_count(get("bytes")),
-        peer=_count(get("peer")) if "peer" in fields else None,
-        tag=_count(get("tag")) if "tag" in fields else None,
-        start=_seconds(get("start")),
-        end=_seconds(get("end")) if "end" in fields else None,
-        error=_error(get("cause")) if "cause" in fields else None,
+        name=fields.text("name"),
+        sequence=fields.count("sequence") if "sequence" in fields else None,
+        epoch=fields.count("epoch"),
+        dtype=fields.text("dtype") if "dtype" in fields else None,
+        shape=tuple(fields.counts("shape")) if "shape" in fields else None,
+        bytes=fields.count("bytes"),
+        peer=fields.count("peer") if "peer" in fields else None,
+        tag=fields.count("tag") if "tag" in fields else None,
+        start=_seconds(fields.count("start")),
+        end=_seconds(fields.count("end")) if "end" in fields else None,
+        error=_error(fields.count("cause")) if "cause" in fields else None,
     )
 
 
-def _totals(entries: Any) -> dict[str, Totals]:
+def _totals(entries: Iterable[Fields]) -> dict[str, Totals]:
     totals: dict[str, Totals] = {}
-    for entry in checked_list(entries):
-        get = checked(entry, dict).get
-        name = _text(get("name"))
+    for entry in entries:
+        name = entry.text("name")
         earlier = totals.get(name, Totals())
         totals[name] = Totals(
-            earlier.succeeded + _count(get("succeeded")),
-            earlier.failed + _count(get("failed")),
-            earlier.bytes + _count(get("bytes")),
-            earlier.seconds + _seconds(get("time")),
+            earlier.succeeded + entry.count("succeeded"),
+            earlier.failed + entry.count("failed"),
+            earlier.bytes + entry.count("bytes"),
+            earlier.seconds + _seconds(entry.count("time")),
         )
     return totals
 
 
-def _count(value: Any) -> int:
-    return checked(value, int, _COUNTS)  # type: ignore[no-any-return]
-
-
-def _seconds(nanoseconds: Any) -> float:
-    return _count(nanoseconds) / 1e9
-
-
-def _text(value: Any) -> str:
-    return printable(checked(value, str))
+def _seconds(nanoseconds: int) -> float:
+    return nanoseconds / 1e9
 
 
 def _lines(text: str) -> str:
     return "\n".join(map(printable, text.split("\n")[:20]))
 
 
-def _error(cause: Any) -> str:
-    return _ERRORS[_count(cause)] if _count(cause) < len(_ERRORS) else "Error"
+def _error(cause: int) -> str:
+    return _ERRORS[cause] if cause < len(_ERRORS) else "Error"

@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pgsdk._errors import UsageError
-from pgsdk._fields import Malformed, checked, dump_json, load_json
+from pgsdk._fields import Malformed, dump_json
+from pgsdk._inside.fields import Fields
 from pgsdk._inside.records import Status, parse_status
+from pgsdk._native import MAX_RANKS
 from pgsdk._text import past_limit, printable
 
 TRACE_VERSION = 1
@@ -76,17 +78,16 @@ def read_trace(path: Path) -> Trace:
     try:
         if (size := path.stat().st_size) > MAX_TRACE_BYTES:
             raise UsageError(past_limit(printable(path), size, MAX_TRACE_BYTES))
-        get = load_json(path.read_bytes().decode("utf-8-sig", "replace").encode()).get
-        if get(_MARK) is None:
+        fields = Fields.load(path.read_bytes().decode("utf-8-sig", "replace"))
+        if _MARK not in fields:
             raise Malformed("it was not written by save_trace")
-        if (version := checked(get(_MARK), int)) != TRACE_VERSION:
+        if (version := fields.count(_MARK)) != TRACE_VERSION:
             raise Malformed(
-                f"it has format version {printable(version)}, and this pgsdk reads {TRACE_VERSION}"
+                f"it has format version {version}, and this pgsdk reads {TRACE_VERSION}"
             )
-        status = parse_status(get("status"))
-        process, clock = (printable(checked(get(key), str)) for key in ("process", "clock"))
-        origin = Origin(status.group, status.identity, checked(get("first_rank"), int))
-        return Trace(origin, process, clock, status)
+        status = parse_status(fields.child("status"))
+        origin = Origin(status.group, status.identity, fields.count("first_rank", range(MAX_RANKS)))
+        return Trace(origin, fields.text("process"), fields.text("clock"), status)
     except OSError as error:
         raise UsageError(f"cannot read {printable(path)}: {error.strerror}.") from None
     except Malformed as error:

@@ -1,6 +1,5 @@
 """A group's view of itself, and the thread that runs its hooks, logs and saves its traces."""
 
-import json
 import logging
 import os
 import re
@@ -15,7 +14,7 @@ from typing_extensions import Self
 
 from pgsdk._connection import Connection
 from pgsdk._errors import Error, UsageError
-from pgsdk._inside.records import Record, Status, parse_record, read_status
+from pgsdk._inside.records import Record, Status, read_record, read_status
 from pgsdk._inside.trace import Origin, write_trace
 from pgsdk._native import MAX_RECORDS, Observer, Session
 from pgsdk._settings import from_environment
@@ -109,7 +108,7 @@ class Watch:
             self._starting.busy = True
             try:
                 # Ctrl-C goes on to the caller, whose operation is then not issued.
-                self.run("start", parse_record(json.loads(text)), Exception)
+                self.run("start", read_record(text), Exception)
             finally:
                 self._starting.busy = False
 
@@ -151,7 +150,7 @@ class _Listener:
         if missed:
             _log.warning("%s: hooks fell behind, and missed %d operations", label, missed)
         if kind == "ended":
-            record = parse_record(json.loads(detail))
+            record = read_record(detail)
             micros = ((record.end or record.start) - record.start) * 1e6
             _log.debug("%s: %s %s in %.1f us", label, record, record.state, micros)
             self._run_hooks("end", record)

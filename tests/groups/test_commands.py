@@ -212,10 +212,11 @@ def test_another_hosts_clock_is_brought_into_line(traces, tmp_path, wrong_by):
 def test_what_is_no_trace_is_refused_by_name(traces, tmp_path):
     good, bad = traces[0].read_text(), tmp_path / "bad.json"
     for text, reason in [
-        (good[:-20], "not JSON"),
+        (good[:-20], "not JSON at line 1, column "),
         ('{"traceEvents": []}', "not written by save_trace"),
         (good.replace('"pgsdk_trace":1', '"pgsdk_trace":2'), "version 2, and this pgsdk reads 1"),
-        (good.replace('"bytes":8', '"bytes":"8"'), "not of type int"),
+        ("[]", "it is a list, but must be an object"),
+        ("[" * 10**6, "nested too deeply"),
     ]:
         bad.write_text(text)
         code, message = command("timeline", bad, "-o", tmp_path / "out")
@@ -224,6 +225,40 @@ def test_what_is_no_trace_is_refused_by_name(traces, tmp_path):
     assert "holds no file" in command("timeline", tmp_path)[1]
     assert "cannot write" in command("timeline", traces[0], "-o", "/dev/null/out")[1]
     assert traces[0].read_text() == good and not (tmp_path / "out").exists()
+
+
+def test_a_bad_field_of_a_trace_is_named_with_what_it_must_be(traces, tmp_path):
+    bad, missing = tmp_path / "bad.json", object()
+    count = "but must be an integer from 0 to 2**64 - 1."
+    for path, value, reason in [
+        ("status.records[2].bytes", "8", f'is "8", {count}'),
+        ("status.records[2].bytes", True, f"is true, {count}"),
+        ("status.records[1].start", missing, f"is missing, {count}"),
+        ("status.records[1].end", float("nan"), f"is NaN, {count}"),
+        ("status.records[0].shape[0]", -1, f"is -1, {count}"),
+        ("status.records[0].shape", [1] * 1025, "has 1,025 items, and the limit is 1,024."),
+        ("status.records[0].name", {"a": 1}, "is an object, but must be a string."),
+        ("status.records[3]", None, "is null, but must be an object."),
+        ("status.records", 3, "is 3, but must be a list."),
+        ("status.totals[0].time", [], f"is a list, {count}"),
+        ("status.rank", 2, "is 2, but must be an integer from 0 to 1."),
+        ("status", missing, "is missing, but must be an object."),
+        ("clock", 1.5, "is 1.5, but must be a string."),
+        ("first_rank", -1, "is -1, but must be an integer from 0 to 1023."),
+        ("status.now", "\x1b[2J\n\ud800", rf'is "\x1b[2J\n\ud800", {count}'),
+        ("status.now", "x" * 10**6, f'is "{"x" * 200}...", {count}'),
+        ("status.now", 10**999, f"is 1{'0' * 199}..., {count}"),
+    ]:
+        holder = trace = json.loads(traces[0].read_text())
+        *steps, last = (int(key) if key.isdigit() else key for key in re.findall(r"\w+", path))
+        for step in steps:
+            holder = holder[step]
+        holder[last] = value
+        if value is missing:
+            del holder[last]
+        bad.write_text(json.dumps(trace))
+        code, message = command("timeline", traces[1], bad, "-o", tmp_path / "out")
+        assert code == 2 and f"{bad} is no trace that can be read: {path} {reason}" in message
 
 
 def test_doctor_reports_and_checks_both_transports():
