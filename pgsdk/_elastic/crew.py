@@ -37,6 +37,7 @@ from pgsdk._rendezvous.presence import Presence
 from pgsdk._rendezvous.records import RUNNING, Claim, Member
 from pgsdk._settings import Settings
 from pgsdk.stores import MemoryStore
+from pgsdk.stores._introspect import prefix_name
 
 log = logging.getLogger("pgsdk.elastic")
 
@@ -51,6 +52,12 @@ _STORE_SECONDS = 1.0
 _STORE_RETRY_SECONDS = 5.0
 # A backend's exception is a PeerError too. A passing one is worth another try, and a lasting not.
 _MAX_FAULTS_IN_A_ROW = 3
+
+
+def lone_store(job: dist.Store) -> dist.Store:
+    """Where a worker forms a group of one, which has the job's name and none of its keys."""
+    name = prefix_name(job)
+    return MemoryStore().prefix(name) if name else MemoryStore()
 
 
 class Crew:
@@ -169,7 +176,7 @@ class Crew:
 
     def _drop_out(self, cause: Error | None) -> bool:
         log.warning("This worker is out, and will join again, after: %s", cause)
-        self._group.reconfigure(MemoryStore(), 0, 1)
+        self._group.reconfigure(lone_store(self._store), 0, 1)
         self._leave()
         return False
 

@@ -9,14 +9,13 @@ from typing_extensions import Self
 
 from pgsdk._backends.api import Choice
 from pgsdk._deadline import Timeout
-from pgsdk._elastic.crew import LOSSES, Crew
+from pgsdk._elastic.crew import LOSSES, Crew, lone_store
 from pgsdk._elastic.state import State
 from pgsdk._errors import ClosedError, UsageError
 from pgsdk._group import ProcessGroup
 from pgsdk._native import MAX_RANKS
 from pgsdk._settings import Settings, checked_integer, checked_store
 from pgsdk._stack import restart_outdated_ddps
-from pgsdk.stores import MemoryStore
 
 
 class Step:
@@ -104,7 +103,13 @@ class Elastic:
         parts = checked_store(store), sizes, State(state), checked_integer("step", step), settings
         # It keeps these settings with every later membership, and passes them to its subgroups.
         self._group = ProcessGroup(
-            MemoryStore(), 0, 1, backend=backend, timeout=timeout, secret=secret, options=options
+            lone_store(store),
+            0,
+            1,
+            backend=backend,
+            timeout=timeout,
+            secret=secret,
+            options=options,
         )
         self._crew = Crew(self._group, *parts)
         self._closed = False

@@ -19,7 +19,7 @@ from pgsdk._rendezvous.claims import ClaimKey
 from pgsdk._rendezvous.presence import Presence
 from pgsdk._rendezvous.records import GATHERING, RELEASING, RUNNING, Claim, Member
 from pgsdk._threads import within
-from pgsdk.stores._prefix import CLAIM_KEY, PrefixStore
+from pgsdk.stores._prefix import CLAIM_KEY
 
 _ADMISSION = "pgsdk-admission-"
 _TIDY_SECONDS = 1.0
@@ -104,7 +104,8 @@ class Roster:
 
     def admission(self, ticket: int) -> dist.Store:
         """Where the group that takes newcomers in is formed."""
-        return PrefixStore(f"{_ADMISSION}{ticket:x}", self._store)
+        # torch's class does not tell its name, so the group is named after the job alone.
+        return dist.PrefixStore(f"{_ADMISSION}{ticket:x}", self._store)
 
     def _delete_admissions(self) -> None:
         """A worker that wakes up late may claim one that is over, and then be killed."""

@@ -1,5 +1,6 @@
 """Elastic: workers that come and go."""
 
+import functools
 import os
 import re
 import signal
@@ -380,3 +381,33 @@ def test_a_backends_fault_is_tried_again_but_not_for_ever(faults):
             with fails(pgsdk.PeerError, "out of order"):
                 worker.result()
     assert len(tries) == 3
+
+
+@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize("prefixes", [(), ("run", "job")])
+def test_errors_name_the_jobs_prefix(prefixes, size):
+    store = functools.reduce(pgsdk.Store.prefix, prefixes, pgsdk.MemoryStore())
+    name = "/".join(prefixes) or "unnamed"
+
+    def work():
+        with pgsdk.Elastic(store, min_size=size, timeout=TIMEOUT) as job:
+            step = next(job.steps())
+            with job.group.subgroup([step.rank]) as alone:
+                alone.abort()
+                with fails(pgsdk.AbortedError, f'group "{name}[{step.rank}]"'):
+                    alone.barrier().wait()
+            meet(store, "before the abort", step.rank, size)
+            job.group.abort()
+            with fails(pgsdk.Error, f'group "{name}"'):
+                job.group.barrier().wait()
+
+    for worker in [background(work) for _ in range(size)]:
+        worker.result()
+
+
+def test_backends_leave_nothing_in_the_jobs_store():
+    store = pgsdk.MemoryStore()
+    job = store.prefix("job")
+    workers = [background(count, job, 2, min_size=2, backend=OverTheStore) for _ in range(2)]
+    assert [worker.result() for worker in workers] == [4, 4]
+    assert store.list_keys() == []
