@@ -1,6 +1,7 @@
 """Measures time and a group's memory at ten times the size, operations in flight and groups."""
 
 import contextlib
+import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -97,6 +98,9 @@ def main() -> None:
     args = harness.parser(
         __doc__, scale=(1.0, "multiplies each load"), seconds=(1.0, "time for each row")
     ).parse_args()
+    # Python's own allocator keeps the pages of the handles that `call` has dropped, 64 bytes each,
+    # and cannot be trimmed. They belong to no group, and any list of small objects leaves as much.
+    os.environ["PYTHONMALLOC"] = "malloc"  # for the ranks
     print(f"allreduce on {RANKS} ranks. Time may grow {FACTOR * TIME_SLACK:g}×, and the resident")
     print(f"memory of a group, beyond its tensors, by {MEMORY_SLACK_MIB} MiB.")
     table = Markdown(
