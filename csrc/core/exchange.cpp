@@ -159,7 +159,7 @@ size_t Exchange::collect_terms() {
   return length;
 }
 
-void Exchange::reduce(const Reducer& reducer) {
+[[gnu::flatten]] void Exchange::reduce(const Reducer& reducer) {
   const size_t length = collect_terms();
   if (length == 0) return;
   moved_ = true;

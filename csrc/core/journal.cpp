@@ -71,7 +71,7 @@ uint8_t Journal::total_for(const char* name) {
   return static_cast<uint8_t>(found - totals_.begin());
 }
 
-void Journal::begin(Operation& operation, TimePoint now) {
+[[gnu::flatten]] void Journal::begin(Operation& operation, TimePoint now) {
   Record& record = next_slot();
   summarize(record, operation);
   record.serial = operation.serial = ++serial_;

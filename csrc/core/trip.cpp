@@ -37,8 +37,12 @@ bool Trip::lay_out(const Collective& collective, const Collective::Part& part) {
   const Collective::Pattern pattern = collective.pattern();
   const int root = collective.root();
   bool fits = part.wire == nullptr;
+  // A peer that takes the other way may lend a larger piece, but never a whole allreduce's terms.
+  const auto is_small = [&](size_t bytes) {
+    return pattern == kAllreduce ? is_reduced_whole(bytes, links_.size()) : bytes < kLeastLoan;
+  };
   const auto flat = [&](const Cursor& bytes) {
-    fits = fits && bytes.remaining() < kLeastLoan && bytes.run() == bytes.remaining();
+    fits = fits && is_small(bytes.remaining()) && bytes.run() == bytes.remaining();
     return std::span(bytes.direct(0), bytes.run());
   };
   const std::span<std::byte> all = flat(part.result);
@@ -47,7 +51,6 @@ bool Trip::lay_out(const Collective& collective, const Collective::Part& part) {
   reducer_ = part.reducer ? &*part.reducer : nullptr;
   own_ = in_place ? all : flat(part.own);
   result_ = pattern == kBroadcast || (pattern == kReduce && rank_ != root) ? none : all;
-  if (pattern == kAllreduce) fits = fits && is_reduced_whole(all.size(), links_.size());
   for (Leg& leg : legs_) {
     if (!fits) return false;
     if (pattern == kBroadcast) {

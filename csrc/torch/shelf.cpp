@@ -24,7 +24,9 @@ bool all_fit(std::span<const Array> arrays, at::TensorList tensors) {
 
 }  // namespace
 
-WorkPointer Shelf::take(const Form& form, at::TensorList outputs, at::TensorList inputs) {
+// Flattened, as half of its instructions would otherwise be calls of small functions.
+[[gnu::flatten]] WorkPointer Shelf::take(const Form& form, at::TensorList outputs,
+                                         at::TensorList inputs) {
   const at::TensorList first = outputs.empty() ? inputs : outputs;
   if (first.empty() || !Tensors::is_plain(first[0])) return {};
   WorkPointer work = std::move(works_[hash_of(form, first[0].sizes()) % works_.size()]);
@@ -41,7 +43,7 @@ WorkPointer Shelf::take(const Form& form, at::TensorList outputs, at::TensorList
   return work;
 }
 
-void Shelf::drop(WorkPointer work) {
+[[gnu::flatten]] void Shelf::drop(WorkPointer work) {
   if (work.use_count() > 1 || work->operation_.use_count() > 1 || work->has_future_) return;
   // Acquire: pairs with the release of each other reference, whose owner may have used the Work.
   std::atomic_thread_fence(std::memory_order_acquire);
