@@ -9,8 +9,8 @@ BIN := $(abspath $(VENV))/bin
 CORE_TESTS := $(MAKE) --no-print-directory -j$(JOBS) -C csrc/core/tests
 CXX_FILES := $(shell find csrc -name '*.h' -o -name '*.cpp')
 
-.PHONY: run test test-python test-slow test-install test-torch-2.14 test-torch-2.11 sanitize chaos
-.PHONY: environment bench scale docs lint format
+.PHONY: run test test-python test-races test-slow test-install test-torch-2.14 test-torch-2.11
+.PHONY: sanitize chaos environment bench scale docs lint format
 .PHONY: vllm-environment test-vllm bench-vllm
 
 run: $(VENV)/.installed
@@ -24,6 +24,12 @@ test: test-python
 test-python: $(VENV)/.has-test,bench,torchft $(VENV)/mpich
 	tests/fetch_servers.sh
 	$(BIN)/python -m pytest --numprocesses $(TEST_JOBS) --dist loadfile $(ARGS)
+
+# Most of its time is spent asleep, so it runs more files at once.
+test-races: $(VENV)/.has-test,bench,torchft
+	tests/fetch_servers.sh
+	PYTHONPATH=$(CURDIR)/tests/jitter $(BIN)/python -m pytest --numprocesses 4 --dist loadfile \
+		$(or $(ARGS),tests/groups tests/stores)
 
 test-slow: $(VENV)/.has-test,bench,torchft $(VENV)/.has-slow
 	$(BIN)/python -m pytest -m slow $(ARGS)
