@@ -1,4 +1,4 @@
-import multiprocessing.forkserver
+import multiprocessing
 import os
 import sys
 from pathlib import Path
@@ -19,7 +19,10 @@ def warm_fork_server():
     multiprocessing.set_forkserver_preload(
         ["pgsdk._elastic", "pgsdk.testing", "pytest", "torch._dynamo"]
     )
-    multiprocessing.forkserver.ensure_running()
+    # The first fork waits for those imports, which must not count against a test's deadlines.
+    first = multiprocessing.get_context("forkserver").Process()
+    first.start()
+    first.join()
 
 
 @pytest.fixture(autouse=True)
