@@ -11,13 +11,16 @@ import subprocess
 import sys
 import threading
 import time
+import traceback
 from concurrent.futures import Future
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 import pgsdk
+from pgsdk._deadline import Deadline
 from pgsdk.testing import RankError, launch
 
 # Far below the timeout, so that an error within it did not come from a deadline.
@@ -63,6 +66,26 @@ def until(condition, seconds=PROMPT):
     return value
 
 
+def running(function):
+    """Whether a thread of this process is inside `function`."""
+    stacks = map(traceback.walk_stack, sys._current_frames().values())
+    return any(frame.f_code is function.__code__ for stack in stacks for frame, _ in stack)
+
+
+@contextlib.contextmanager
+def expiring_only_when(condition, seconds):
+    """Holds back this process's rendezvous and store deadlines of `seconds` while `condition` is
+    false. A short timeout then runs out at the stage under test, however slow the earlier ones."""
+    remaining = Deadline.remaining
+
+    def held(deadline):
+        left = remaining(deadline)
+        return left or (0.01 if deadline.seconds == seconds and not condition() else 0)
+
+    with mock.patch.multiple(Deadline, remaining=held, expired=lambda deadline: not held(deadline)):
+        yield
+
+
 def background(function, *args, **kwargs):
     future = Future()
 
@@ -80,10 +103,17 @@ def die():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+def frozen(pid):
+    tasks = Path(f"/proc/{pid}/task")
+    try:
+        return all(") T " in (task / "stat").read_text() for task in tasks.iterdir())
+    except (FileNotFoundError, ProcessLookupError):  # A thread has just ended.
+        return False
+
+
 def freeze(pid):
     os.kill(pid, signal.SIGSTOP)
-    tasks = Path(f"/proc/{pid}/task")
-    until(lambda: all(") T " in (task / "stat").read_text() for task in tasks.iterdir()))
+    until(lambda: frozen(pid))
 
 
 def launch_with_deaths(function, size, dead, *args):
@@ -207,9 +237,11 @@ def claim_in(store):
 @contextlib.contextmanager
 def interrupted(when=lambda: True):
     """Presses Ctrl-C shortly after `when` holds, and expects the block to give way."""
+    caller = sys._getframe(2)
+    opening = caller.f_lineno
 
     def press():
-        until(when)
+        until(lambda: caller.f_lineno != opening and when())
         time.sleep(0.1)
         os.kill(os.getpid(), signal.SIGINT)
 

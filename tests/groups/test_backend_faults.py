@@ -1,14 +1,13 @@
 """What the group promises, whatever its backend does."""
 
 import os
-import signal
 import subprocess
 import sys
 import threading
 
 import pytest
 import torch
-from harness import assert_works, die, fails, group, launch_with_deaths, meet, until
+from harness import assert_works, die, fails, group, interrupted, launch_with_deaths, meet, until
 from toy_backends import OverTheStore
 
 import pgsdk
@@ -64,8 +63,7 @@ def _interrupted(store, rank, size):
     with pg:
         work = pg.allreduce(tensor := torch.ones(1))
         assert entered.wait(60)
-        with fails(KeyboardInterrupt):
-            threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
+        with interrupted():
             work.wait()
         released.set()
         assert work.wait() and tensor.item() == -2

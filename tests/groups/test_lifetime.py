@@ -21,12 +21,14 @@ from harness import (
     in_child,
     interrupted,
     meet,
+    running,
     shared_segments,
     started,
     until,
 )
 
 import pgsdk
+from pgsdk._rendezvous.host import Host
 from pgsdk.testing import launch
 
 
@@ -45,7 +47,7 @@ def ctrl_c_in_waits(store, rank, size):
         assert all(work.result()[0].eq(2).all() for work in works[:2])
         if rank == 0:
             pg.barrier()
-            with interrupted():
+            with interrupted(lambda: pg._lifetime.connection.released):
                 pg.close()
         error = until(pg.errored)
         assert isinstance(error, pgsdk.AbortedError) and error.ranks == (0,)
@@ -58,7 +60,7 @@ def test_ctrl_c_leaves_work_pending_and_cuts_close_short(transport):
 def ctrl_c_in_rendezvous(store, rank, size):
     if rank == 1:
         claim_in(store.prefix("g"))
-    with interrupted(lambda: rank == 1 or store.check(["left/1"])):
+    with interrupted(lambda: rank == 1 or (store.check(["left/1"]) and running(Host._gather))):
         group(store, rank, 3)
     meet(store, "left", rank, size)
     assert not store.prefix("g").check([CLAIM])
@@ -277,8 +279,12 @@ def test_fork_while_another_thread_forms_uses_and_closes_groups(transport):
 def closed_from_all_sides(store, rank, size):
     for turn in range(30):
         pg, peer = group(store, rank, size), 1 - rank
+        if rank == 0:  # After its abort, the other's calls would be refused.
+            store.wait([f"issued {turn}"])
         works = [pg.send(torch.ones(100_000), peer), pg.recv(torch.zeros(100_000), peer)]
         works.append(pg.allreduce(torch.ones(100_000)))
+        if rank == 1:
+            store.set(f"issued {turn}", "")
         calls = [pg.close, pg.close, pg.errored, *(work.wait for work in works)]
         aborts = [pg.abort] if turn % 2 and rank == 0 else []
         for future in [background(call) for call in calls + aborts]:

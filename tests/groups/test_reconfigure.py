@@ -7,9 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.distributed as dist
-from harness import meet
+from harness import expiring_only_when, meet, running, until
 
 import pgsdk
+from pgsdk._rendezvous.host import Host
 from pgsdk.testing import launch, run
 
 
@@ -77,7 +78,10 @@ def test_a_failed_reconfigure_leaves_the_group_failed_until_the_next():
         with pytest.raises(pgsdk.UsageError, match="rank is 2"):
             pg.reconfigure(store, 2, 2)
         assert total(pg, 5) == 5
-        with pytest.raises(pgsdk.DeadlineError, match="rank 1 did not arrive"):
+        with (
+            expiring_only_when(lambda: running(Host._gather), 0.1),
+            pytest.raises(pgsdk.DeadlineError, match="rank 1 did not arrive"),
+        ):
             pg.reconfigure(store, 0, 2, timeout=0.1)
         assert isinstance(pg.errored(), pgsdk.AbortedError)
         with pytest.raises(pgsdk.AbortedError, match="reconfigure"):
@@ -101,7 +105,7 @@ def test_a_waiting_reconfigure_is_cut_short(interruption, error):
     store = pgsdk.MemoryStore()
     with pgsdk.ProcessGroup(pgsdk.MemoryStore(), 0, 1) as pg, ThreadPoolExecutor() as pool:
         waiting = pool.submit(pg.reconfigure, store, 0, 2)
-        store.get("pgsdk.claim")
+        until(lambda: running(Host._gather))
         interruption(pg)
         assert isinstance(waiting.exception(30), error)
     assert store.num_keys() == 0

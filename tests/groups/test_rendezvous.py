@@ -10,16 +10,19 @@ import pytest
 import torch.distributed as dist
 from harness import (
     CLAIM,
+    PROMPT,
     assert_works,
     background,
     claim_in,
     die,
+    expiring_only_when,
     fails,
     form,
     group,
     launch_with_deaths,
     listeners,
     meet,
+    running,
     shared_segments,
     until,
     use_and_close,
@@ -28,6 +31,7 @@ from store_servers import Etcd, Redis, missing
 
 import pgsdk
 from pgsdk._rendezvous import guest, host, presence
+from pgsdk._rendezvous.mesh import MeshBuilder
 from pgsdk.testing import launch
 
 
@@ -114,31 +118,57 @@ def test_ranks_that_differ_in_place_size_or_protocol_are_shown_both_claims(trans
     launch(quarrelling, 2)
 
 
-def absent(store, rank, size, patience):
+def absent(store, rank, size, first):
+    """Rank 0 gathers the ranks. `first` gives up once rank 1 has come, and then the other does."""
+
+    def due():
+        if rank == first:
+            return store.check(["admitted"])
+        return store.check([f"gave up/{first}"]) and running(host.Host._gather)
+
+    attend = host.Host._attend
+    host.Host._attend = lambda *args: (store.set("admitted", ""), attend(*args))[1]
+    guest._SECONDS_TO_ANSWER = PROMPT
     if rank != 2:
         if rank != 0:
             claim_in(store.prefix("g"))
         start = time.monotonic()
-        with fails(pgsdk.DeadlineError, "rank 2 did not arrive", ranks=[2]):
-            group(store, rank, size, timeout=patience[rank])
-        assert time.monotonic() - start >= patience[rank]
+        with (
+            expiring_only_when(due, 0.5),
+            fails(pgsdk.DeadlineError, "rank 2 did not arrive", ranks=[2]),
+        ):
+            group(store, rank, size, timeout=0.5)
+        assert time.monotonic() - start >= 0.5
     meet(store, "gave up", rank, size)
     with group(store, rank, size) as pg:
         assert_works(pg)
 
 
-@pytest.mark.parametrize("patience", [(1, 1.3), (1.3, 0.7)], ids=["host first", "guest first"])
-def test_a_rank_that_never_arrives_is_named_on_time_and_a_retry_works(transport, patience):
-    launch(absent, 3, args=(patience,))
+@pytest.mark.parametrize("first", [0, 1], ids=["host first", "guest first"])
+def test_a_rank_that_never_arrives_is_named_on_time_and_a_retry_works(transport, first):
+    launch(absent, 3, args=(first,))
 
 
 def test_with_ranks_given_on_arrival_a_deadline_counts_them(tcp):
-    with fails(pgsdk.DeadlineError, "only 1 of 3 ranks arrived"):
+    with (
+        expiring_only_when(lambda: running(host.Host._gather), 0.3),
+        fails(pgsdk.DeadlineError, "only 1 of 3 ranks arrived"),
+    ):
         pgsdk.ProcessGroup(tcp, None, 3, timeout=timedelta(seconds=0.3))
 
 
 def lost_while_connecting(store, rank, size, how, impatient):
     """Rank 0 gathers the ranks. Rank 3 arrives, learns its peers, and gets no further."""
+    builders = []
+
+    def noted(*args):
+        builders.append(MeshBuilder(*args))
+        return builders[-1]
+
+    def only_rank_3_is_missing():
+        return any(builder.missing == {3} for builder in builders)
+
+    guest.MeshBuilder = host.MeshBuilder = noted
     if rank == 3:
         store.set("pid", str(os.getpid()))
         stop = lambda *_: die() if how == "dead" else signal.pause()  # noqa: E731
@@ -147,8 +177,8 @@ def lost_while_connecting(store, rank, size, how, impatient):
     if rank != 0:
         claim_in(store.prefix("g"))
     kind = pgsdk.RendezvousError if how == "dead" else pgsdk.DeadlineError
-    with fails(kind, "rank 3", ranks=[3]):
-        group(store, rank, size, timeout=1.5 if rank == impatient else 60)
+    with expiring_only_when(only_rank_3_is_missing, 0.5), fails(kind, "rank 3", ranks=[3]):
+        group(store, rank, size, timeout=0.5 if rank == impatient else 60)
     meet(store, "told", rank, 3)
     assert not store.prefix("g").check([CLAIM])
     if rank == 0 and how == "stuck":
