@@ -10,6 +10,7 @@ import torch
 from harness import (
     LARGE,
     PROMPT,
+    TIMEOUT,
     assert_works,
     background,
     die,
@@ -72,13 +73,15 @@ def missing(store, rank, size, how):
     else:
         if how == "frozen" and rank == 0:
             freeze(pid)
-        meet(store, "ready", rank, SURVIVORS)
+        if rank == 3 and how == "holds up another":
+            work = pg.recv(tensor, 2)
+        elif rank != 0:
+            work = pg.allreduce(tensor)
+        meet(store, "ready", rank, SURVIVORS)  # Or rank 0's deadline could find them late too.
         finding = "rank 2 did not answer" if how == "frozen" else "rank 2 had not called it"
         start = time.monotonic()
         with fails(pgsdk.DeadlineError, finding, "within 0.5 s", ranks=[2]) as caught:
-            if rank == 3 and how == "holds up another":
-                pg.recv(tensor, 2).wait()
-            pg.allreduce(tensor, timeout=0.5 if rank == 0 else None).wait()
+            (pg.allreduce(tensor, timeout=0.5) if rank == 0 else work).wait()
         assert isinstance(caught.value, TimeoutError)
         assert rank != 0 or time.monotonic() - start >= 0.5
         meet(store, "told", rank, SURVIVORS)
@@ -191,7 +194,7 @@ def store_lost(store, rank, size, how):
         freeze(pid) if how == "frozen" else os.kill(pid, signal.SIGKILL)
         until(lambda: how == "frozen" or not os.path.exists(f"/proc/{pid}"))
     meet(store, "lost", rank, 2)
-    attempt = background(group, other, rank, 2, "another", timeout=0.5)
+    attempt = background(group, other, rank, 2, "another", 0.5 if how == "frozen" else TIMEOUT)
     assert_works(pg)
     pg_closed = background(pg.close)
     with fails(pgsdk.DeadlineError if how == "frozen" else pgsdk.StoreError, "another", "tore"):

@@ -66,6 +66,7 @@ def counting(store, files, rank, size, hosts):
     for index, (form, call, tensors) in enumerate(cases):
         with group(store, rank, size, f"{index}", options={"compression": form}) as pg:
             before = sent_by_this_host()
+            meet(files, f"counting {index}", rank, size)  # The host's other rank sends too.
             call(pg).wait()
             pg.barrier().wait()
             extra = (sent_by_this_host() - before) / wide.nbytes - tensors[rank // 2]

@@ -8,7 +8,7 @@ import time
 
 import pytest
 import torch
-from harness import CLAIM, die, until
+from harness import CLAIM, die, frozen, until
 
 import pgsdk
 from pgsdk.testing import RankError, launch, run
@@ -159,6 +159,7 @@ def lose_half(pg):
     if pg.rank() >= 2:
         os.kill(os.getpid(), signal.SIGSTOP)
     try:
+        until(lambda: frozen(pids[2]) and frozen(pids[3]))
         with pytest.raises(pgsdk.DeadlineError, match="needs a majority") as caught:
             pg.shrink(timeout=3)
         assert caught.value.ranks == (2, 3)

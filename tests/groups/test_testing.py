@@ -47,13 +47,16 @@ def each_ends_badly(store, rank, size):
         os._exit(7)
     if rank == 2:
         return threading.Lock()
-    if rank == 3:
-        store.set("never", str(threading.Event().wait()))
     return os.getpid()
 
 
+def hangs(store, rank, size):
+    threading.Event().wait()
+
+
 def test_deaths_hangs_and_results_that_cannot_travel_are_reported():
-    pid, died, unpicklable, hung = launch(each_ends_badly, 4, check=False, timeout=3)
+    pid, died, unpicklable = launch(each_ends_badly, 3, check=False)
+    (hung,) = launch(hangs, 1, check=False, timeout=1)  # Apart, as only it may run out of time.
     assert "exit code 7" in str(died) and died.ranks == (1,)
     assert "pickle" in str(unpicklable) and "did not finish in time" in str(hung)
     assert not os.path.exists(f"/proc/{pid}")

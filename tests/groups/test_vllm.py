@@ -1,11 +1,12 @@
 """pgsdk.vllm, with no vLLM installed."""
 
-import socket
 from fractions import Fraction
 
+import pytest
 import torch
 from harness import background, fails, listeners
 from stateless_script import HOST, expected, meeting_place, script
+from store_servers import reserved_port
 
 import pgsdk
 from pgsdk.testing import launch
@@ -67,9 +68,13 @@ def test_the_others_go_on_when_the_stores_host_has_left():
     launch(host_leaves_early, 3, threads=True)
 
 
-def test_destroying_frees_the_port_and_the_name():
-    with socket.create_server((HOST, 0)) as probe:
-        port = probe.getsockname()[1]
+@pytest.fixture
+def port():
+    with reserved_port() as reserved:
+        yield reserved
+
+
+def test_destroying_frees_the_port_and_the_name(port):
     kept = []
     for _ in range(2):
         kept.append(stateless_init_torch_distributed_process_group(HOST, port, 0, 1, "gloo", "dp"))
@@ -83,9 +88,7 @@ def test_destroying_frees_the_port_and_the_name():
     assert (HOST, port) not in listeners()
 
 
-def test_a_with_block_frees_the_port_and_the_name_too():
-    with socket.create_server((HOST, 0)) as probe:
-        port = probe.getsockname()[1]
+def test_a_with_block_frees_the_port_and_the_name_too(port):
     kept = []
     for _ in range(2):
         with stateless_init_torch_distributed_process_group(HOST, port, 0, 1, "gloo", "ep") as pg:
