@@ -125,7 +125,8 @@ def freeze_one(store, rank, size):
         assert caught.value.ranks == (0,)
         assert pg.shrink() == [1, 2]
         until(lambda: store.prefix("g").get(CLAIM) != formed)
-        os.kill(pids[0], signal.SIGCONT)
+        if rank == 1:  # A second signal could find it gone.
+            os.kill(pids[0], signal.SIGCONT)
         sums = set()
         while pg.agree(not store.check(["gone"])).result():
             sums.add(sum_until_it_works(pg, rank)[0])
