@@ -79,6 +79,7 @@ def lending(store, rank, size):
     with group(store, rank, size) as pg, group(store, rank, size, "other") as other:
         pg.allreduce(torch.ones(LARGE)).wait()
         assert not regions("r--s")
+        pg.barrier().wait()  # A region is mapped as soon as its owner calls.
         for user in (pg, other):
             assert user.allreduce(pg.empty(LARGE).fill_(rank + 1)).result()[0].eq(6).all()
         assert len(regions("r--s")) == 2 * (size - 1)
@@ -153,8 +154,10 @@ def allocated_by_torch(pg):
     model = torch.nn.Linear(512, 512, bias=False)
     ddp = torch.nn.parallel.DistributedDataParallel(model, process_group=pg)
     assert not regions("r--s")
+    pg.barrier().wait()
     ddp(torch.full((1, 512), pg.rank() + 1.0)).sum().backward()
     assert regions("r--s") and model.weight.grad.eq(1.5).all()
+    pg.barrier().wait()
 
 
 def allocated_by_fsdp(pg):
@@ -165,6 +168,7 @@ def allocated_by_fsdp(pg):
         fully_shard(model, mesh=pg.device_mesh())
         model.set_allocate_memory_from_process_group_for_comm(True)
         assert not regions("r--s")
+        pg.barrier().wait()
         model(torch.full((1, 512), pg.rank() + 1.0)).sum().backward()
         assert regions("r--s") and model.weight.grad.full_tensor().eq(1.5).all()
 
