@@ -119,9 +119,12 @@ def freeze(pid):
 def launch_with_deaths(function, size, dead, *args):
     """Like `launch`, but the ranks in `dead` must end by SIGKILL."""
     results = launch(function, size, args=args, check=False, timeout=TIMEOUT)
-    for rank, result in enumerate(results):
-        if isinstance(result, RankError) and not (rank in dead and "code -9" in str(result)):
-            raise result
+    errors = [
+        str(result)
+        for rank, result in enumerate(results)
+        if isinstance(result, RankError) and not (rank in dead and "code -9" in str(result))
+    ]
+    assert not errors, "\n".join(errors)
     assert all(isinstance(results[rank], RankError) for rank in dead)
     return results
 
