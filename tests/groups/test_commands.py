@@ -16,11 +16,13 @@ from harness import (
     background,
     claim_in,
     die,
+    expiring_only_when,
     form,
     freeze,
     group,
     launch_with_deaths,
     meet,
+    running,
     until,
     use_and_close,
 )
@@ -28,12 +30,19 @@ from networks import ADDRESSES, cut, enter, two_hosts
 
 import pgsdk
 from pgsdk.__main__ import main
+from pgsdk._rendezvous.status import ask_status
 
 
 def command(*words):
     """The exit code, and all that it printed."""
     with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(out):
         return main([str(word) for word in words]), out.getvalue()
+
+
+def hasty_release(*words):
+    """Only the wait for a rank's answer may run out, and not that for the store."""
+    with expiring_only_when(lambda: running(ask_status), 0.2):
+        return command("release", *words, "--timeout", 0.2)
 
 
 def inspect_until(url, *patterns, timeout=3):
@@ -74,7 +83,7 @@ def _stuck_job(store, rank, size):
     )
     freeze(pids[2])
     inspect_until(url, f"{busy} is frozen", "ranks 0, 1: waiting in operation 1", timeout=1)
-    code, text = command("release", url, "a job", "--force", "--timeout", 0.2)
+    code, text = hasty_release(url, "a job", "--force")
     assert code == 1 and "is frozen" in text and "End those processes first" in text
     os.kill(pids[2], signal.SIGKILL)
     inspect_until(url, f"{busy} is gone", "failed: .*rank 2 died")
@@ -133,8 +142,8 @@ def _on_two_hosts(store, rank, size, hosts, url):
         assert command("release", url, "g", "--force")[0] == 1
         cut(hosts)
         inspect_until(url, "rank 0 .* cannot be reached from here", timeout=0.3)
-        assert "add --force" in command("release", url, "g", "--timeout", 0.3)[1]
-        assert command("release", url, "g", "--timeout", 0.3, "--force")[0] == 0
+        assert "add --force" in hasty_release(url, "g")[1]
+        assert hasty_release(url, "g", "--force")[0] == 0
     meet(store, "over", rank, size)
     if rank == 1:
         use_and_close(groups)

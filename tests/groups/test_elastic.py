@@ -15,10 +15,12 @@ from harness import (
     TIMEOUT,
     background,
     die,
+    expiring_only_when,
     fails,
     launch_with_deaths,
     meet,
     output_of,
+    running,
     until,
 )
 from store_servers import Etcd, Redis
@@ -26,6 +28,7 @@ from toy_backends import OverTheStore
 
 import pgsdk
 from pgsdk._elastic.crew import Crew
+from pgsdk._elastic.roster import Roster
 from pgsdk.testing import launch
 
 
@@ -103,9 +106,9 @@ def test_newcomers_get_the_state_and_survivors_go_on(transport, victim):
 
 @pytest.mark.parametrize("server", [Redis, Etcd])
 def test_the_founder_may_die_with_a_store_that_outlives_it(server, tmp_path):
-    with server(tmp_path) as running:
-        store = running.start().open()
-        results = launch_with_deaths(grow_then_lose, 3, [0], running.url, 0)
+    with server(tmp_path) as hosted:
+        store = hosted.start().open()
+        results = launch_with_deaths(grow_then_lose, 3, [0], hosted.url, 0)
         assert_as_in_one_process(*results[1:])
         assert store.list_keys() == []
 
@@ -178,7 +181,10 @@ def test_sizes_are_kept_and_the_store_is_left_clean():
 
     pair = [background(count, store.prefix("job"), 9, pause, step=1, **hold) for _ in range(2)]
     store.get("running")
-    with fails(pgsdk.DeadlineError, "max_size of 2"):
+    with (
+        expiring_only_when(lambda: running(Crew._join) and not running(Roster.find_host), 0.5),
+        fails(pgsdk.DeadlineError, "max_size of 2"),
+    ):
         count(store.prefix("job"), 9, timeout=0.5, **hold)
     with fails(pgsdk.RendezvousError, "max_size=2", "max_size=3"):
         count(store.prefix("job"), 9, min_size=2, max_size=3)
@@ -189,7 +195,10 @@ def test_sizes_are_kept_and_the_store_is_left_clean():
     store.set("go", "")
     assert [worker.result() for worker in pair] == [16, 16]
     assert store.list_keys() == ["go", "running"]
-    with fails(pgsdk.DeadlineError, "1 workers", "min_size=2"):
+    with (
+        expiring_only_when(lambda: running(Crew.assemble) and not running(Crew._join), 0.2),
+        fails(pgsdk.DeadlineError, "1 workers", "min_size=2"),
+    ):
         count(store.prefix("job"), 9, timeout=0.2, **hold)
 
 
