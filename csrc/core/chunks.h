@@ -12,13 +12,12 @@ namespace pgsdk {
 // These are set by `python -m pgsdk bench --ops allgather,sendrecv`, on both kinds of tensors.
 // Below this, a copy costs less than waiting for a loan to come back.
 inline constexpr size_t kLeastLoan = 16 * kKiB;
-// Between these, one copy by the kernel beats two of ours, if both ranks have as much to do.
+// From here on, one copy by the kernel beats two of ours, if both ranks have as much to do.
 inline constexpr size_t kLeastFetch = 64 * kKiB;
-inline constexpr size_t kMostFetch = 2 * kMiB;
+// A collective's pieces gain nothing from it past this.
+inline constexpr size_t kLargestFetchedPiece = 2 * kMiB;
 // Outputs of this size are not in the cache any more when they are written.
 inline constexpr size_t kLeastCold = 2 * kMiB;
-
-inline bool worth_fetching(size_t bytes) { return bytes >= kLeastFetch && bytes <= kMostFetch; }
 
 enum class Lending : uint8_t { kNever, kFromRegions, kFromAnywhere };
 enum class Sent : uint8_t { kNothing, kCopy, kLoan };
@@ -28,7 +27,8 @@ inline Sent send_chunk(Link& link, Lane lane, const Head& head, Cursor& source, 
                        Lending lending, std::byte* scratch) {
   if (available >= kLeastLoan && lending != Lending::kNever &&
       (source.region() != nullptr || lending == Lending::kFromAnywhere)) {
-    const size_t length = std::min(available, kMaxChunk);
+    size_t length = std::min(available, kMaxFetch);
+    if (source.region() != nullptr || source.run() < length) length = std::min(length, kMaxChunk);
     const std::byte* address = source.direct(length);
     if (address != nullptr && link.lend(lane, head, {address, length}, source.region())) {
       source.skip(length);
@@ -61,6 +61,14 @@ inline void write_chunk(Cursor& target, Bytes bytes, bool cold) {
   target.skip(bytes.size());
 }
 
+inline void fetch_chunk(Link& link, Lane lane, size_t length, Cursor& target, std::byte* scratch) {
+  for (size_t at = 0; at < length;) {
+    const size_t part = std::min(length - at, std::max(target.run(), kMaxChunk));
+    target.fill(part, scratch, [&](std::byte* out) { link.fetch(lane, at, {out, part}); });
+    at += part;
+  }
+}
+
 // Writes the frame just peeked to `target`. False if the peer has taken it back meanwhile, in which
 // case what was written counts for nothing, and the peer's failure or death is about to show.
 inline bool take_chunk(Link& link, Lane lane, int peer, const Frame& frame, Cursor& target,
@@ -68,7 +76,7 @@ inline bool take_chunk(Link& link, Lane lane, int peer, const Frame& frame, Curs
   if (frame.borrowed && link.recalled(lane)) return false;
   check_chunk(peer, frame.size(), target.remaining());
   if (frame.unfetched > 0) {
-    target.fill(frame.unfetched, scratch, [&](std::byte* out) { link.fetch(lane, out); });
+    fetch_chunk(link, lane, frame.unfetched, target, scratch);
   } else if (!frame.body.empty() && frame.body.data() == target.direct(0)) {
     target.skip(frame.size());  // it was aimed there
   } else {

@@ -216,7 +216,7 @@ void Courier::receive_chunk(int peer, const Frame& frame) {
 bool Courier::send_some(Transfer& send, uint64_t id) {
   if (!mailbox_.clear_for(send.peer, 0)) return false;
   // With nothing else pending, this rank's core is better spent on half of the copying.
-  const bool fetched = worth_fetching(send.array.bytes) && (send.in_company || pending_.size() > 1);
+  const bool fetched = send.array.bytes >= kLeastFetch && (send.in_company || pending_.size() > 1);
   const Lending lending = fetched ? Lending::kFromAnywhere : Lending::kFromRegions;
   const auto next = [&] {
     return send_chunk(*links_[send.peer], Lane::kMail, head_of(Mail::kChunk, id), send.cursor,

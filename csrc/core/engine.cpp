@@ -184,6 +184,7 @@ bool Engine::read_mail(TimePoint now) {
       moved = true;
       // The letters that follow a decision belong to the next round, or even to other ranks.
       if (parts_->council.has_decided()) return hold_council(now);
+      if (frame->unfetched > 0) break;  // one of these takes as long as a whole pass
     }
   }
   if (moved && (inquiry_ || looming_)) check_timers(now);

@@ -31,8 +31,9 @@ void Exchange::start(Plan& plan, Greeting greeting) {
   size_t written = plan.result.remaining();
   each_peer([&](Route& route, Link&) {
     unheard_ += route.heard ? 0 : 1;
-    route.fetches = !plan.reducer && worth_fetching(route.data.remaining()) &&
-                    route.landing.remaining() >= route.data.remaining() / 2;
+    const size_t bytes = route.data.remaining();
+    route.fetches = !plan.reducer && bytes >= kLeastFetch && bytes <= kLargestFetchedPiece &&
+                    route.landing.remaining() >= bytes / 2 && !shares_core();
     written += route.landing.remaining();
   });
   // A reduction has just read what it writes.
@@ -40,9 +41,16 @@ void Exchange::start(Plan& plan, Greeting greeting) {
   mismatch_ = spoiled_ = false;
 }
 
+// A lender must then be switched in once more, to see its loan come back.
+bool Exchange::shares_core() {
+  bool shares = false;
+  each_peer([&](Route&, const Link& link) { shares |= link.rivalry() == Rivalry::kSameCore; });
+  return shares;
+}
+
 Exchange::Step Exchange::step() {
   if (spoiled_) return Step::kBlocked;
-  moved_ = false;
+  moved_ = fetched_ = false;
   each_peer([&](Route& route, Link& link) { send(route, link); });
   if (unheard_ > 0) each_peer([&](Route& route, Link& link) { hear(route, link); });
   if (mismatch_) return Step::kMismatch;
@@ -101,6 +109,7 @@ void Exchange::land(Route& route, Link& link) {
   }
   const std::optional<Frame> frame = link.peek(Lane::kCollective);
   if (!frame || frame->head.kind != kData) return;
+  if (frame->unfetched > 0 && std::exchange(fetched_, true)) return;
   spoiled_ |=
       !take_chunk(link, Lane::kCollective, route.peer, *frame, route.landing, cold_, scratch_);
   link.pop(Lane::kCollective);

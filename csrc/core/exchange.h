@@ -30,6 +30,7 @@ class Exchange {
  private:
   template <typename Visit>
   void each_peer(const Visit& visit);
+  bool shares_core();
   void send(Route& route, Link& link);
   bool send_some(uint32_t kind, Cursor& source, size_t available, Route& route, Link& link);
   void hear(Route& route, Link& link);
@@ -53,6 +54,7 @@ class Exchange {
   bool cold_ = false;  // its outputs
   bool mismatch_ = false;
   bool moved_ = false;
+  bool fetched_ = false;  // in this step, which a second fetch would make too long
   // A peer gave up while its memory was read. Nothing may go on; its failure is in the mail.
   bool spoiled_ = false;
 };

@@ -65,7 +65,9 @@ class LazyLink final : public Link {
     return (real_ || ask()) && real_->lend(lane, head, body, region);
   }
   std::byte* room_for(Lane lane, size_t size) override { return real_->room_for(lane, size); }
-  void fetch(Lane lane, std::byte* out) override { real_->fetch(lane, out); }
+  void fetch(Lane lane, size_t offset, std::span<std::byte> out) override {
+    real_->fetch(lane, offset, out);
+  }
   void aim(Lane lane, uint32_t kind, std::span<std::byte> target) override {
     if (real_) real_->aim(lane, kind, target);
   }

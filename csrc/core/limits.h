@@ -19,6 +19,9 @@ inline constexpr size_t kLinkBudget = 12 * kMiB;  // rings and socket buffers
 inline constexpr size_t kEagerBudget = 2 * kMiB;  // small sends that arrive before their recv
 inline constexpr size_t kMaxChunk = 256 * kKiB;   // two of these pack strided tensors
 
+// The most of a peer's ordinary memory that one system call reads. Each call costs microseconds.
+inline constexpr size_t kMaxFetch = 2 * kMiB;
+
 constexpr size_t share_per_peer(size_t budget, int size) {
   return budget / static_cast<size_t>(std::max(1, size - 1));
 }

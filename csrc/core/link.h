@@ -14,7 +14,7 @@
 namespace pgsdk {
 
 // Raised whenever anything that travels between ranks changes its form or meaning.
-inline constexpr int kProtocolVersion = 3;
+inline constexpr int kProtocolVersion = 4;
 
 // Each lane is a bounded, ordered queue of frames. A collective's frames wait in theirs until that
 // collective runs. Mail is always taken at once, so nothing can be stuck behind it.
@@ -76,8 +76,8 @@ class Link {
   virtual bool lend(Lane /*lane*/, const Head& /*head*/, Bytes /*body*/, const Region* /*region*/) {
     return false;
   }
-  // Copies the unfetched bytes of the frame just peeked. If they are gone, it counts as recalled.
-  virtual void fetch(Lane /*lane*/, std::byte* /*out*/) {}
+  // Copies unfetched bytes of the frame just peeked. If they are gone, it counts as recalled.
+  virtual void fetch(Lane /*lane*/, size_t /*offset*/, std::span<std::byte> /*out*/) {}
   // Takes back all that is lent or aimed at, which may then change.
   virtual void recall() {}
   // Whether the peer has taken back the frame just peeked. Ask after reading its body.

@@ -162,8 +162,8 @@ class LaneEnd {
     return lender_gone_ || peers_recalls_.loans.load() >= peeked_loan_.number;
   }
 
-  void fetch(int peer, const PeerMemory& memory, std::byte* out) {
-    const int error = memory.read(peeked_loan_.offset, out, peeked_loan_.length);
+  void fetch(int peer, const PeerMemory& memory, size_t offset, std::span<std::byte> out) {
+    const int error = memory.read(peeked_loan_.offset + offset, out.data(), out.size());
     lender_gone_ |= error == ESRCH;
     if (error == 0 || recalled()) return;
     throw ProtocolError(peer, "a tensor that could not be read here (" +
@@ -207,7 +207,8 @@ class LaneEnd {
     Loan& loan = peeked_loan_;
     std::memcpy(&loan, slot.body.data(), sizeof(loan));
     peeked_size_ = 0;
-    if (loan.length > kMaxChunk) throw oversized_frame(peer, loan.length, kMaxChunk);
+    const size_t limit = loan.region == 0 ? kMaxFetch : kMaxChunk;
+    if (loan.length > limit) throw oversized_frame(peer, loan.length, limit);
     if (loan.region == 0) return {slot.head, {}, true, loan.length};
     const std::optional<Bytes> body = socket.borrow(loan.region, loan.offset, loan.length);
     if (!body && !recalled()) {
@@ -321,8 +322,8 @@ class ShmLink final : public Link {
     return lanes_[index(lane)].room_for(size);
   }
 
-  void fetch(Lane lane, std::byte* out) override {
-    lanes_[index(lane)].fetch(peer_, peer_memory_, out);
+  void fetch(Lane lane, size_t offset, std::span<std::byte> out) override {
+    lanes_[index(lane)].fetch(peer_, peer_memory_, offset, out);
   }
 
   void pop(Lane lane) override {

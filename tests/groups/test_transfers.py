@@ -107,3 +107,23 @@ def one_leaves(store, rank, size):
 
 def test_two_ranks_of_a_mixed_group_go_on_after_a_third_has_closed():
     launch(one_leaves, 3)
+
+
+def lent_to_any_layout(store, rank, size):
+    """Ordinary memory is read where it lies, in parts that need not match the reader's."""
+    peer = 1 - rank
+    layouts = [torch.zeros, lambda n, **kind: torch.zeros(n, 2, **kind)[:, 0]]
+    with group(store, rank, size) as pg:
+        for count in (100_003, 400_001, 1_400_003):
+            values = [torch.arange(count, dtype=torch.int32) * (r + 1) for r in range(size)]
+            for new in layouts:
+                got = new(count, dtype=torch.int32)
+                for work in [pg.recv(got, peer), pg.send(values[rank], peer)]:
+                    work.wait()
+                assert torch.equal(got, values[peer])
+                gathered = pg.allgather(new(size * count, dtype=torch.int32), values[rank])
+                assert torch.equal(gathered.result()[0], torch.cat(values))
+
+
+def test_large_swaps_arrive_whole_in_any_layout():
+    launch(lent_to_any_layout, 2)
