@@ -1,5 +1,6 @@
 """Timeouts as users give them, and the deadlines made from them."""
 
+import copy
 import numbers
 import time
 from collections.abc import Callable
@@ -47,3 +48,9 @@ class Deadline:
 
     def expired(self) -> bool:
         return time.monotonic() >= self._end
+
+    def with_grace(self, seconds: float) -> "Deadline":
+        """This one, put off so that at least `seconds` are left, but by no more than that."""
+        later = copy.copy(self)
+        later._end = max(self._end, min(self._end, time.monotonic()) + seconds)
+        return later

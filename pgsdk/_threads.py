@@ -10,6 +10,9 @@ from pgsdk._errors import DeadlineError
 
 T = TypeVar("T")
 
+# A call that begins as the time runs out gets this long, or it would take the blame for the delay.
+_GRACE_SECONDS = 0.5
+
 
 def start(function: Callable[[], None]) -> None:
     # Not `Thread.start`: Ctrl-C inside it can come out as a RuntimeError, with the thread running.
@@ -48,6 +51,7 @@ class Errand(Generic[T]):
 
 def within(deadline: Deadline, what: str, function: Callable[[], T]) -> T:
     """Calls `function`, and gives up on it at the deadline."""
+    deadline = deadline.with_grace(min(_GRACE_SECONDS, deadline.seconds))
     errand = Errand(function)
     while not errand.wait(deadline.next_wait()):
         if deadline.expired():

@@ -3,8 +3,10 @@
 import os
 import signal
 import socket
+import threading
 import time
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 import torch.distributed as dist
@@ -30,8 +32,10 @@ from harness import (
 from store_servers import Etcd, Redis, missing
 
 import pgsdk
+from pgsdk import _deadline
 from pgsdk._rendezvous import guest, host, presence
 from pgsdk._rendezvous.mesh import MeshBuilder
+from pgsdk._threads import within
 from pgsdk.testing import launch
 
 
@@ -155,6 +159,18 @@ def test_with_ranks_given_on_arrival_a_deadline_counts_them(tcp):
         fails(pgsdk.DeadlineError, "only 1 of 3 ranks arrived"),
     ):
         pgsdk.ProcessGroup(tcp, None, 3, timeout=timedelta(seconds=0.3))
+
+
+def test_a_store_is_not_blamed_for_time_that_had_run_out_before_it_was_asked(monkeypatch):
+    now, asked = [0.0], threading.Event()
+    monkeypatch.setattr(_deadline, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    deadline = _deadline.Deadline(60, check=asked.set)
+    now[0] = 60.1
+    assert within(deadline, "the store", lambda: asked.wait(PROMPT))
+    now[0], thaw = 60.5, threading.Event()
+    with fails(pgsdk.DeadlineError, "the store did not answer within 60 s"):
+        within(deadline, "the store", thaw.wait)
+    thaw.set()
 
 
 def lost_while_connecting(store, rank, size, how, impatient):
