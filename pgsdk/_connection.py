@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import torch.distributed as dist
 
+from pgsdk._closing import close_each
 from pgsdk._deadline import Deadline
 from pgsdk._errors import Error, RendezvousError
 from pgsdk._native import Mesh
@@ -133,10 +134,7 @@ class Connection:
 
     def close(self, patience: float | None) -> None:
         """Pending work is aborted after `patience` seconds, or else runs to its own deadline."""
-        try:
-            self.release()
-        finally:
-            self.communicator.close(patience)
+        close_each([lambda _: self.release(), self.communicator.close], patience)
 
 
 def _digest(*parts: object) -> str:

@@ -14,6 +14,7 @@ from typing_extensions import Self
 from pgsdk import _stack, _subgroups, _work  # noqa: F401  (_work makes Work awaitable)
 from pgsdk._backends.api import Choice
 from pgsdk._backends.routes import routes_of
+from pgsdk._closing import close_each
 from pgsdk._connection import Connection
 from pgsdk._deadline import Deadline, Timeout, to_seconds
 from pgsdk._dispatch import Dispatch
@@ -298,10 +299,7 @@ class ProcessGroup(Observed, Group):
         self._close(None)
 
     def _close(self, patience: float | None) -> None:
-        try:
-            self._bridge.close_lent(patience)
-        finally:
-            self._lifetime.close(patience)
+        close_each([self._bridge.close_lent, self._lifetime.close], patience)
 
     def shutdown(self) -> None:
         """torch's name for `close`."""

@@ -6,6 +6,7 @@ import weakref
 
 import torch.distributed as dist
 
+from pgsdk._closing import close_each
 from pgsdk._connection import Connection
 from pgsdk._dispatch import Dispatch
 from pgsdk._errors import ClosedError
@@ -58,10 +59,7 @@ class Lifetime:
         self.closed = True
         try:
             self._finalizer.detach()
-            try:
-                self._dispatch.close(patience)
-            finally:
-                self.connection.close(patience)
+            close_each([self._dispatch.close, self.connection.close], patience)
             for old in self._abandoned:
                 old.release()
         finally:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 
+from pgsdk._closing import close_each
 from pgsdk._connection import Connection
 from pgsdk._dispatch.maker import Maker
 from pgsdk._native import Dispatcher, Group, Session
@@ -39,5 +40,4 @@ class Dispatch:
         return any(dispatcher.has_pending() for dispatcher in self._dispatchers)
 
     def close(self, patience: float | None) -> None:
-        for dispatcher in self._dispatchers:
-            dispatcher.close(patience)
+        close_each([dispatcher.close for dispatcher in self._dispatchers], patience)

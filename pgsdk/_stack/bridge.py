@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 from pgsdk import _torch_private as private
+from pgsdk._closing import close_each
 from pgsdk._errors import ClosedError
 from pgsdk._subgroups import Selection
 
@@ -125,8 +126,7 @@ class Bridge:
             return  # The group was only dropped, and they may still be in use.
         lent = list(vars(self).pop("_lent", ()))  # First, as `_fixed` may be all that holds one.
         self._fixed.clear()
-        for subgroup in lent:
-            subgroup._close(patience)
+        close_each([subgroup._close for subgroup in lent], patience)
 
     def membership_changes(self, old_size: int, survivors: Sequence[int] | None = None) -> None:
         """After a shrink to `survivors`, or just before a new membership takes over."""

@@ -13,10 +13,12 @@ from harness import (
     CLAIM,
     LARGE,
     PROMPT,
+    TIMEOUT,
     assert_works,
     background,
     claim_in,
     fails,
+    form,
     group,
     in_child,
     interrupted,
@@ -28,6 +30,7 @@ from harness import (
 )
 
 import pgsdk
+from pgsdk._rendezvous.claims import ClaimKey
 from pgsdk._rendezvous.host import Host
 from pgsdk.testing import launch
 
@@ -55,6 +58,19 @@ def ctrl_c_in_waits(store, rank, size):
 
 def test_ctrl_c_leaves_work_pending_and_cuts_close_short(transport):
     launch(ctrl_c_in_waits, 2)
+
+
+def test_one_ctrl_c_ends_a_close_that_is_still_freeing_its_prefix(monkeypatch):
+    store, thaw = pgsdk.MemoryStore(), threading.Event()
+    pg, peer = form([store, store])
+    work = pg.barrier()
+    monkeypatch.setattr("pgsdk._rendezvous.claims._RELEASE_SECONDS", TIMEOUT)
+    monkeypatch.setattr(ClaimKey, "_swap", lambda *_: thaw.wait(TIMEOUT) and b"")
+    with peer:
+        with interrupted(lambda: running(ClaimKey.release)):
+            pg.close()
+        thaw.set()
+        assert isinstance(work.exception(), pgsdk.AbortedError)
 
 
 def ctrl_c_in_rendezvous(store, rank, size):
