@@ -388,7 +388,10 @@ Failure Engine::named(const Failure& failure) const {
 void Engine::fail(const Failure& failure) {
   if (failure_) return;
   // A peer's failure came first, and is likely the cause of whatever followed.
-  const Failure first = looming_ && looming_->sequence != UINT64_MAX ? looming_->failure : failure;
+  Failure first = looming_ && looming_->sequence != UINT64_MAX ? looming_->failure : failure;
+  // So did a mismatch that only waited for more calls.
+  if (inquiry_ && first.cause() != Cause::kMismatch)
+    first = inquiry_->proven_mismatch().value_or(first);
   failure_ = std::make_shared<const Failure>(named(first));
   inquiry_.reset();
   earliest_deadline_ = TimePoint();  // those of votes may have been passed over meanwhile

@@ -127,12 +127,22 @@ std::optional<Failure> Inquiry::conclude(TimePoint now) const {
     if (time_left) return std::nullopt;
     ranks = ranks_where([](int, const Report& report) { return report.called; });
   }
-  return Failure(Cause::kMismatch,
-                 "operation " + std::to_string(collective_->sequence) + ": the ranks called " +
-                     difference() + ".\n" + sides() +
-                     "Every rank must make the same call, with arguments that agree. "
-                     "No tensor was changed.",
-                 ranks);
+  return mismatch(ranks);
+}
+
+std::optional<Failure> Inquiry::proven_mismatch() const {
+  if (overdue_ || unanswered_ > 0) return std::nullopt;
+  const std::vector<int> ranks = dissenters();
+  return ranks.empty() ? std::nullopt : std::optional(mismatch(ranks));
+}
+
+Failure Inquiry::mismatch(const std::vector<int>& ranks) const {
+  return {Cause::kMismatch,
+          "operation " + std::to_string(collective_->sequence) + ": the ranks called " +
+              difference() + ".\n" + sides() +
+              "Every rank must make the same call, with arguments that agree. "
+              "No tensor was changed.",
+          ranks};
 }
 
 // Those outside the majority, or both ends of each piece that does not fit.

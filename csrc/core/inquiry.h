@@ -42,6 +42,8 @@ class Inquiry {
   // The error, once every peer has answered or the time for that is over. A mismatch also waits a
   // moment for calls that are yet to be made, as they show who the odd rank is.
   std::optional<Failure> conclude(TimePoint now) const;
+  // A mismatch that all answers show already, for when the group cannot wait for further calls.
+  std::optional<Failure> proven_mismatch() const;
 
  private:
   struct Overdue {
@@ -54,6 +56,7 @@ class Inquiry {
   std::vector<int> ranks_where(const Test& test) const;
   bool awaits_calls(TimePoint now) const;
   std::vector<int> dissenters() const;
+  Failure mismatch(const std::vector<int>& ranks) const;
   std::string difference() const;
   std::string sides() const;
   std::optional<Failure> explain_deadline(const Overdue& overdue, TimePoint now) const;

@@ -1,6 +1,5 @@
 // Ranks that disagree: all get the error, the odd ones are blamed, and nothing is written.
 #include <algorithm>
-#include <cstring>
 
 #include "core/tests/simulator.h"
 
@@ -119,38 +118,60 @@ TEST(the_odd_rank_among_64_is_blamed, 1) {
   check_one_odd_rank(random, 64, {}, {.dtype = kUint32}, "different dtypes");
 }
 
-// The odd rank and one other call first. The rest call `delay` later, or never.
-void check_late_ranks(Random& random, std::optional<Duration> delay) {
-  const int size = random.between(3, 8);
-  const int culprit = random.below(size);
-  const int witness = (culprit + random.between(1, size - 1)) % size;
-  Simulator sim(random, size);
-  const auto call = [&](int rank) {
-    sim.issue(rank,
-              make_call(random, {rank, size}, {.dtype = rank == culprit ? kUint32 : kFloat32}));
-  };
-  call(culprit);
-  call(witness);
-  sim.run_until_quiet();
-  if (delay) sim.pass(*delay);
-  for (int rank = 0; delay && rank < size; ++rank) {
-    if (rank != culprit && rank != witness) call(rank);
+// The odd rank and one other have called, and found that they disagree. The rest have not called.
+struct EarlyQuarrel {
+  explicit EarlyQuarrel(Random& random) : random(random) {
+    call(culprit);
+    call(witness);
+    sim.run_until_quiet();
   }
-  sim.settle();
-  const Ranks both{std::min(culprit, witness), std::max(culprit, witness)};
-  for (int rank = 0; rank < size; ++rank) {
-    const SharedFailure& failure = sim.engine(rank).failure();
-    check_failure(failure, Cause::kMismatch, delay ? Ranks{culprit} : both, "different dtypes");
-    CHECK((std::strstr(failure->what(), "no call yet") == nullptr) == delay.has_value());
+
+  void call(int rank) {
+    const Arguments arguments{.dtype = rank == culprit ? kUint32 : kFloat32};
+    sim.issue(rank, make_call(random, {rank, size}, arguments));
   }
-  CHECK(sim.elapsed() < delay.value_or(700ms) + 200ms);
-}
+
+  void check_blame(const Ranks& ranks, const std::string& words) {
+    sim.settle();
+    for (const int rank : both)
+      check_failure(sim.calls(rank)[0]->failure, Cause::kMismatch, ranks, words);
+  }
+
+  Random& random;
+  int size = random.between(3, 8);
+  int culprit = random.below(size - 1);
+  int witness = (culprit + random.between(1, size - 2)) % (size - 1);
+  Ranks both{std::min(culprit, witness), std::max(culprit, witness)};
+  Simulator sim{random, size};
+};
 
 TEST(ranks_that_call_a_little_later_settle_who_is_odd, 100) {
-  check_late_ranks(random, random.between(0, 300) * 1ms);
+  EarlyQuarrel quarrel(random);
+  const Duration delay = random.between(0, 350) * 1ms;
+  quarrel.sim.pass(delay);
+  for (int rank = 0; rank < quarrel.size; ++rank) {
+    if (std::ranges::count(quarrel.both, rank) == 0) quarrel.call(rank);
+  }
+  quarrel.check_blame({quarrel.culprit}, "different dtypes");
+  CHECK(quarrel.sim.elapsed() < delay + 40ms);
 }
 
-TEST(ranks_that_never_call_do_not_hold_a_mismatch_up, 30) { check_late_ranks(random, {}); }
+TEST(ranks_that_never_call_hold_a_mismatch_up_only_briefly, 30) {
+  EarlyQuarrel quarrel(random);
+  quarrel.check_blame(quarrel.both, "no call yet");
+  CHECK(quarrel.sim.elapsed() < 450ms);
+}
+
+TEST(a_late_rank_that_ends_does_not_hide_a_mismatch, 60) {
+  EarlyQuarrel quarrel(random);
+  const int late = quarrel.size - 1;
+  if (random.one_in(3)) {
+    quarrel.sim.engine(late).abort("gave up");
+  } else {
+    random.one_in(2) ? quarrel.sim.close(late) : quarrel.sim.kill(late);
+  }
+  quarrel.check_blame(quarrel.both, "different dtypes");
+}
 
 TEST(a_mismatch_amid_other_work_spares_what_came_before, 100) {
   const int size = random.between(2, 6);
