@@ -12,6 +12,8 @@ namespace {
 // Set by `python -m pgsdk bench --ops sendrecv`.
 constexpr size_t kMaxEagerBytes = 32 * kKiB;
 constexpr size_t kMaxWindow = 512 * kKiB;
+// Bounds how long other mail, such as the answer to an inquiry, waits behind a send's loans.
+constexpr size_t kMostLentAtOnce = 8 * kMiB;
 // What keeping an eager send costs beyond its bytes.
 constexpr size_t kEagerOverhead = 256;
 // The queues of this many tags stay when they are empty, as most programs use the same few.
@@ -215,6 +217,9 @@ void Courier::receive_chunk(int peer, const Frame& frame) {
 
 bool Courier::send_some(Transfer& send, uint64_t id) {
   if (!mailbox_.clear_for(send.peer, 0)) return false;
+  if (send.lent && !links_[send.peer]->flushed(Lane::kMail)) return false;
+  const size_t left_over =
+      send.cursor.remaining() - std::min(send.cursor.remaining(), kMostLentAtOnce);
   // With nothing else pending, this rank's core is better spent on half of the copying.
   const bool fetched = send.array.bytes >= kLeastFetch && (send.in_company || pending_.size() > 1);
   const Lending lending = fetched ? Lending::kFromAnywhere : Lending::kFromRegions;
@@ -226,7 +231,8 @@ bool Courier::send_some(Transfer& send, uint64_t id) {
   const Sent first = next();
   send.lent |= first == Sent::kLoan;
   // A loan takes no time, so there is no need to give other peers their turn between two.
-  for (Sent sent = first; sent == Sent::kLoan && send.cursor.remaining() > 0;) sent = next();
+  for (Sent sent = first; sent == Sent::kLoan && send.cursor.remaining() > left_over;)
+    sent = next();
   return first != Sent::kNothing;
 }
 

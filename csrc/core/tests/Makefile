@@ -56,10 +56,10 @@ $(UNIT): always
 	@mkdir -p $(@D)
 	@printf '#include "%s.cpp"  // NOLINT\n' $(CORE) > $@.$$$$; cmp -s $@.$$$$ $@ || mv $@.$$$$ $@; rm -f $@.$$$$
 
-# wiring.cpp says why mmap is wrapped.
+# wiring.cpp says why these are wrapped.
 define variant
 $(OUT)/$1/run: $(patsubst %,$(OUT)/$1/%.o,unit $(KERNELS) $2)
-	@$$(CXX) $$(COMMON) $$($1_FLAGS) $$^ -Wl,--wrap=mmap,--wrap=munmap -o $$@
+	@$$(CXX) $$(COMMON) $$($1_FLAGS) $$^ -Wl,--wrap=mmap,--wrap=munmap,--wrap=sched_getcpu,--wrap=process_vm_readv -o $$@
 $(OUT)/$1/standard.h.gch: standard.h Makefile
 	@mkdir -p $$(@D)
 	@cp $$< $$(@D)

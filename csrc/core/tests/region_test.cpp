@@ -1,6 +1,7 @@
 // Memory that peers read where it lies.
 #include <algorithm>
 #include <cstring>
+#include <numeric>
 
 #include "core/engine.h"
 #include "core/region_pool.h"
@@ -33,7 +34,7 @@ TEST(a_pool_never_hands_memory_out_twice_and_uses_it_again, 10) {
 
 // Two engines over shared memory. Rank 1 ends up with threes, some of which rank 0 lends it.
 struct LendingPair {
-  // It ends with a piece that is too small to be lent.
+  // From a region, it ends with a piece that is too small to be lent.
   static constexpr int64_t kCount = (2 * kMaxChunk / 4) + 1024;
 
   explicit LendingPair(Random& random) : in_region(random.one_in(2)), kind(random.below(3)) {
@@ -82,6 +83,7 @@ struct LendingPair {
     return {reinterpret_cast<uint32_t*>(blocks[rank]->data()), kCount};
   }
 
+  SeparateCores cores;
   bool in_region;
   int kind;
   std::shared_ptr<RegionPool> pool = std::make_shared<RegionPool>();
@@ -111,7 +113,109 @@ TEST(a_lender_is_not_done_until_its_memory_has_been_read, 40) {
   std::ranges::fill(pair.values(0), 77);
   while (!pair.calls[1]->done()) pair.engines[1]->advance({});
   check_success(pair.calls[1]->failure());
+  CHECK((pair.cores.fetched > 0) == (!pair.in_region && pair.kind != 0));
   CHECK(std::ranges::count(pair.values(1), 3) == LendingPair::kCount);
+}
+
+// Three engines over shared memory, which have found out that they can fetch.
+struct FetchingTrio {
+  explicit FetchingTrio(Random& random) : random(random) {
+    std::array<Links, 3> mesh{Links(3), Links(3), Links(3)};
+    for (int rank = 0; rank < 3; ++rank) {
+      const int next = (rank + 1) % 3;
+      auto [near, far] = link_pair(Transport::kShm, rank, next, 3, false);
+      mesh[rank][next] = std::move(near);
+      mesh[next][rank] = std::move(far);
+    }
+    for (int rank = 0; rank < 3; ++rank) {
+      engines[rank] = std::make_unique<Engine>("trio", rank, std::move(mesh[rank]));
+    }
+    allgather(kMaxChunk / 4, 1);
+    cores.fetched = 0;
+  }
+
+  // Its elements lie `stride` apart. With a `first`, they count up from that.
+  Array array(int64_t count, int64_t stride, std::optional<uint32_t> first = {}) {
+    std::vector<uint32_t>& values = memory.emplace_back(count * stride);
+    if (first) std::iota(values.begin(), values.end(), *first);
+    return {values.data(), kUint32, Shape{count}, stride > 1 ? Shape{stride} : Shape{}};
+  }
+
+  static bool counts_up(const Array& array) {
+    const auto* values = reinterpret_cast<const uint32_t*>(array.data);
+    for (size_t i = 0; i < array.count(); ++i) {
+      if (values[i * (array.contiguous() ? 1 : array.strides[0])] != i) return false;
+    }
+    return true;
+  }
+
+  std::shared_ptr<Operation> submit(int rank, std::shared_ptr<Operation> operation) {
+    operation->timeout = 60s;
+    engines[rank]->submit(operation, {});
+    return operation;
+  }
+
+  void finish(const std::shared_ptr<Operation>& operation) {
+    while (!operation->done()) engines[random.below(3)]->advance({});
+    check_success(operation->failure());
+  }
+
+  void allgather(int64_t count, int64_t stride) {
+    Operations calls;
+    Arrays outputs;
+    for (int rank = 0; rank < 3; ++rank) {
+      const auto call = std::make_shared<Collective>(Place{rank, 3});
+      call->allgather({outputs.emplace_back(array(3 * count, stride))},
+                      array(count, 1, rank * count));
+      calls.push_back(submit(rank, call));
+    }
+    for (const auto& call : calls) finish(call);
+    CHECK(std::ranges::all_of(outputs, counts_up));
+  }
+
+  // Rank 0 sends rank 1 `source`, with a recv pending so that it is fetched. Gives the recv.
+  std::shared_ptr<Operation> send(const Array& source, const Array& target) {
+    using enum Operation::Type;
+    submit(0, std::make_shared<Transfer>(kRecv, Place{0, 3}, array(1, 1), 2, 0));
+    submit(0, std::make_shared<Transfer>(kSend, Place{0, 3}, source, 1, 0));
+    return submit(1, std::make_shared<Transfer>(kRecv, Place{1, 3}, target, 0, 0));
+  }
+
+  Random& random;
+  SeparateCores cores;
+  std::list<std::vector<uint32_t>> memory;
+  std::unique_ptr<Engine> engines[3];
+};
+
+TEST(pieces_are_fetched_from_several_peers_into_any_layout, 4) {
+  FetchingTrio trio(random);
+  const int64_t count = random.between(kMaxChunk / 4, kMaxFetch / 8);
+  trio.allgather(count, random.between(1, 2));
+  CHECK(std::cmp_equal(trio.cores.fetched, 6 * 4 * count));
+}
+
+TEST(a_send_of_many_loans_lends_only_a_few_at_once, 2) {
+  FetchingTrio trio(random);
+  const int64_t count = (9 * kMiB / 4) + random.below(1000);
+  const Array target = trio.array(count, random.between(1, 2));
+  const auto recv = trio.send(trio.array(count, 1, 0), target);
+  while (trio.cores.fetched == 0) trio.engines[random.below(2)]->advance({});
+  while (trio.engines[1]->advance({})) {
+  }
+  CHECK(trio.cores.fetched <= 8 * kMiB && !recv->done());
+  trio.finish(recv);
+  CHECK(FetchingTrio::counts_up(target));
+}
+
+TEST(a_loan_that_is_fetched_in_parts_can_be_recalled, 8) {
+  FetchingTrio trio(random);
+  const Array source = trio.array(kMaxFetch / 2, 1, 0);
+  const auto recv = trio.send(source, trio.array(kMaxFetch / 2, 2));
+  while (trio.cores.fetched == 0) trio.engines[random.below(2)]->advance({});
+  trio.engines[0]->abort("gave up");
+  std::memset(source.data, 77, source.bytes);
+  while (!recv->done()) trio.engines[1]->patrol(TimePoint(1s));
+  check_failure(recv->failure(), Cause::kAborted, {0});
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #include <cstdio>
@@ -24,6 +25,7 @@ struct Mapped {
 };
 std::mutex mappings_mutex;
 std::map<ino_t, Mapped> mappings;
+thread_local pgsdk::test::SeparateCores* separate_cores = nullptr;
 
 }  // namespace
 
@@ -53,9 +55,26 @@ int __wrap_munmap(void* address, size_t bytes) {
   }
   return __real_munmap(address, bytes);
 }
+
+// These two are for SeparateCores.
+int __real_sched_getcpu();
+ssize_t __real_process_vm_readv(pid_t, const iovec*, size_t, const iovec*, size_t, size_t);
+
+int __wrap_sched_getcpu() {
+  return separate_cores != nullptr ? ++separate_cores->last_core : __real_sched_getcpu();
+}
+
+ssize_t __wrap_process_vm_readv(pid_t process, const iovec* to, size_t to_count, const iovec* from,
+                                size_t from_count, size_t flags) {
+  if (separate_cores != nullptr) separate_cores->fetched += to[to_count - 1].iov_len;
+  return __real_process_vm_readv(process, to, to_count, from, from_count, flags);
+}
 }
 
 namespace pgsdk::test {
+
+SeparateCores::SeparateCores() { separate_cores = this; }
+SeparateCores::~SeparateCores() { separate_cores = nullptr; }
 
 std::array<Descriptor, 2> socket_pair(bool small_buffers) {
   int fds[2];

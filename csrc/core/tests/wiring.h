@@ -22,6 +22,18 @@ std::array<std::unique_ptr<Link>, 2> link_pair(Transport transport, int rank, in
 // By rank, with a random transport and size for each pair.
 std::vector<Links> random_mesh(Random& random, int size);
 
+// While one lives, engines that this thread runs seem to have a core each, so that they lend what
+// they would then. It counts the bytes that they fetch.
+class SeparateCores {
+ public:
+  SeparateCores();
+  SeparateCores(const SeparateCores&) = delete;
+  ~SeparateCores();
+
+  int last_core = 0;
+  size_t fetched = 0;
+};
+
 // Runs `body(index)` on `count` threads, and throws what any of them threw.
 void on_threads(int count, const std::function<void(int)>& body);
 
