@@ -216,23 +216,25 @@ void Courier::receive_chunk(int peer, const Frame& frame) {
 }
 
 bool Courier::send_some(Transfer& send, uint64_t id) {
-  if (!mailbox_.clear_for(send.peer, 0)) return false;
-  if (send.lent && !links_[send.peer]->flushed(Lane::kMail)) return false;
-  const size_t left_over =
-      send.cursor.remaining() - std::min(send.cursor.remaining(), kMostLentAtOnce);
+  Link& link = *links_[send.peer];
+  const size_t loan_bytes = send.array.region != nullptr ? kMaxChunk : kMaxFetch;
+  const auto may_lend_more = [&] {
+    return link.unread(Lane::kMail) * loan_bytes < kMostLentAtOnce;
+  };
+  if (!mailbox_.clear_for(send.peer, 0) || (send.lent && !may_lend_more())) return false;
   // With nothing else pending, this rank's core is better spent on half of the copying.
   const bool fetched = send.array.bytes >= kLeastFetch && (send.in_company || pending_.size() > 1);
   const Lending lending = fetched ? Lending::kFromAnywhere : Lending::kFromRegions;
   const auto next = [&] {
-    return send_chunk(*links_[send.peer], Lane::kMail, head_of(Mail::kChunk, id), send.cursor,
+    return send_chunk(link, Lane::kMail, head_of(Mail::kChunk, id), send.cursor,
                       send.cursor.remaining(), send.parcel ? Lending::kNever : lending,
                       scratch_.get());
   };
   const Sent first = next();
   send.lent |= first == Sent::kLoan;
   // A loan takes no time, so there is no need to give other peers their turn between two.
-  for (Sent sent = first; sent == Sent::kLoan && send.cursor.remaining() > left_over;)
-    sent = next();
+  Sent sent = first;
+  while (sent == Sent::kLoan && send.cursor.remaining() > 0 && may_lend_more()) sent = next();
   return first != Sent::kNothing;
 }
 

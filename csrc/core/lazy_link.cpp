@@ -64,6 +64,7 @@ class LazyLink final : public Link {
   bool lend(Lane lane, const Head& head, Bytes body, const Region* region) override {
     return (real_ || ask()) && real_->lend(lane, head, body, region);
   }
+  size_t unread(Lane lane) const override { return real_ ? real_->unread(lane) : 0; }
   std::byte* room_for(Lane lane, size_t size) override { return real_->room_for(lane, size); }
   void fetch(Lane lane, size_t offset, std::span<std::byte> out) override {
     real_->fetch(lane, offset, out);

@@ -76,6 +76,8 @@ class Link {
   virtual bool lend(Lane /*lane*/, const Head& /*head*/, Bytes /*body*/, const Region* /*region*/) {
     return false;
   }
+  // On a link that lends: how many of the frames sent the peer has yet to pop.
+  virtual size_t unread(Lane /*lane*/) const { return 0; }
   // Copies unfetched bytes of the frame just peeked. If they are gone, it counts as recalled.
   virtual void fetch(Lane /*lane*/, size_t /*offset*/, std::span<std::byte> /*out*/) {}
   // Takes back all that is lent or aimed at, which may then change.

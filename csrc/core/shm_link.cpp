@@ -144,6 +144,8 @@ class LaneEnd {
     lending_ = true;
   }
 
+  uint32_t unread() const { return sent_ - peers_.frames.load(); }
+
   bool all_returned() const {
     // Acquire: the peer has read all that it will of the frames that this counts.
     lending_ = lending_ &&
@@ -346,6 +348,8 @@ class ShmLink final : public Link {
     active_lanes_ |= bit(lane);
     return true;
   }
+
+  size_t unread(Lane lane) const override { return lanes_[index(lane)].unread(); }
 
   void recall() override {
     for (LaneEnd& lane : lanes_) lane.recall();
