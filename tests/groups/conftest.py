@@ -14,8 +14,6 @@ sys.path.append(str(Path(__file__).parents[1] / "stores"))
 @pytest.fixture(scope="session", autouse=True)
 def warm_fork_server():
     """Each rank imports its test's module, which is cheap once the server has done the rest."""
-    assert pgsdk.ProcessGroup  # Builds the core.
-
     multiprocessing.set_forkserver_preload(
         ["pgsdk._elastic", "pgsdk.testing", "pytest", "torch._dynamo"]
     )
