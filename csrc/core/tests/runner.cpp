@@ -1,5 +1,6 @@
 #include "core/tests/runner.h"
 
+#include <sys/time.h>
 #include <unistd.h>
 
 #include <array>
@@ -14,7 +15,10 @@ extern "C" [[gnu::weak]] void __sanitizer_set_death_callback(void (*callback)())
 namespace pgsdk::test {
 namespace {
 
-constexpr unsigned kSecondsForEachSeed = 120;
+// For each seed. On a busy host a test gets little of the CPU, so the clock only ends one that
+// sleeps.
+constexpr itimerval kCpuLimit{{}, {120, 0}};
+constexpr unsigned kSecondsOnTheClock = 900;
 
 struct Test {
   const char* name;
@@ -40,7 +44,7 @@ void report_fatal_signals() {
     std::signal(number, SIG_DFL);
     std::raise(number);
   };
-  for (const int number : {SIGALRM, SIGABRT}) std::signal(number, handler);
+  for (const int number : {SIGALRM, SIGPROF, SIGABRT}) std::signal(number, handler);
   if (__sanitizer_set_death_callback != nullptr) {
     return __sanitizer_set_death_callback(print_replay);
   }
@@ -60,7 +64,8 @@ bool passes(const Test& test) {
     std::snprintf(replay.data(), replay.size(),
                   "FAILED. Replay with PGSDK_TEST_FILTER=%s PGSDK_TEST_SEED=%ld\n", test.name,
                   seed);
-    alarm(kSecondsForEachSeed);
+    setitimer(ITIMER_PROF, &kCpuLimit, nullptr);
+    alarm(kSecondsOnTheClock);
     try {
       Random random(seed);
       test.body(random);
