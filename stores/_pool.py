@@ -1,26 +1,38 @@
 """The connections to one server, and the errors that their failures become."""
 
+import errno
 import ssl
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Generic, TypeVar
 
 from pgsdk import _fork
+from pgsdk._deadline import Deadline
 from pgsdk._errors import DeadlineError, Error, StoreError
 from pgsdk._text import printable
 from pgsdk.stores._call import Call
 from pgsdk.stores._channel import Address, Channel, ProtocolError, resolve
 
 Client = TypeVar("Client")
+T = TypeVar("T")
 
 _MAX_IDLE = 8
+_RETRY_SECONDS = 0.1
+# A server that refuses connections for this long is not restarting, and a call fails early.
+_RESTART_SECONDS = 10.0
+
+
+def _may_pass(error: OSError) -> bool:
+    """Whether a new connection may help. It does not with a bad certificate, or no descriptors."""
+    if isinstance(error, ssl.SSLError):
+        return isinstance(error, ssl.SSLEOFError | ssl.SSLZeroReturnError | ssl.SSLSyscallError)
+    return error.errno not in (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 class Pool(Generic[Client]):
     """Gives each call a connection to itself, so that a blocked call stalls no other.
 
     Thread-safe without a lock, so a finalizer or a signal handler may call in at any moment.
-    Nothing is ever sent twice: a connection is checked before a request, and not retried after.
     """
 
     def __init__(
@@ -55,15 +67,61 @@ class Pool(Generic[Client]):
                 except (ssl.SSLError, ProtocolError) as error:
                     raise self._failure(call, error) from None
                 except OSError as error:
+                    if not _may_pass(error):
+                        raise self._failure(call, error) from None
                     cause = printable(error, self._secrets)
-                call.pause(0.1)
+                call.pause(_RETRY_SECONDS)
         except DeadlineError as error:
             raise DeadlineError(
                 f"{error} Last result: {cause}. Check the address, and that the server is running."
             ) from None
 
+    def run(
+        self, call: Call, request: Callable[[Client], T], *, reuse: bool = True, repeat: bool = True
+    ) -> T:
+        """Calls `request`, and again on a new connection each time that one is lost.
+
+        With `repeat=False`, a request that has begun is not made again.
+        """
+        begun, lost, restart = False, None, None
+        try:
+            while True:
+                try:
+                    with self._borrow(call, reuse) as client:
+                        begun, restart = True, None
+                        return request(client)
+                except Error:
+                    raise
+                except OSError as error:
+                    lost = printable(error, self._secrets)
+                    if isinstance(error, ConnectionRefusedError):
+                        restart = restart or Deadline(_RESTART_SECONDS)
+                    gone = self._gone or (restart is not None and restart.expired())
+                    if gone or (begun and not repeat) or not _may_pass(error):
+                        raise self._loss(call, error, begun) from None
+                call.pause(_RETRY_SECONDS)
+        except DeadlineError as error:
+            if lost is None:
+                raise
+            if restart is not None:
+                raise self._loss(call, lost, begun) from None
+            raise DeadlineError(f"{error} Last result: {lost}.") from None
+
     @contextmanager
     def lease(self, call: Call, *, reuse: bool = True) -> Iterator[Client]:
+        """One try, on one connection."""
+        begun = False
+        try:
+            with self._borrow(call, reuse) as client:
+                begun = True
+                yield client
+        except Error:
+            raise
+        except OSError as error:
+            raise self._loss(call, error, begun) from None
+
+    @contextmanager
+    def _borrow(self, call: Call, reuse: bool) -> Iterator[Client]:
         """A connection for `call`. It is dropped if anything goes wrong meanwhile."""
         channel = None
         try:
@@ -72,18 +130,11 @@ class Pool(Generic[Client]):
             if reuse:
                 kept, channel = channel, None
                 self._give_back(kept, client)
-        except Error:
-            raise
         except ProtocolError as error:
             raise self._failure(call, error) from None
-        except OSError as error:
-            call.refuse_if_closed()
-            if not self._durable and isinstance(error, ConnectionError):
-                self._gone = True
-            advice = "The request was not sent."
-            if channel is not None:
-                advice = "The request may or may not have been applied."
-            raise self._failure(call, error, f" The server may be gone. {advice}") from None
+        except ConnectionError:
+            self._gone = not self._durable
+            raise
         finally:
             if channel is not None:
                 channel.call = None
@@ -117,7 +168,7 @@ class Pool(Generic[Client]):
             self._gone = not self._durable
         if self._gone:
             # A new server on the same port would have none of the keys, and belong to another job.
-            raise ConnectionResetError("the connection to the server was lost")
+            raise ConnectionRefusedError("the server has stopped")
         return self._connect(call)
 
     def _give_back(self, channel: Channel, client: Client) -> None:
@@ -160,6 +211,14 @@ class Pool(Generic[Client]):
             return channel
         raise OSError(*failure.args)
 
-    def _failure(self, call: Call, error: Exception, advice: str = "") -> StoreError:
+    def _loss(self, call: Call, error: OSError | str, begun: bool) -> StoreError:
+        call.refuse_if_closed()
+        fate = "may or may not have been applied" if begun else "was not sent"
+        advice = f" The request {fate}."
+        if isinstance(error, str) or _may_pass(error):
+            advice = " The server may be gone." + advice
+        return self._failure(call, error, advice)
+
+    def _failure(self, call: Call, error: object, advice: str = "") -> StoreError:
         cause = printable(error, self._secrets).rstrip(".")
         return StoreError(f"{call} failed: {cause}.{advice}")
