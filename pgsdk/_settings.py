@@ -12,9 +12,25 @@ from pgsdk._deadline import to_seconds
 from pgsdk._errors import UsageError
 from pgsdk._native import MAX_RANKS
 
-_OPTIONS = ("transport", "host", "heartbeat_timeout", "compression", "check", "backend")
+_OPTIONS = (
+    "transport",
+    "host",
+    "interface",
+    "heartbeat_timeout",
+    "compression",
+    "check",
+    "backend",
+)
 _TRANSPORTS = ("auto", "tcp")
 _COMPRESSIONS = ("bf16", "int8")
+
+
+@dataclass(frozen=True)
+class Interfaces:
+    """The first of `names` that a host has is used. `setting` is where they came from."""
+
+    setting: str
+    names: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -24,6 +40,7 @@ class Settings:
     secret: bytes = field(repr=False)
     shares_memory: bool
     host: str | None
+    interfaces: Interfaces | None
     heartbeat_timeout: float | None
     compression: str | None
     check_devices: bool | None
@@ -46,12 +63,14 @@ class Settings:
         if transport.lower() not in _TRANSPORTS:
             raise UsageError(f"transport must be one of {_TRANSPORTS}, not {transport!r}.")
         silence = options.get("heartbeat_timeout")
+        host, interfaces = _where_to_listen(options)
         return cls(
             backend=routes_of(backend),
             timeout=to_seconds(timeout),
             secret=checked_secret(secret),
             shares_memory=transport.lower() == "auto",
-            host=_option(options, "host"),
+            host=host,
+            interfaces=interfaces,
             heartbeat_timeout=None if silence is None else to_seconds(silence),
             compression=_compression(options.get("compression")),
             check_devices=_check_devices(options.get("check")),
@@ -93,6 +112,22 @@ def _option(options: Mapping[str, object], name: str) -> str | None:
     if not isinstance(value, str) or not value.strip():
         raise UsageError(f"the option {name!r} must be a name, not {value!r}.")
     return value.strip()
+
+
+def _where_to_listen(options: Mapping[str, object]) -> tuple[str | None, Interfaces | None]:
+    """Options come before variables, and ours before Gloo's."""
+    if options.get("interface") is None:
+        if host := _option(options, "host"):
+            return host, None
+        setting = "PGSDK_INTERFACE" if from_environment("PGSDK_INTERFACE") else "GLOO_SOCKET_IFNAME"
+        text = from_environment(setting)
+    elif options.get("host") is None:
+        setting, text = "the option 'interface'", _option(options, "interface")
+    else:
+        raise UsageError("pass the option 'host' or the option 'interface', not both.")
+    if text is None:
+        return None, None
+    return None, Interfaces(setting, tuple(name.strip() for name in text.split(",")))
 
 
 def _check_devices(check: object) -> bool | None:

@@ -1,6 +1,7 @@
 """A client socket on which every step keeps a call's deadline and answers Ctrl-C."""
 
 import errno
+import ipaddress
 import os
 import select
 import socket
@@ -17,9 +18,21 @@ from pgsdk.stores._call import Call
 T = TypeVar("T")
 Address = tuple[socket.AddressFamily, tuple[Any, ...]]
 
+# Probes keep a NAT from forgetting an idle connection, and show within 30 s that one has.
+_KEEPALIVE = {socket.TCP_KEEPIDLE: 15, socket.TCP_KEEPINTVL: 5, socket.TCP_KEEPCNT: 3}
+
 
 class ProtocolError(Exception):
     """The server sent something that this client cannot accept."""
+
+
+def is_literal(host: str) -> bool:
+    """Whether `host` is an IP address, and not a name."""
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return True
 
 
 def resolve(host: str, port: int, call: Call) -> list[Address]:
@@ -55,6 +68,8 @@ class Channel:
         give_up_at = self.call.remaining() - patience
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for option, value in _KEEPALIVE.items():
+            self.socket.setsockopt(socket.IPPROTO_TCP, option, value)
         code = self.socket.connect_ex(address)
         if code == errno.EINPROGRESS:
             while not self._ready(select.POLLOUT, self.call.step()):

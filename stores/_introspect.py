@@ -19,6 +19,21 @@ def server_host(store: _torch.Store) -> str | None:
     return host if isinstance(host, str) else None
 
 
+def server_port(store: _torch.Store) -> int | None:
+    """The port of a `TCPStore`, ours or torch's."""
+    *_, root = layers(store)
+    return root.port if isinstance(root, TCPStore | _torch.TCPStore) else None
+
+
+def is_confined(store: _torch.Store) -> bool:
+    """Whether reaching this store only by loopback means that all its clients are on this host.
+
+    Other servers may be behind a local proxy or tunnel.
+    """
+    *_, root = layers(store)
+    return isinstance(root, TCPStore | MemoryStore | _torch.HashStore)
+
+
 def prefix_name(store: _torch.Store) -> str:
     """The chain of names, unescaped. torch's PrefixStore does not tell its name."""
     views = [layer for layer in layers(store) if isinstance(layer, View)]

@@ -12,7 +12,7 @@ LAYERS = {
     "rendezvous": "_rendezvous _settings _backends",
     "core": "_work _fields _native _objects _build",
     "stores": "stores",
-    "basics": "_torch_private _threads _closing _deadline _text _fork _errors _platform",
+    "basics": "_torch_private _threads _closing _deadline _limits _text _fork _errors _platform",
 }
 ORDER = " ".join(LAYERS.values()).split()
 

@@ -12,10 +12,10 @@ from pgsdk._deadline import Deadline
 from pgsdk._errors import DeadlineError, PeerError, PrefixInUseError, UsageError
 from pgsdk._fields import Malformed
 from pgsdk._inside.records import Status, read_status
+from pgsdk._rendezvous.addresses import is_loopback
 from pgsdk._rendezvous.claims import ClaimKey
 from pgsdk._rendezvous.presence import Presence
 from pgsdk._rendezvous.records import LIVE, RELEASING, Claim, Member
-from pgsdk._rendezvous.sockets import is_loopback
 from pgsdk._rendezvous.status import ask_status
 from pgsdk._settings import checked_secret
 from pgsdk._text import printable

@@ -11,24 +11,30 @@ import time
 import torch.distributed as dist
 
 from pgsdk._deadline import Deadline
-from pgsdk._errors import Error, PrefixInUseError, RendezvousError
+from pgsdk._errors import PrefixInUseError, RendezvousError
 from pgsdk._fields import Malformed
-from pgsdk._rendezvous.attempt import Applicant, Formed
+from pgsdk._rendezvous.addresses import REACH_ADVICE, is_loopback, own_address
+from pgsdk._rendezvous.attempt import Applicant, Formed, explained
 from pgsdk._rendezvous.claims import ClaimKey
 from pgsdk._rendezvous.guest import Guest, HostLost
 from pgsdk._rendezvous.host import Host
 from pgsdk._rendezvous.membership import Membership
-from pgsdk._rendezvous.mesh import REACH_ADVICE
 from pgsdk._rendezvous.presence import Presence
-from pgsdk._rendezvous.records import FORMING, RELEASING, Claim
-from pgsdk._rendezvous.sockets import choose_address, listen
+from pgsdk._rendezvous.records import FORMING, LIVE, RELEASING, Claim
+from pgsdk._rendezvous.restarts import SupervisedStore, is_superseded
+from pgsdk._rendezvous.sockets import listen_at
 from pgsdk._settings import Settings
-from pgsdk._threads import within
-from pgsdk.stores._introspect import in_rendezvous, server_host
+from pgsdk.stores._introspect import in_rendezvous
 from pgsdk.stores._prefix import CLAIM_KEY
+
+__all__ = ["in_use", "join_group", "own_address", "read_claim"]
 
 # How long a claim may stand unchanged while its holder is halfway through giving it up.
 _HANDOVER_SECONDS = 0.5
+# A failed rendezvous waits this long for its claim to be deleted, and that goes on for longer.
+_WITHDRAWAL_WAIT_SECONDS = 0.25
+# How long a claim that may be an earlier run's is left to the rank that can take it over.
+_SUCCESSOR_SECONDS = 30.0
 _WAY_OUT = (
     "Use another prefix, or close that group first. If its job is dead, free the prefix with "
     f'`python -m pgsdk release STORE_URL`, or with store.delete_key("{CLAIM_KEY}").'
@@ -38,70 +44,88 @@ _WAY_OUT = (
 def join_group(
     store: dist.Store, rank: int | None, size: int, settings: Settings, deadline: Deadline
 ) -> Membership:
-    key = ClaimKey(store, settings.secret)
     try:
-        address = own_address(store, settings, deadline)
+        return _join(store, rank, size, settings, deadline)
+    except (OSError, RuntimeError) as error:
+        if (ours := explained(error)) is error:
+            raise
+        raise ours from error
+
+
+def _join(
+    store: dist.Store, rank: int | None, size: int, settings: Settings, deadline: Deadline
+) -> Membership:
+    key, addresses = ClaimKey(store, settings.secret), own_address(store, settings, deadline)
+    supervised = isinstance(store, SupervisedStore)
+    presence = Presence(rank, size, settings.backend_in_words, addresses, settings.shares_memory)
+    applicant = Applicant(key, settings.secret, presence, deadline, supervised)
+    try:
         with in_rendezvous(store):
-            backend = settings.backend_in_words
-            presence = Presence(rank, size, backend, address, settings.shares_memory)
-            try:
-                formed = _claim_or_join(Applicant(key, settings.secret, presence, deadline))
-            except BaseException:
-                key.retire(presence.close)
-                raise
-    except Error:
+            return Membership(_claim_or_join(applicant), key, presence)
+    except BaseException:
+        key.withdraw(applicant.claims, presence, _WITHDRAWAL_WAIT_SECONDS)
         raise
-    except (OSError, RuntimeError) as error:  # The core's system errors are RuntimeErrors.
-        raise RendezvousError(f"{error}. A rank needs two descriptors for each link.") from error
-    return Membership(formed, key, presence)
-
-
-def own_address(store: dist.Store, settings: Settings, deadline: Deadline) -> str:
-    host, store_host = settings.host, server_host(store)
-    if host is None and store_host == "127.0.0.1":
-        return store_host
-    return within(deadline, "the name service", lambda: choose_address(host, store_host))
 
 
 def _claim_or_join(applicant: Applicant) -> Formed:
     own = applicant.presence.member
     applicant.seen.update(() if own.rank is None else [own.rank])
     stale = b""
-    last_held, patience = b"", applicant.deadline
+    last_held, since = b"", 0.0
     while True:
-        with listen((own.address, 0)) as lobby:
+        with listen_at(own.addresses) as lobby:
             claim = Claim(FORMING, secrets.token_hex(16), (own,), lobby.getsockname()[1])
             record = claim.encode(applicant.secret)
+            applicant.claims.append(claim)
             held = applicant.key.swap(stale, record, applicant.deadline)
             if held == record:
                 return Host(applicant, claim, lobby).run()
+            applicant.claims.clear()
         stale = b""
-        if not held:
-            continue
         if held != last_held:
-            last_held, patience = held, Deadline(_HANDOVER_SECONDS)
-        holder, trusted = read_claim(held, applicant.secret)
-        lost = None
-        if holder.state == FORMING and trusted:
-            try:
-                return Guest(applicant, holder).run()
-            except HostLost as error:
-                lost = error
-        if all(applicant.presence.sees_gone(member, trusted) for member in holder.members):
-            stale = held
-        elif lost and not lost.reached and patience.expired():
-            host = holder.members[0]
+            last_held, since = held, time.monotonic()
+        if held:
+            holder, trusted = read_claim(held, applicant.secret)
+            lost = None
+            if holder.state == FORMING and trusted:
+                try:
+                    return Guest(applicant, holder).run()
+                except HostLost as error:
+                    lost = error
+            age = time.monotonic() - since
+            if _is_stale(applicant, holder, trusted, age):
+                stale = held
+            else:
+                _wait_or_fail(applicant, holder, trusted, lost, age)
+        if applicant.deadline.expired():
+            raise applicant.overdue([own.rank])
+
+
+def _is_stale(applicant: Applicant, holder: Claim, trusted: bool, age: float) -> bool:
+    settled = holder.state == LIVE or (
+        holder.state in (FORMING, RELEASING) and age > _HANDOVER_SECONDS
+    )
+    if applicant.supervised and trusted and settled and is_superseded(holder, applicant.presence):
+        return True
+    return all(applicant.presence.sees_gone(member, trusted) for member in holder.members)
+
+
+def _wait_or_fail(
+    applicant: Applicant, holder: Claim, trusted: bool, lost: HostLost | None, age: float
+) -> None:
+    deadline, pause = applicant.deadline, 0.001
+    if lost and not lost.reached and age > _HANDOVER_SECONDS:
+        host, pause = holder.members[0], _HANDOVER_SECONDS / 2
+        hopeful = applicant.supervised and not is_loopback(host.address)
+        if not hopeful or age > _SUCCESSOR_SECONDS or deadline.remaining() < 2 * pause:
             raise RendezvousError(
-                f"{host} gathers the ranks, but cannot be reached at {host.address}: {lost}. "
+                f"{host} gathers the ranks, but cannot be reached at {holder.lobby}: {lost}. "
                 f"{REACH_ADVICE} {_WAY_OUT}",
                 [] if host.rank is None else [host.rank],
             )
-        elif not lost and (holder.state != RELEASING or applicant.deadline.expired()):
-            raise in_use(holder, trusted)
-        else:
-            time.sleep(min(0.001, applicant.deadline.next_wait()))
-        if applicant.deadline.expired():
-            raise applicant.overdue([own.rank])
+    elif not lost and (holder.state != RELEASING or deadline.expired()):
+        raise in_use(holder, trusted)
+    time.sleep(min(pause, deadline.next_wait()))
 
 
 def read_claim(record: bytes, secret: bytes) -> tuple[Claim, bool]:

@@ -7,11 +7,13 @@ from typing import Any
 from pgsdk._deadline import Deadline
 from pgsdk._errors import DeadlineError, Error, RendezvousError
 from pgsdk._fields import checked, checked_ranks
+from pgsdk._limits import shortage
 from pgsdk._native import Mesh
+from pgsdk._rendezvous.addresses import REACH_ADVICE
 from pgsdk._rendezvous.claims import ClaimKey
-from pgsdk._rendezvous.mesh import REACH_ADVICE
 from pgsdk._rendezvous.presence import Presence
-from pgsdk._rendezvous.records import Claim
+from pgsdk._rendezvous.records import Claim, Member
+from pgsdk._rendezvous.sockets import Endpoint
 from pgsdk._text import name_ranks, printable
 
 
@@ -23,13 +25,21 @@ class Applicant:
     secret: bytes
     presence: Presence
     deadline: Deadline
+    # Whether claims may be from an earlier run of this job: see `restarts`.
+    supervised: bool
     # The ranks that were ever seen, so that one who gave up first is not blamed for being late.
     seen: set[int] = field(default_factory=set)
+    # Each claim of this rank's that may stand in the store.
+    claims: list[Claim] = field(default_factory=list)
 
-    def overdue(self, present: Sequence[int | None]) -> DeadlineError:
+    def overdue(
+        self, present: Sequence[int | None], lobby: Endpoint | None = None
+    ) -> DeadlineError:
         size = self.presence.member.size
-        waited = f"within {self.deadline.seconds:g} s"
+        waited = f"within the timeout of {self.deadline.seconds:g} s"
         advice = "Check that each was started, with this store, prefix and secret."
+        if lobby is not None:
+            advice += f" Each must also reach the gathering rank at {lobby}. {REACH_ADVICE}"
         if None in present:
             return DeadlineError(f"only {len(present)} of {size} ranks arrived {waited}. {advice}")
         absent = [rank for rank in range(size) if rank not in present]
@@ -40,10 +50,12 @@ class Applicant:
             absent,
         )
 
-    def unconnected(self, ranks: set[int]) -> DeadlineError:
+    def unconnected(self, ranks: set[int], members: Sequence[Member]) -> DeadlineError:
+        tried = "; ".join(f"rank {rank} is at {members[rank].where}" for rank in sorted(ranks)[:4])
         return DeadlineError(
-            f"all ranks arrived, but {name_ranks(sorted(ranks))} did not connect within "
-            f"{self.deadline.seconds:g} s. Look for a frozen process or a firewall. {REACH_ADVICE}",
+            f"all ranks arrived, but {name_ranks(sorted(ranks))} did not connect within the "
+            f"timeout of {self.deadline.seconds:g} s ({tried}). Look for a frozen process or a "
+            f"firewall. {REACH_ADVICE}",
             sorted(ranks),
         )
 
@@ -54,7 +66,20 @@ class Formed:
     mesh: Mesh
 
 
-def error_message(error: Error) -> dict[str, Any]:
+def explained(error: OSError | RuntimeError) -> Error:
+    """`error` as one of ours that names any limit. The core's system errors are RuntimeErrors."""
+    advice = shortage(error)
+    if not isinstance(error, Error):
+        return RendezvousError(f"{error}. {advice or ''}".strip())
+    if advice and "ulimit" not in str(error):
+        error.args = (f"{error} {advice}",)
+    return error
+
+
+def error_message(error: OSError | RuntimeError, own: Member) -> dict[str, Any]:
+    if not isinstance(error, Error):
+        ranks = [] if own.rank is None else [own.rank]
+        error = RendezvousError(f"{own} failed: {explained(error)}", ranks)
     return {"error": str(error), "ranks": error.ranks, "late": isinstance(error, DeadlineError)}
 
 

@@ -4,17 +4,20 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
 from pgsdk._deadline import Deadline
 from pgsdk._errors import Error, StoreError
 from pgsdk._fields import Malformed
+from pgsdk._rendezvous.presence import Presence
 from pgsdk._rendezvous.records import RELEASING, Claim, Member
 from pgsdk._text import printable
 from pgsdk._threads import Errand, start, within
 from pgsdk.stores._prefix import CLAIM_KEY
+
+T = TypeVar("T")
 
 # A group that ends must not hang on a store that is gone.
 _RELEASE_SECONDS = 2.0
@@ -22,6 +25,8 @@ _RELEASE_SECONDS = 2.0
 _RENEWAL_WAIT_SECONDS = 0.1
 _RENEWAL_SECONDS = 10.0
 _RENEWAL_PAUSE_SECONDS = 0.01
+# How long a request that its caller gave up on is waited for, as it may yet be applied.
+_SETTLE_SECONDS = 60.0
 
 
 class ClaimKey:
@@ -30,10 +35,21 @@ class ClaimKey:
         self._secret = secret
         self._deleting = threading.Lock()
         self._retired = False
+        self._unanswered: set[object] = set()
 
     def swap(self, expected: bytes, desired: bytes, deadline: Deadline) -> bytes:
         """What the key holds afterwards; empty if it is missing."""
-        return within(deadline, "the store", lambda: self._swap(expected, desired))
+        return self._ask(deadline, lambda: self._swap(expected, desired))
+
+    def _ask(self, deadline: Deadline, request: Callable[[], T]) -> T:
+        def call() -> T:
+            try:
+                return request()
+            finally:
+                self._unanswered.discard(token)
+
+        self._unanswered.add(token := object())
+        return within(deadline, "the store", call)
 
     def read(self, deadline: Deadline) -> bytes:
         """Unlike `get`, it does not wait for a missing key."""
@@ -74,10 +90,11 @@ class ClaimKey:
             return False
         return (holder.state, holder.nonce) == (RELEASING, claim.nonce)
 
-    def release(self, claims: Sequence[Claim], own: Member) -> None:
-        """Deletes the key if it still holds one of `claims`. If the store is gone, so be it."""
+    def release(self, claims: Sequence[Claim], own: Member) -> bool:
+        """Deletes the key if it still holds one of `claims`. False if that may not be the end."""
         if not claims:
-            return
+            return True
+        settled = not self._unanswered
         # Stores cannot compare and delete, so the one who may delete is elected first.
         mark = Claim(RELEASING, claims[0].nonce, (own,)).encode(self._secret)
         records = [claim.encode(self._secret) for claim in claims]
@@ -92,7 +109,32 @@ class ClaimKey:
                     self._delete()
 
         with contextlib.suppress(RuntimeError, OSError):
-            within(Deadline(_RELEASE_SECONDS), "the store", delete)
+            self._ask(Deadline(_RELEASE_SECONDS), delete)
+            return settled
+        return False
+
+    def withdraw(self, claims: Sequence[Claim], presence: Presence, seconds: float) -> None:
+        """After a failure: closes `presence`, and releases `claims` once the store has answered.
+
+        It waits `seconds` for that. If it fails, the next group takes the claim over.
+        """
+
+        def release() -> None:
+            patience = Deadline(_SETTLE_SECONDS)
+            while self._unanswered and not patience.expired():
+                time.sleep(_RENEWAL_PAUSE_SECONDS)
+            own, key = presence.member, ClaimKey(self._store, self._secret)
+            # It must show that it is alive while it deletes, or it might delete the next group's.
+            anew = Presence(own.rank, own.size, own.backend, own.addresses, False)
+            try:
+                key.release([Claim(RELEASING, claims[0].nonce, (own,)), *claims], anew.member)
+            finally:
+                key.retire(anew.close)
+
+        self.retire(presence.close)
+        if claims:
+            with contextlib.suppress(RuntimeError):
+                Errand(release).wait(seconds)
 
     def retire(self, vanish: Callable[[], None]) -> None:
         """Calls `vanish` once no delete can follow, as others may then take the key over."""
@@ -103,7 +145,10 @@ class ClaimKey:
 
         self._retired = True
         if self._deleting.locked():
-            start(after_delete)
+            try:
+                start(after_delete)
+            except Error:  # No thread is left.
+                vanish()
         else:
             vanish()
 

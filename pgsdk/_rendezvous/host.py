@@ -17,7 +17,7 @@ class Host:
     def __init__(self, applicant: Applicant, claim: Claim, lobby: Socket) -> None:
         self._applicant = applicant
         self._own = applicant.presence.member
-        self._claims = [claim]  # each that may stand in the store
+        self._forming = claim
         self._key = claim.key(applicant.secret)
         self._lobby = lobby
         self._loop = Loop()
@@ -30,10 +30,13 @@ class Host:
             return self._connect(self._deal())
         except BaseException as error:
             # Released first, so that the guests find the prefix free.
-            self._applicant.key.release(self._claims, self._own)
+            if self._applicant.key.release(self._applicant.claims, self._own):
+                self._applicant.claims.clear()
             # A guest has its own deadline, and goes on with a new host until then.
             told = isinstance(error, RendezvousError) or self._unconnected is not None
-            last = error_message(error) if told and isinstance(error, Error) else self._roster()
+            last = self._roster()
+            if told and isinstance(error, OSError | RuntimeError):
+                last = error_message(error, self._own)
             for channel in self._guests:
                 channel.send_last(last)
             raise
@@ -56,7 +59,8 @@ class Host:
         door = serve(self._loop, self._lobby, self._own.size, self._admit)
         self._loop.spawn(door)
         if not self._loop.run(self._full, self._applicant.deadline):
-            raise self._applicant.overdue([member.rank for member in self._members()])
+            present = [member.rank for member in self._members()]
+            raise self._applicant.overdue(present, self._forming.lobby)
         self._loop.cancel(door)
 
     async def _admit(self, sock: Socket) -> None:
@@ -97,14 +101,14 @@ class Host:
         free = (rank for rank in range(self._own.size) if rank not in taken)
         dealt = [m.with_rank(next(free)) if m.rank is None else m for m in self._members()]
         self._guests = dict(zip(self._guests, dealt[1:], strict=True))
-        forming, secret = self._claims[0], self._applicant.secret
+        forming, secret = self._forming, self._applicant.secret
         live = Claim(LIVE, forming.nonce, tuple(sorted(dealt, key=lambda m: m.rank or 0)))
-        self._claims.append(live)
+        self._applicant.claims.append(live)
         record = live.encode(secret)
         held = self._applicant.key.swap(forming.encode(secret), record, self._applicant.deadline)
         if held != record:
             raise RendezvousError("the group's claim was changed or deleted while it formed.")
-        del self._claims[0]
+        self._applicant.claims.remove(forming)
         self._lobby.close()
         return live
 
@@ -117,7 +121,7 @@ class Host:
         deadline = self._applicant.deadline
         if not self._loop.run(lambda: not builder.missing and not unconnected, deadline):
             waiting = {self._guests[channel].rank or 0 for channel in unconnected}
-            raise self._applicant.unconnected(builder.missing or waiting)
+            raise self._applicant.unconnected(builder.missing or waiting, live.members)
         for channel in self._guests:
             channel.send_last({"formed": True})
         return Formed(live, builder.mesh)

@@ -1,5 +1,7 @@
 """A rank's hold on its place in a formed group, and on the group's prefix."""
 
+from collections.abc import Sequence
+
 from pgsdk._rendezvous.attempt import Formed
 from pgsdk._rendezvous.claims import ClaimKey
 from pgsdk._rendezvous.presence import Presence
@@ -12,6 +14,7 @@ class Membership:
         self.nonce = formed.claim.nonce
         self.presence = presence
         self._key = key
+        self._founders = formed.claim.members
         self._claim = formed.claim
         self._claims = [formed.claim]  # each that may stand in the store
 
@@ -25,8 +28,14 @@ class Membership:
         return len(here) > cores.bit_count()
 
     def shrink(self, survivors: list[int]) -> None:
-        """Makes the claim the survivors' own: a rank that is out may have freed it, or yet try."""
-        members = [self._claim.members[rank] for rank in survivors]
+        self.keep([self._founders.index(self._claim.members[rank]) for rank in survivors])
+
+    def keep(self, seats: Sequence[int]) -> None:
+        """Makes the claim the survivors' own: a rank that is out may have freed it, or yet try.
+
+        `seats` are their ranks when the group formed. It is harmless to repeat.
+        """
+        members = [self._founders[seat] for seat in seats]
         self._claim = Claim(LIVE, self._claim.nonce, tuple(members))
         if not self._claims:
             return
@@ -41,8 +50,11 @@ class Membership:
 
     def release(self) -> None:
         """Frees the prefix. The first member to leave does so for all."""
-        claims, self._claims = self._claims, []
+        claims = self._claims
         try:
+            self._claims = []
             self._key.release(claims, self.presence.member)
-        finally:
             self._key.retire(self.presence.close)
+        except BaseException:
+            self._key.withdraw(claims, self.presence, 0)
+            raise

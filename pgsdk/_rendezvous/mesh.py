@@ -3,33 +3,73 @@
 from collections.abc import Sequence
 
 from pgsdk._errors import RendezvousError
+from pgsdk._limits import shortage
+from pgsdk._native import Mesh
+from pgsdk._rendezvous.addresses import REACH_ADVICE
 from pgsdk._rendezvous.presence import Presence
 from pgsdk._rendezvous.records import Member
+from pgsdk._rendezvous.sockets import connect
 from pgsdk._rendezvous.tasks import Loop, readable
 
-REACH_ADVICE = 'If that is the wrong address, set PGSDK_HOST or options={"host": ...} there.'
+_PROBES_AT_ONCE = 16
 
 
 class MeshBuilder:
+    """`mesh` is there once no rank is `missing`."""
+
+    mesh: Mesh
+
     def __init__(self, loop: Loop, presence: Presence, members: Sequence[Member], key: bytes):
-        self._members = members
+        self._loop, self._presence, self._members, self._key = loop, presence, members, key
         self._rank = [member.nonce for member in members].index(presence.member.nonce)
-        self.mesh = presence.hand_over(members, self._rank, key)
+        self._routes: dict[tuple[str, ...], str] = {}
+        # One rank of each other host that has several addresses shows which of them works.
+        in_doubt = {
+            member.addresses: rank
+            for rank, member in enumerate(members)
+            if member.others and not presence.is_beside(member)
+        }
+        peers = list(in_doubt.values())
+        self.missing = set(peers)
+        for first in range(min(len(peers), _PROBES_AT_ONCE)):
+            loop.spawn(self._probe(peers[first::_PROBES_AT_ONCE]))
+        if not peers:
+            self._hand_over()
+
+    async def _probe(self, peers: list[int]) -> None:
+        for peer in peers:
+            member = self._members[peer]
+            try:
+                with await connect(member.tcp) as sock:
+                    self._routes[member.addresses] = sock.getpeername()[0]
+            except OSError as error:
+                raise self._failure(peer, error) from None
+            self.missing.remove(peer)
+        if not self.missing:
+            self._hand_over()
+
+    def _hand_over(self) -> None:
+        self.mesh = self._presence.hand_over(self._members, self._routes, self._rank, self._key)
         self._look()
-        loop.spawn(self._watch())
+        self._loop.spawn(self._watch())
 
     def _look(self) -> None:
         troubles = dict(self.mesh.missing())
         self.missing = set(troubles)
         for peer, trouble in troubles.items():
             if trouble:
-                raise RendezvousError(
-                    f"rank {self._rank} cannot connect to rank {peer} at "
-                    f"{self._members[peer].where}: {trouble}. {REACH_ADVICE}",
-                    [peer],
-                )
+                raise self._failure(peer, trouble)
 
     async def _watch(self) -> None:
         while self.missing:
             await readable(self.mesh)
             self._look()
+
+    def _failure(self, peer: int, trouble: object) -> Exception:
+        if shortage(trouble):  # This rank's own, which is no fault of the peer's address.
+            return RuntimeError(trouble)
+        return RendezvousError(
+            f"rank {self._rank} cannot connect to rank {peer} at "
+            f"{self._members[peer].where}: {trouble}. {REACH_ADVICE}",
+            [peer],
+        )

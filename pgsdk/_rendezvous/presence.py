@@ -1,17 +1,20 @@
 """A rank's listeners, which take its peers' connections and then show that it is alive."""
 
 import contextlib
+import dataclasses
 import errno
 import os
 import secrets
 import socket
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from pgsdk._errors import RendezvousError
+from pgsdk._limits import raise_if_shortage
 from pgsdk._native import PROTOCOL_VERSION, Mesh
+from pgsdk._rendezvous.addresses import is_loopback, source_towards
 from pgsdk._rendezvous.records import Member
-from pgsdk._rendezvous.sockets import is_loopback, listen, local_address, socket_for
+from pgsdk._rendezvous.sockets import Address, listen, listen_at, local_address, socket_for
 from pgsdk._text import printable
 
 _PROBE_SECONDS = 0.3
@@ -19,42 +22,74 @@ _PROBE_SECONDS = 0.3
 
 class Presence:
     def __init__(
-        self, rank: int | None, size: int, backend: str, address: str, shares_memory: bool
+        self,
+        rank: int | None,
+        size: int,
+        backend: str,
+        address: str | Sequence[str],
+        shares_memory: bool,
     ) -> None:
         self._mesh: Mesh | None = None
         nonce = secrets.token_hex(16)
-        try:
-            self.tcp = listen((address, 0))
-        except OSError as error:
-            raise RendezvousError(f"cannot listen on {address}: {error}.") from None
-        self.unix = listen(local_address(nonce))
+        addresses = [address] if isinstance(address, str) else address
         boot, network = _this_machine()
-        self.member = Member(
-            rank=rank,
-            size=size,
-            backend=backend,
-            protocol=PROTOCOL_VERSION,
-            nonce=nonce,
-            address=address,
-            port=self.tcp.getsockname()[1],
-            shares_memory=shares_memory,
-            hostname=printable(socket.gethostname()),
-            pid=os.getpid(),
-            boot=boot,
-            network=network,
-            cpus=f"{sum(1 << cpu for cpu in os.sched_getaffinity(0) if cpu < 4096):x}",
-        )
+        with contextlib.ExitStack() as unless_made:
+            try:
+                self.tcp = unless_made.enter_context(listen_at(addresses))
+            except OSError as error:
+                raise RendezvousError(f"cannot listen on {addresses[0]}: {error}.") from None
+            self.unix = unless_made.enter_context(listen(local_address(nonce)))
+            self.member = Member(
+                rank=rank,
+                size=size,
+                backend=backend,
+                protocol=PROTOCOL_VERSION,
+                nonce=nonce,
+                address=addresses[0],
+                port=self.tcp.getsockname()[1],
+                shares_memory=shares_memory,
+                hostname=printable(socket.gethostname()),
+                pid=os.getpid(),
+                boot=boot,
+                network=network,
+                cpus=f"{sum(1 << cpu for cpu in os.sched_getaffinity(0) if cpu < 4096):x}",
+                others=tuple(addresses[1:]),
+            )
+            unless_made.pop_all()
 
-    def hand_over(self, members: Sequence[Member], rank: int, key: bytes) -> Mesh:
-        """Gives the listeners to the core, which keeps them while any group of theirs is open."""
+    def hand_over(
+        self,
+        members: Sequence[Member],
+        routes: Mapping[tuple[str, ...], str],
+        rank: int,
+        key: bytes,
+    ) -> Mesh:
+        """Gives the listeners to the core, which keeps them while any group of theirs is open.
+
+        `routes` says which to use of a member's several addresses.
+        """
         hosts: dict[object, int] = {}
         contacts = [
-            (m.nonce, m.address, m.port, hosts.setdefault(m.memory_domain, len(hosts)))
+            (
+                m.nonce,
+                routes.get(m.addresses, m.address),
+                m.port,
+                hosts.setdefault(m.memory_domain, len(hosts)),
+            )
             for m in members
         ]
+        for member, (_, address, *_) in zip(members, contacts, strict=True):
+            if self.member.others and not self.is_beside(member):
+                self._prefer(source_towards(address))
+                break
         with self.tcp, self.unix:
             self._mesh = Mesh(self.tcp.fileno(), self.unix.fileno(), key, contacts, rank)
         return self._mesh
+
+    def _prefer(self, address: str | None) -> None:
+        """Other backends are told only a rank's first address, so it is one that leads to peers."""
+        first, *others = sorted(self.member.addresses, key=lambda each: each != address)
+        self.member = dataclasses.replace(self.member, address=first, others=tuple(others))
 
     def close(self) -> None:
         self.tcp.close()
@@ -69,25 +104,37 @@ class Presence:
     def knock(self, other: Member, trusted: bool) -> int | None:
         """The error number of a connection to `other`'s listener, or None if none can be tried."""
         if self.is_beside(other):
-            address = other.unix
-        elif trusted and not is_loopback(other.address):
-            address = other.tcp
-        else:
+            return _knock(other.unix)
+        if not trusted or is_loopback(other.address):
             return None
-        with contextlib.suppress(OSError), socket_for(address) as probe:
-            if not isinstance(address, str):
-                probe.settimeout(_PROBE_SECONDS)
-            return probe.connect_ex(address)
-        return None
+        codes = []
+        for address in other.tcp.worth_trying():
+            if (code := _knock((address, other.port))) == 0:
+                return code
+            codes.append(code)
+        # A refusal may come from another host, so it counts only if the rest have no route.
+        return min(codes, key=lambda code: (code == errno.ENETUNREACH, code == errno.ECONNREFUSED))
 
     def is_beside(self, other: Member) -> bool:
         own = self.member
         return bool(own.boot) and (other.boot, other.network) == (own.boot, own.network)
 
 
+def _knock(address: Address) -> int | None:
+    try:
+        with socket_for(address) as probe:
+            if not isinstance(address, str):
+                probe.settimeout(_PROBE_SECONDS)
+            return probe.connect_ex(address)
+    except OSError as error:
+        raise_if_shortage(error)
+        return None
+
+
 def _this_machine() -> tuple[str, int]:
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return boot, os.stat("/proc/thread-self/ns/net").st_ino
-    except OSError:
+    except OSError as error:
+        raise_if_shortage(error)
         return "", 0

@@ -9,8 +9,9 @@ from typing import Any
 
 from pgsdk._fields import Malformed, checked, checked_list, dump_json, load_json
 from pgsdk._native import MAX_RANKS
-from pgsdk._rendezvous.sockets import Address, local_address
-from pgsdk._text import host_port, printable
+from pgsdk._rendezvous.addresses import MAX_ADDRESSES, family_of
+from pgsdk._rendezvous.sockets import Address, Endpoint, local_address
+from pgsdk._text import printable
 
 # Of the store record, the handshake and the messages that follow it.
 FORMAT_VERSION = 1
@@ -48,23 +49,21 @@ class Member:
     boot: str  # which running kernel
     network: int  # which network namespace of it
     cpus: str  # the mask of those it may run on, in hexadecimal
+    others: tuple[str, ...] = ()  # more addresses to try, where the right one is in doubt
 
     @classmethod
     def parse(cls, fields: Any) -> "Member":
         get = checked(fields, dict).get
         size = checked(get("size"), int, range(1, MAX_RANKS + 1))
-        address = checked(get("address"), str)
-        try:
-            socket.inet_pton(socket.AF_INET6 if ":" in address else socket.AF_INET, address)
-        except (OSError, ValueError):
-            raise Malformed("an address has the wrong form") from None
+        others = checked(get("others", []), list)
+        checked(len(others), int, range(MAX_ADDRESSES))
         return cls(
             rank=None if get("rank") is None else checked(get("rank"), int, range(size)),
             size=size,
             backend=checked(get("backend"), str, _BACKEND),
             protocol=checked(get("protocol"), int, range(1 << 31)),
             nonce=checked(get("nonce"), str, _NONCE),
-            address=address,
+            address=_checked_address(get("address")),
             port=checked(get("port"), int, range(1, 65536)),
             shares_memory=checked(get("shares_memory"), bool),
             hostname=printable(checked(get("hostname"), str)[:80]),
@@ -72,17 +71,23 @@ class Member:
             boot=checked(get("boot"), str, _BOOT),
             network=checked(get("network"), int, range(1 << 64)),
             cpus=checked(get("cpus"), str, _CPUS),
+            others=tuple(map(_checked_address, others)),
         )
 
     def fields(self) -> dict[str, Any]:
-        return dict(vars(self))
+        # Records are compared as bytes, so one that came without "others" must go back so.
+        return {name: value for name, value in vars(self).items() if value != ()}
 
     def with_rank(self, rank: int) -> "Member":
         return dataclasses.replace(self, rank=rank)
 
     @property
-    def tcp(self) -> tuple[str, int]:
-        return self.address, self.port
+    def addresses(self) -> tuple[str, ...]:
+        return self.address, *self.others
+
+    @property
+    def tcp(self) -> Endpoint:
+        return Endpoint(self.addresses, self.port)
 
     @property
     def unix(self) -> Address:
@@ -95,7 +100,7 @@ class Member:
 
     @property
     def where(self) -> str:
-        return host_port(self.address, self.port)
+        return str(self.tcp)
 
     def __str__(self) -> str:
         rank = "any rank" if self.rank is None else f"rank {self.rank}"
@@ -139,9 +144,22 @@ class Claim:
             raise Malformed("it names no holder")
         return claim, hmac.compare_digest(signature, _signature(secret, body))
 
+    @property
+    def lobby(self) -> Endpoint:
+        return Endpoint(self.members[0].addresses, self.lobby_port)
+
     def key(self, secret: bytes) -> bytes:
         """What members prove to each other that they know."""
         return sign(secret, b"group", self.nonce.encode())
+
+
+def _checked_address(field: object) -> str:
+    address: str = checked(field, str)
+    try:
+        socket.inet_pton(family_of(address), address)
+    except (OSError, ValueError):
+        raise Malformed("an address has the wrong form") from None
+    return address
 
 
 def _signature(secret: bytes, body: bytes) -> bytes:

@@ -1,16 +1,21 @@
-"""Sockets for the rendezvous, and the choice of the address that they listen on."""
+"""Sockets for the rendezvous."""
 
 import contextlib
 import errno
-import ipaddress
+import math
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from pgsdk import _fork
-from pgsdk._errors import RendezvousError
-from pgsdk._rendezvous.tasks import Loop, Task, pause, readable, writable
+from pgsdk._limits import raise_if_shortage
+from pgsdk._rendezvous.addresses import family_of, source_towards
+from pgsdk._rendezvous.tasks import Loop, Task, readable, writable
+from pgsdk._text import host_port
 
+# How long one of several addresses is tried before the next. Each round doubles it.
+_FIRST_TRY_SECONDS = 0.25
 # Connections that have not proved themselves, beyond those that the members need.
 _MAX_STRANGERS = 64
 
@@ -30,6 +35,23 @@ class Socket(socket.socket):
             _fork.disarm(self.fileno())
 
 
+class Endpoint(NamedTuple):
+    """A TCP listener, and the addresses of its host that may lead to it."""
+
+    addresses: tuple[str, ...]
+    port: int
+
+    def worth_trying(self) -> list[str]:
+        """Hosts have some addresses in common, as for Docker's bridge. Those lead back here."""
+        if len(self.addresses) == 1:
+            return list(self.addresses)
+        foreign = [address for address in self.addresses if source_towards(address) != address]
+        return foreign or list(self.addresses)
+
+    def __str__(self) -> str:
+        return " or ".join(host_port(address, self.port) for address in self.addresses)
+
+
 # An abstract Unix name, or an IP address and a port.
 Address = str | tuple[str, int]
 
@@ -39,14 +61,14 @@ def local_address(nonce: str) -> Address:
 
 
 def socket_for(address: Address) -> Socket:
-    if isinstance(address, str):
-        return Socket(socket.AF_UNIX)
-    return Socket(socket.AF_INET6 if ":" in address[0] else socket.AF_INET)
+    return Socket(socket.AF_UNIX if isinstance(address, str) else family_of(address[0]))
 
 
 def listen(address: Address) -> Socket:
     sock = socket_for(address)
     try:
+        if sock.family == socket.AF_INET6:
+            sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
         sock.bind(address)
         sock.listen(socket.SOMAXCONN)
     except BaseException:
@@ -55,21 +77,45 @@ def listen(address: Address) -> Socket:
     return sock
 
 
-async def connect(address: Address) -> Socket:
-    sock = socket_for(address)
-    try:
-        # A Unix socket with a full backlog says EAGAIN, and has nothing to wait on.
-        while (code := sock.connect_ex(address)) == errno.EAGAIN:
-            await pause(0.005)
-        if code == errno.EINPROGRESS:
-            await writable(sock)
+def listen_at(addresses: Sequence[str]) -> Socket:
+    """On a free port. For several addresses, it listens on all that the host has."""
+    if len(addresses) == 1:
+        return listen((addresses[0], 0))
+    return listen(("::" if socket.AF_INET6 in map(family_of, addresses) else "0.0.0.0", 0))
+
+
+async def connect(endpoint: Endpoint) -> Socket:
+    """To the first of its addresses that answers. It fails once each of them has."""
+    left, seconds = endpoint.worth_trying(), _FIRST_TRY_SECONDS
+    troubles: list[str] = []
+    while left:
+        for address in list(left):
+            try:
+                patience = seconds if len(left) > 1 else math.inf
+                if sock := await _try(address, endpoint.port, patience):
+                    return sock
+            except OSError as error:
+                raise_if_shortage(error)
+                left.remove(address)
+                troubles.append(error.strerror or str(error))
+        seconds *= 2
+    raise ConnectionError(", ".join(dict.fromkeys(troubles)))
+
+
+async def _try(address: str, port: int, seconds: float) -> Socket | None:
+    """None if nothing has answered within `seconds`."""
+    with contextlib.ExitStack() as unless_connected:
+        sock = unless_connected.enter_context(Socket(family_of(address)))
+        if (code := sock.connect_ex((address, port))) == errno.EINPROGRESS:
+            await writable(sock, seconds)
             code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
-        if code:
+            code = code or sock.connect_ex((address, port))
+        if code == errno.EALREADY:
+            return None
+        if code not in (0, errno.EISCONN):
             raise OSError(code, os.strerror(code))
-    except BaseException:
-        sock.close()
-        raise
-    return sock
+        unless_connected.pop_all()
+        return sock
 
 
 async def serve(
@@ -96,39 +142,3 @@ def _drop(loop: Loop, task: Task, sock: Socket) -> None:
     if loop.running(task):
         loop.cancel(task)
         sock.close()
-
-
-def is_loopback(address: str) -> bool:
-    return ipaddress.ip_address(address).is_loopback
-
-
-def choose_address(host: str | None, store_host: str | None) -> str:
-    """The one address to listen on: the user's, or the one that leads to the store."""
-    if host is not None:
-        try:
-            address = _resolve(host)
-        except (OSError, UnicodeError) as error:
-            raise RendezvousError(f"the host {host!r} has no address: {error}.") from None
-        if ipaddress.ip_address(address).is_unspecified:
-            raise RendezvousError(f"the host must be one that peers can reach, not {host!r}.")
-        return address
-    for target in filter(None, (store_host, socket.gethostname())):
-        with contextlib.suppress(OSError, UnicodeError):
-            address = _resolve(target)
-            if not ipaddress.ip_address(address).is_unspecified:
-                return _source_towards(address)
-    return "127.0.0.1"
-
-
-def _resolve(host: str) -> str:
-    with contextlib.suppress(ValueError):
-        return str(ipaddress.ip_address(host))
-    found = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
-    return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
-
-
-def _source_towards(address: str) -> str:
-    family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    with socket.socket(family, socket.SOCK_DGRAM) as probe:
-        probe.connect((address, 9))  # Only looks up the route: nothing is sent.
-        return str(probe.getsockname()[0])

@@ -3,6 +3,7 @@
 asyncio will not do: it refuses to run inside a running loop, as in a notebook or an async actor.
 """
 
+import math
 import select
 import time
 import types
@@ -21,7 +22,7 @@ class _Source(Protocol):
 class _Wish(NamedTuple):
     sock: _Source | None
     events: int = 0
-    until: float = 0  # With no socket, or a closed one, this is all that counts.
+    until: float = 0  # A task whose socket is closed does not wait for it.
 
 
 Task = Coroutine[_Wish, None, None]
@@ -29,17 +30,13 @@ Task = Coroutine[_Wish, None, None]
 
 @types.coroutine
 def readable(sock: _Source) -> Generator[_Wish, None, None]:
-    yield _Wish(sock, select.POLLIN)
+    yield _Wish(sock, select.POLLIN, math.inf)
 
 
 @types.coroutine
-def writable(sock: _Source) -> Generator[_Wish, None, None]:
-    yield _Wish(sock, select.POLLOUT)
-
-
-@types.coroutine
-def pause(seconds: float) -> Generator[_Wish, None, None]:
-    yield _Wish(None, until=time.monotonic() + seconds)
+def writable(sock: _Source, seconds: float = math.inf) -> Generator[_Wish, None, None]:
+    """Also ends after `seconds`."""
+    yield _Wish(sock, select.POLLOUT, time.monotonic() + seconds)
 
 
 class Loop:
@@ -90,8 +87,7 @@ class Loop:
         for _, fd, wish in waits:
             if fd >= 0:
                 wanted[fd] = wanted.get(fd, 0) | wish.events
-            elif wish.until < wake:
-                wake = wish.until
+            wake = min(wake, now if wish.sock and fd < 0 else wish.until)
         poller = select.poll()
         for fd, events in wanted.items():
             poller.register(fd, events)
@@ -100,5 +96,6 @@ class Loop:
         return [
             task
             for task, fd, wish in waits
-            if (wish.until <= now if fd < 0 else happened.get(fd, 0) & (wish.events | _TROUBLE))
+            if wish.until <= now
+            or (wish.sock and (fd < 0 or happened.get(fd, 0) & (wish.events | _TROUBLE)))
         ]

@@ -1,0 +1,184 @@
+"""Chooses the addresses at which a rank's peers may reach it."""
+
+import contextlib
+import ctypes
+import errno
+import ipaddress
+import os
+import socket
+from collections.abc import Iterable, Iterator
+
+import torch.distributed as dist
+
+from pgsdk._deadline import Deadline
+from pgsdk._errors import RendezvousError
+from pgsdk._limits import raise_if_shortage
+from pgsdk._settings import Interfaces, Settings
+from pgsdk._text import printable
+from pgsdk._threads import Errand, within
+from pgsdk.stores._channel import is_literal
+from pgsdk.stores._introspect import is_confined, server_host, server_port
+
+MAX_ADDRESSES = 16
+REACH_ADVICE = "To choose another address, set PGSDK_INTERFACE or PGSDK_HOST on that host."
+
+# The host's own name only adds a second choice, so a slow name service is not waited for.
+_OWN_NAME_SECONDS = 1.0
+# A loopback address that no server is likely to be given.
+_SPARE_LOOPBACK = "127.255.255.254"
+_IFF_UP = 1
+
+
+def own_address(store: dist.Store, settings: Settings, deadline: Deadline) -> tuple[str, ...]:
+    """The addresses to advertise, best first. There are several only where it is in doubt."""
+    if settings.host is not None:
+        return (_of_host(settings.host, deadline),)
+    if settings.interfaces is not None:
+        return (_of_interface(settings.interfaces),)
+    host, port = server_host(store), server_port(store)
+    targets = [] if host is None else _resolve_if_known(host, deadline)
+    found = [source for target in targets if (source := source_towards(target))]
+    # Others may know the store's host by any of its addresses, and so this rank too.
+    in_doubt = (host is not None and not found) or (port is not None and _served_everywhere(port))
+    loopback = [address for address in found if is_loopback(address)]
+    if loopback and not in_doubt and is_confined(store):
+        return (loopback[0],)
+    found += _of_own_name(deadline)
+    if in_doubt:
+        found += [address for _, address in _interface_addresses()]
+    usable = dict.fromkeys(each for each in found if not is_loopback(each) and _is_usable(each))
+    return tuple(usable)[:MAX_ADDRESSES] or (loopback[0] if loopback else "127.0.0.1",)
+
+
+def is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback
+
+
+def family_of(address: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
+
+
+def source_towards(address: str) -> str | None:
+    """This host's address on the route to `address`, if there is a route."""
+    try:
+        with socket.socket(family_of(address), socket.SOCK_DGRAM) as probe:
+            probe.connect((address, 9))  # Only looks up the route: nothing is sent.
+            return _plain(probe.getsockname()[0])
+    except OSError as error:
+        raise_if_shortage(error)
+        return None
+
+
+def _plain(address: str) -> str:
+    parsed = ipaddress.ip_address(address)
+    return str(getattr(parsed, "ipv4_mapped", None) or parsed)
+
+
+def _is_usable(address: str) -> bool:
+    """A link-local IPv6 address needs a scope, which means nothing on another host."""
+    return not (":" in address and ipaddress.ip_address(address).is_link_local)
+
+
+def _of_host(host: str, deadline: Deadline) -> str:
+    try:
+        address = _resolve(host, deadline)[0]
+    except (socket.gaierror, UnicodeError) as error:
+        raise RendezvousError(f"the host {host!r} has no address: {error}.") from None
+    if ipaddress.ip_address(address).is_unspecified:
+        raise RendezvousError(f"the host must be one that peers can reach, not {host!r}.")
+    return address
+
+
+def _of_interface(wanted: Interfaces) -> str:
+    present = _interface_addresses()
+    for name in wanted.names:
+        for interface, address in present:
+            if interface == name:
+                return address
+    known = ", ".join(dict.fromkeys(interface for interface, _ in present))
+    raise RendezvousError(
+        f"{wanted.setting} is {','.join(wanted.names)!r}, but no such interface is up and has an "
+        f"address on {printable(socket.gethostname())}. These do: {printable(known)}."
+    )
+
+
+def _of_own_name(deadline: Deadline) -> list[str]:
+    """Those of this host's addresses that its name stands for. Gloo uses the first."""
+    errand, patience = Errand(lambda: _look_up(socket.gethostname())), Deadline(_OWN_NAME_SECONDS)
+    while not errand.wait(min(deadline.next_wait(), patience.remaining())):
+        if patience.expired() or deadline.expired():
+            return []
+    with contextlib.suppress(socket.gaierror, UnicodeError):
+        return [address for address in errand.result() if source_towards(address) == address]
+    return []
+
+
+def _resolve_if_known(host: str, deadline: Deadline) -> list[str]:
+    with contextlib.suppress(socket.gaierror, UnicodeError):
+        return _resolve(host, deadline)
+    return []
+
+
+def _resolve(host: str, deadline: Deadline) -> list[str]:
+    host = host.strip("[]")
+    if is_literal(host):
+        return [_plain(host)]
+    return within(deadline, "the name service", lambda: _look_up(host))
+
+
+def _look_up(host: str) -> list[str]:
+    found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    return _ipv4_first(_plain(str(entry[4][0])) for entry in found)
+
+
+def _ipv4_first(addresses: Iterable[str]) -> list[str]:
+    return sorted(dict.fromkeys(addresses), key=family_of)
+
+
+def _served_everywhere(port: int) -> bool:
+    """Whether something on this host listens at `port` on all of its addresses."""
+    try:
+        with socket.socket() as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind((_SPARE_LOOPBACK, port))
+    except OSError as error:
+        raise_if_shortage(error)
+        return error.errno == errno.EADDRINUSE
+    return False
+
+
+class _Entry(ctypes.Structure):
+    """The start of libc's `struct ifaddrs`."""
+
+    _fields_ = (
+        ("next", ctypes.c_void_p),
+        ("name", ctypes.c_char_p),
+        ("flags", ctypes.c_uint),
+        ("address", ctypes.c_void_p),
+    )
+
+
+def _interface_addresses() -> list[tuple[str, str]]:
+    """The name and address of each interface that is up. Those of IPv4 come first."""
+    libc, first = ctypes.CDLL(None, use_errno=True), ctypes.c_void_p()
+    if libc.getifaddrs(ctypes.byref(first)):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    try:
+        found = [(name, address) for name, address in _entries(first.value) if _is_usable(address)]
+    finally:
+        libc.freeifaddrs(first)
+    return sorted(found, key=lambda entry: family_of(entry[1]))
+
+
+def _entries(pointer: int | None) -> Iterator[tuple[str, str]]:
+    # Where the address lies in a `sockaddr_in` and in a `sockaddr_in6`, and its length.
+    layouts: dict[int, tuple[int, int]] = {socket.AF_INET: (4, 4), socket.AF_INET6: (8, 16)}
+    while pointer:
+        entry = _Entry.from_address(pointer)
+        if entry.address and entry.flags & _IFF_UP:
+            family = ctypes.c_ushort.from_address(entry.address).value
+            if family in layouts:
+                offset, length = layouts[family]
+                packed = ctypes.string_at(entry.address + offset, length)
+                yield os.fsdecode(entry.name), socket.inet_ntop(family, packed)
+        pointer = entry.next
