@@ -41,7 +41,7 @@ class Call(Deadline):
         self.refuse_if_closed()
         remaining = self.remaining()
         if remaining <= 0:
-            raise DeadlineError(f"{self} did not finish within its timeout of {self.seconds:g} s.")
+            raise DeadlineError(f"{self} did not finish within {self.seconds:g} s, its timeout.")
         return min(remaining, _SLICE_SECONDS)
 
     def pause(self, longest: float = 0.01) -> None:

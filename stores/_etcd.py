@@ -1,9 +1,9 @@
 """A store on an etcd v3 cluster."""
 
 import functools
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import NamedTuple
+import time
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 from pgsdk._deadline import Timeout
 from pgsdk._errors import UsageError
@@ -12,9 +12,15 @@ from pgsdk.stores._channel import Channel, ProtocolError
 from pgsdk.stores._etcd_wire import Json, Login, Wire, decode, encode, parsing
 from pgsdk.stores._hosted import HostedStore
 from pgsdk.stores._pieces import Note, needs_pieces
+from pgsdk.stores._receipts import Receipt, Receipts
 from pgsdk.stores._url import parse_server
 
+T = TypeVar("T")
+
 _NAMESPACE = b"pgsdk/v1/key/"
+_RECEIPTS = b"pgsdk/v1/receipt/"
+# What a receipt holds: the write was made, or its conditions did not hold.
+_OUTCOMES = (b"1", b"0")
 # etcd refuses a request over 1.5 MiB unless it is configured otherwise.
 _PIECE_BYTES = 1 << 20
 
@@ -22,6 +28,13 @@ _PIECE_BYTES = 1 << 20
 class _Entry(NamedTuple):
     value: bytes | None
     revision: int  # Of the key's last change, or 0 if it is missing.
+
+
+class _Lease(NamedTuple):
+    """What makes receipts expire."""
+
+    id: int
+    end: float
 
 
 def _name(key: str) -> bytes:
@@ -34,6 +47,21 @@ def _one(name: bytes) -> Json:
 
 def _all_under(folder: bytes) -> Json:
     return {"key": encode(folder), "range_end": encode(folder[:-1] + bytes([folder[-1] + 1]))}
+
+
+def _changed_at(name: bytes, revision: int, relation: str = "EQUAL") -> Json:
+    """A condition on the revision of a key's last change, which is 0 for a missing key."""
+    return {**_one(name), "target": "MOD", "result": relation, "mod_revision": revision}
+
+
+def _count(reply: Json) -> int:
+    return int(reply.get("count", 0))
+
+
+def _fetch(wire: Wire, name: bytes) -> _Entry:
+    for pair in wire.ask("kv/range", _one(name)).get("kvs", []):
+        return _Entry(decode(pair.get("value", "")), int(pair["mod_revision"]))
+    return _Entry(None, 0)
 
 
 def _greet(login: Login, channel: Channel) -> Wire:
@@ -54,91 +82,134 @@ class EtcdStore(HostedStore):
         self._url = parse_server(url, "etcd")
         if self._url.password and not self._url.username:
             raise UsageError("An etcd URL with a password needs a user name too.")
+        self._receipts = Receipts()
+        self._lease = _Lease(0, 0)
         self._connect(functools.partial(_greet, Login(self._url)))
 
-    @contextmanager
-    def _wire(self, call: Call, *, reuse: bool = True) -> Iterator[Wire]:
-        with self._pool.lease(call, reuse=reuse) as wire, parsing():
-            yield wire
+    def _ask(self, call: Call, path: str, body: Json, read: Callable[[Json], T]) -> T:
+        """For a request that does no harm if it is applied twice."""
+
+        def request(wire: Wire) -> T:
+            with parsing():
+                return read(wire.ask(path, body))
+
+        return self._pool.run(call, request)
+
+    def _write(self, call: Call, conditions: list[Json], kind: str, change: Json) -> bool:
+        """Makes `change` once, if `conditions` hold. Returns whether they did."""
+
+        def send(wire: Wire, receipt: Receipt) -> tuple[bool, list[Note | None]]:
+            name = _RECEIPTS + receipt.name
+            with parsing():
+                entry = {**_one(name), "lease": self._lease_for(wire, receipt.seconds)}
+                made, refused = ({"request_put": {**entry, "value": encode(v)}} for v in _OUTCOMES)
+                success = [{f"request_{kind}": {**change, "prev_kv": True}}, made]
+                attempt = {"compare": conditions, "success": success, "failure": [refused]}
+                once = {
+                    "compare": [_changed_at(name, 0)],
+                    "success": [
+                        {"request_txn": attempt},
+                        {"request_delete_range": _one(_RECEIPTS + receipt.spent)},
+                    ],
+                    "failure": [{"request_range": _one(name)}],
+                }
+                try:
+                    first = wire.ask("kv/txn", once)["responses"][0]
+                except ProtocolError as error:
+                    if "lease not found" not in str(error):
+                        raise
+                    self._lease = _Lease(0, 0)
+                    raise ConnectionError(error) from None
+                if "response_range" in first:
+                    return decode(first["response_range"]["kvs"][0]["value"]) == _OUTCOMES[0], []
+                if not first["response_txn"].get("succeeded"):
+                    return False, []
+                answer = first["response_txn"]["responses"][0][f"response_{kind}"]
+                pairs = answer.get("prev_kvs", [answer.get("prev_kv", {})])
+                return True, [self._note(decode(pair.get("value", ""))) for pair in pairs]
+
+        applied, replaced = self._receipts.write(self._pool, call, send)
+        for note in replaced:
+            self._discard(note, call)
+        return applied
+
+    def _lease_for(self, wire: Wire, seconds: int) -> int:
+        lease, now = self._lease, time.monotonic()
+        if lease.end < now + seconds:
+            granted = wire.ask("lease/grant", {"TTL": 2 * seconds})
+            lease = self._lease = _Lease(int(granted["ID"]), now + 2 * seconds)
+        return lease.id
+
+    def _put(self, key: str, value: bytes, conditions: list[Json], call: Call) -> bool:
+        note = Note.new(len(value)) if needs_pieces(value, _PIECE_BYTES) else None
+        for name, part in note.pieces(_PIECE_BYTES) if note else ():
+            self._ask(call, "kv/put", {**_one(name), "value": encode(value[part])}, bool)
+        change = {**_one(_name(key)), "value": encode(note.encode() if note else value)}
+        if not (applied := self._write(call, conditions, "put", change)):
+            self._discard(note, call)
+        return applied
 
     def _read(self, key: str, call: Call) -> bytes | None:
-        with self._wire(call) as wire:
-            return self._load(wire, key).value
+        return self._load(key, call).value
 
     def _swap(self, key: str, old: bytes | None, new: bytes | None, call: Call) -> bool:
         assert new is not None
-        with self._wire(call) as wire:
-            entry = _Entry(None, 0) if old is None else self._load(wire, key)
-            if entry.value != old:
-                return False
-            stored = self._upload(wire, new)
-            unchanged = {**_one(_name(key)), "target": "MOD", "mod_revision": entry.revision}
-            put = {**_one(_name(key)), "value": encode(stored), "prev_kv": True}
-            reply = wire.ask("kv/txn", {"compare": [unchanged], "success": [{"request_put": put}]})
-            if not reply.get("succeeded"):
-                self._discard(wire, put)
-                return False
-            self._discard(wire, reply["responses"][0]["response_put"].get("prev_kv", {}))
-            return True
+        entry = _Entry(None, 0) if old is None else self._load(key, call)
+        unchanged = _changed_at(_name(key), entry.revision)
+        return entry.value == old and self._put(key, new, [unchanged], call)
 
     def _keys(self, call: Call) -> list[str]:
-        with self._wire(call) as wire:
-            reply = wire.ask("kv/range", {**_all_under(_NAMESPACE), "keys_only": True})
+        def read(reply: Json) -> list[str]:
             names = [decode(pair["key"]) for pair in reply.get("kvs", [])]
-        return [name[len(_NAMESPACE) :].decode(errors="replace") for name in names]
+            return [name[len(_NAMESPACE) :].decode(errors="replace") for name in names]
+
+        return self._ask(call, "kv/range", {**_all_under(_NAMESPACE), "keys_only": True}, read)
 
     def _watch(self, key: str, call: Call) -> None:
-        with self._wire(call, reuse=False) as wire:
-            reply = wire.ask("kv/range", {**_one(_name(key)), "count_only": True})
-            if not int(reply.get("count", 0)):
-                wire.await_event(_name(key), int(reply["header"]["revision"]))
+        def listen(wire: Wire) -> None:
+            with parsing():
+                reply = wire.ask("kv/range", {**_one(_name(key)), "count_only": True})
+                if not _count(reply):
+                    wire.await_event(_name(key), int(reply["header"]["revision"]))
+
+        self._pool.run(call, listen, reuse=False)
 
     def _set(self, key: str, value: bytes, call: Call) -> None:
-        with self._wire(call) as wire:
-            put = {**_one(_name(key)), "value": encode(self._upload(wire, value)), "prev_kv": True}
-            self._discard(wire, wire.ask("kv/put", put).get("prev_kv", {}))
+        self._put(key, value, [], call)
 
     def _check(self, keys: list[str], call: Call) -> bool:
-        with self._wire(call) as wire:
-            queries = ({**_one(_name(key)), "count_only": True} for key in keys)
-            return all(int(wire.ask("kv/range", query).get("count", 0)) for query in queries)
+        queries = ({**_one(_name(key)), "count_only": True} for key in keys)
+        return all(self._ask(call, "kv/range", query, _count) for query in queries)
 
     def _delete(self, key: str, call: Call) -> bool:
-        with self._wire(call) as wire:
-            reply = wire.ask("kv/deleterange", {**_one(_name(key)), "prev_kv": True})
-            for pair in reply.get("prev_kvs", []):
-                self._discard(wire, pair)
-            return bool(int(reply.get("deleted", 0)))
+        exists = _changed_at(_name(key), 0, "GREATER")
+        return self._write(call, [exists], "delete_range", _one(_name(key)))
 
-    def _load(self, wire: Wire, key: str) -> _Entry:
-        def fetch(name: bytes) -> _Entry:
-            for pair in wire.ask("kv/range", _one(name)).get("kvs", []):
-                return _Entry(decode(pair.get("value", "")), int(pair["mod_revision"]))
-            return _Entry(None, 0)
+    def _load(self, key: str, call: Call) -> _Entry:
+        def load(wire: Wire) -> _Entry:
+            broken = None
+            with parsing():
+                while True:
+                    entry = _fetch(wire, _name(key))
+                    note = self._note(entry.value or b"")
+                    if note is None:
+                        return entry
+                    if note == broken:
+                        raise ProtocolError(
+                            "a piece of this large value is missing from the server"
+                        )
+                    names = (name for name, _ in note.pieces(_PIECE_BYTES))
+                    value = b"".join(_fetch(wire, name).value or b"" for name in names)
+                    if len(value) == note.size:
+                        return _Entry(value, entry.revision)
+                    broken = note  # It was replaced while it was being read.
 
-        broken = None
-        while True:
-            entry = fetch(_name(key))
-            note = Note.parse(entry.value or b"", self.max_value_bytes)
-            if note is None:
-                return entry
-            if note == broken:
-                raise ProtocolError("a piece of this large value is missing from the server")
-            value = b"".join(fetch(name).value or b"" for name, _ in note.pieces(_PIECE_BYTES))
-            if len(value) == note.size:
-                return _Entry(value, entry.revision)
-            broken = note  # It was replaced while it was being read.
+        return self._pool.run(call, load)
 
-    def _upload(self, wire: Wire, value: bytes) -> bytes:
-        """What to store at a key for `value`."""
-        if not needs_pieces(value, _PIECE_BYTES):
-            return value
-        note = Note.new(len(value))
-        for name, part in note.pieces(_PIECE_BYTES):
-            wire.ask("kv/put", {**_one(name), "value": encode(value[part])})
-        return note.encode()
+    def _note(self, stored: bytes) -> Note | None:
+        return Note.parse(stored, self.max_value_bytes)
 
-    def _discard(self, wire: Wire, pair: Json) -> None:
-        """Deletes the pieces, if any, of a value that no key holds."""
-        if note := Note.parse(decode(pair.get("value", "")), self.max_value_bytes):
-            wire.ask("kv/deleterange", _all_under(note.folder))
+    def _discard(self, note: Note | None, call: Call) -> None:
+        """Deletes the pieces of a value that no key holds."""
+        if note is not None:
+            self._ask(call, "kv/deleterange", _all_under(note.folder), bool)

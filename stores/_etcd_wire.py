@@ -16,9 +16,11 @@ from pgsdk.stores._url import Url
 
 MAX_REPLY_BYTES = 64 << 20
 # etcd turns these away before it applies anything, so the request can be sent again.
-_STALE_TOKEN = ("invalid auth token", "revision of auth store is old")
-# With these, the cluster has no leader or ran out of time, and may yet apply the request.
-_UNAVAILABLE = (408, 503, 504)
+_STALE_TOKEN = ("invalid auth token", "revision of auth store is old", "revision in header is old")
+# With these, the cluster has no leader, is behind or ran out of time. It may apply the request.
+_UNAVAILABLE = (408, 429, 502, 503, 504)
+_NO_GATEWAY = "it has no v3 JSON gateway. etcd needs 3.4 or later, and `enable-grpc-gateway: true`"
+_COMMON_NAME = "with authentication on, etcd's gateway takes no certificate that has a Common Name"
 
 Json = dict[str, Any]
 
@@ -133,8 +135,13 @@ class Wire:
             reason = text.decode(errors="replace")
             if reason.startswith("{"):
                 reason = json.loads(reason).get("message", reason)
-            if response.status in _UNAVAILABLE:
+            # A full database is a 429 too, and waiting does not mend that.
+            if response.status in _UNAVAILABLE and "space exceeded" not in reason:
                 raise ConnectionError(f"HTTP {response.status}: {reason}")
+            if response.status == 404 and "page not found" in reason:
+                reason = _NO_GATEWAY
+            elif "CommonName" in reason:
+                reason = _COMMON_NAME
             raise ProtocolError(f"the server refused (HTTP {response.status}): {reason}")
         reply: Json = json.loads(text)
         if "header" not in reply:
@@ -147,6 +154,8 @@ class Wire:
             f"POST /v3/{path} HTTP/1.1",
             f"Host: {host_port(self._login.url.host, self._login.url.port)}",
             "Content-Type: application/json",
+            # A member that is cut off from the leader then says so, and keeps no call waiting.
+            "Grpc-Metadata-hasleader: true",
             f"Content-Length: {len(data)}",
             *([f"Authorization: {token}"] if token else []),
         ]

@@ -1,12 +1,14 @@
 """A store in one file."""
 
+import errno
 import fcntl
 import os
 import stat
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 from pgsdk import _fork
 from pgsdk._deadline import Timeout
@@ -16,8 +18,15 @@ from pgsdk.stores._base import Store
 from pgsdk.stores._call import Call
 from pgsdk.stores._file_log import FormatError, Index, header, record
 
+T = TypeVar("T")
+
 # Looking for waste takes a pass over the keys, so it is done each time the file passes a multiple.
 _REVIEW_BYTES = 16 << 10
+_STALE_SECONDS = 0.01
+
+
+class _Replaced(Exception):
+    """The file was rewritten while a call waited for its lock."""
 
 
 class FileStore(Store):
@@ -35,8 +44,7 @@ class FileStore(Store):
         self._index = Index()
         self._open: dict[int, int] = {}  # Each thread's descriptor, while it is in a call.
         _fork.track(self)
-        with self._locked(self._call("opening"), os.O_CREAT):
-            pass
+        self._run(self._call("opening"), lambda file: None, os.O_CREAT)
 
     def __repr__(self) -> str:
         return f'{type(self).__name__}("{printable(self.path)}")'
@@ -49,71 +57,105 @@ class FileStore(Store):
         self._index = Index()
 
     def _read(self, key: str, call: Call) -> bytes | None:
-        with self._locked(call) as file:
-            return self._index.read(file, key)
+        return self._run(call, lambda file: self._index.read(file, key))
 
     def _swap(self, key: str, old: bytes | None, new: bytes | None, call: Call) -> bool:
-        with self._locked(call) as file:
-            if self._index.read(file, key) != old:
-                return False
-            self._write(file, key, new)
-            return True
+        return self._write(key, new, call, lambda file: self._index.read(file, key) == old)
 
     def _keys(self, call: Call) -> list[str]:
-        with self._locked(call):
-            return list(self._index.spans)
+        return self._run(call, lambda file: list(self._index.spans))
 
     def _set(self, key: str, value: bytes, call: Call) -> None:
-        with self._locked(call) as file:
-            self._write(file, key, value)
+        self._write(key, value, call, lambda file: True)
 
     def _check(self, keys: list[str], call: Call) -> bool:
-        with self._locked(call):
-            return all(key in self._index.spans for key in keys)
+        return self._run(call, lambda file: all(key in self._index.spans for key in keys))
+
+    def _run(self, call: Call, action: Callable[[BinaryIO], T], flags: int = 0) -> T:
+        """Calls `action` on the locked and indexed file, and again if its handle goes stale."""
+        stale = False
+        while True:
+            try:
+                with self._locked(call, flags) as file:
+                    if stale:  # It may have indexed a write that never reached the server.
+                        self._index = Index()
+                    self._index.catch_up(file)
+                    return action(file)
+            except Error:
+                raise
+            except _Replaced:
+                call.step()
+            except (OSError, FormatError) as error:
+                stale = isinstance(error, OSError) and error.errno == errno.ESTALE
+                if not stale or call.expired():
+                    raise StoreError(f"{call} failed: {printable(error)}.") from None
+                time.sleep(min(_STALE_SECONDS, call.remaining()))
+                call.refuse_if_closed()
 
     @contextmanager
-    def _locked(self, call: Call, flags: int = 0) -> Iterator[BinaryIO]:
-        """The file, locked and indexed. It is opened each time, which is what makes NFS fresh."""
+    def _locked(self, call: Call, flags: int) -> Iterator[BinaryIO]:
+        """The file is opened each time, which is what makes NFS fresh."""
         thread = threading.get_ident()
         if thread in self._open:
             raise StoreError(f"{call} failed: it interrupted another call on the same thread.")
+        fd = os.open(self.path, os.O_RDWR | flags, 0o600)
         try:
-            while True:
-                fd = os.open(self.path, os.O_RDWR | flags, 0o600)
-                try:
-                    self._open[thread] = fd
-                    if not stat.S_ISREG(os.fstat(fd).st_mode):
-                        raise FormatError("it is not a regular file")
-                    _lock(fd, call)
-                    if not os.path.samestat(os.fstat(fd), os.stat(self.path)):
-                        continue  # It was rewritten while this call waited for the lock.
-                    with open(fd, "r+b", closefd=False) as file:
-                        if flags & os.O_CREAT and not file.seek(0, os.SEEK_END):
-                            file.write(header())
-                        self._index.catch_up(file)
-                        yield file
-                    return
-                finally:
-                    self._open.pop(thread, None)
-                    with suppress(OSError):
-                        fcntl.flock(fd, fcntl.LOCK_UN)  # A child may have a copy of `fd`.
-                    os.close(fd)
-        except Error:
-            raise
-        except (OSError, FormatError) as error:
-            raise StoreError(f"{call} failed: {printable(error)}.") from None
-
-    def _write(self, file: BinaryIO, key: str, value: bytes | None) -> None:
-        start = self._index.end
-        file.truncate(start)  # Drops what a killed writer left unfinished.
-        file.seek(start)
-        file.write(record(key, value))
-        file.flush()
-        self._index.catch_up(file)
-        if start // _REVIEW_BYTES != self._index.end // _REVIEW_BYTES and self._index.is_wasteful():
-            # The change is made either way, and a read-only folder only costs space.
+            self._open[thread] = fd
+            if not stat.S_ISREG(os.fstat(fd).st_mode):
+                raise FormatError("it is not a regular file")
+            _lock(fd, call)
+            if not os.path.samestat(os.fstat(fd), os.stat(self.path)):
+                raise _Replaced
+            with open(fd, "r+b", closefd=False) as file:
+                if flags & os.O_CREAT and not file.seek(0, os.SEEK_END):
+                    file.write(header())
+                yield file
+        finally:
+            self._open.pop(thread, None)
             with suppress(OSError):
-                self._rewrite(file)
+                fcntl.flock(fd, fcntl.LOCK_UN)  # A child may have a copy of `fd`.
+            os.close(fd)
+
+    def _write(
+        self, key: str, value: bytes | None, call: Call, wanted: Callable[[BinaryIO], bool]
+    ) -> bool:
+        """Appends the change once, if it is `wanted`."""
+        # Deleting a key that never existed changes nothing, and tells this write from an equal one.
+        change = record(os.urandom(8).hex(), None) + record(key, value)
+        tried: tuple[bytes, int] | None = None  # in which file, and where
+        rewrote = False
+
+        def append(file: BinaryIO) -> bool:
+            nonlocal tried, rewrote
+            if rewrote:
+                return True
+            if tried is not None:
+                if tried[0] != self._index.header:
+                    raise FormatError(
+                        "the file's handle went stale in a write, and the file has been replaced. "
+                        "The write may or may not have been applied"
+                    )
+                file.seek(tried[1])
+                if file.read(len(change)) == change:
+                    return True
+            if not wanted(file):
+                return False
+            start = self._index.end
+            tried = self._index.header, start
+            file.truncate(start)  # Drops what a killed writer left unfinished.
+            file.seek(start)
+            file.write(change)
+            file.flush()
+            self._index.catch_up(file)
+            due = start // _REVIEW_BYTES != self._index.end // _REVIEW_BYTES
+            if due and self._index.is_wasteful():
+                # The change is made either way, and a read-only folder only costs space.
+                with suppress(OSError):
+                    self._rewrite(file)
+                    rewrote = True
+            return True
+
+        return self._run(call, append)
 
     def _rewrite(self, file: BinaryIO) -> None:
         """Replaces the file by one with the live keys only. The lock is void afterwards."""

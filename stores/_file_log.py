@@ -47,7 +47,7 @@ class Index:
     def __init__(self) -> None:
         self.spans: dict[str, _Span] = {}
         self.end = 0
-        self._header = b""
+        self.header = b""
 
     def catch_up(self, file: BinaryIO) -> None:
         """Reads the records that are new. An unfinished last record is left beyond `end`."""
@@ -58,8 +58,8 @@ class Index:
             raise FormatError("the file is not a pgsdk FileStore")
         if (version := _HEADER.unpack(head)[1]) != _VERSION:
             raise FormatError(f"the file has format {version}, and this pgsdk reads {_VERSION}")
-        if head != self._header or length < self.end:
-            self.spans, self.end, self._header = {}, _HEADER.size, head
+        if head != self.header or length < self.end:
+            self.spans, self.end, self.header = {}, _HEADER.size, head
         while self.end + _RECORD_BYTES <= length:
             file.seek(self.end)
             fields, checksum = file.read(_FIELDS.size), file.read(4)

@@ -8,36 +8,45 @@ from pgsdk._errors import StoreError, UsageError
 from pgsdk._text import past_limit
 from pgsdk.stores._call import Call
 from pgsdk.stores._hosted import HostedStore
+from pgsdk.stores._receipts import Receipt, Receipts
 from pgsdk.stores._url import parse_server
 
 T = TypeVar("T")
 
 # Before every key. The creation of a key is announced on the channel of the same name.
 _NAMESPACE = b"pgsdk:v1:"
+_RECEIPTS = b"pgsdk:receipt:"
 
 # Scripts are atomic. Each gets the key, then the size limit as ARGV[1], and answers with a bare
 # number where a value would be past the limit.
 _PRELUDE = """
 local key, limit = KEYS[1], tonumber(ARGV[1])
 local size = redis.call('STRLEN', key)
+"""
+_READ = "if size > limit then return size end return {redis.call('GET', key)}"
+# The frame of a write. It also gets its receipt and a spent one, and the receipt's lifetime.
+_ONCE = """
 local function write(command, value)
   if redis.call('EXISTS', key) == 0 then redis.call('PUBLISH', key, '') end
   redis.call(command, key, value)
 end
+local function apply(value, expected) %s end
+local result = redis.call('GET', KEYS[2])
+if result then return {result} end
+result = apply(ARGV[3], ARGV[4])
+if type(result) == 'number' then return result end
+redis.call('SET', KEYS[2], result, 'EX', ARGV[2])
+redis.call('DEL', KEYS[3])
+return {result}
 """
-_READ = "if size > limit then return size end return {redis.call('GET', key)}"
-_SET = "write('SET', ARGV[2]) return {''}"
-_ADD = "write('INCRBY', ARGV[2]) return {redis.call('GET', key)}"  # Lua's numbers are doubles.
-_APPEND = """
-if size + #ARGV[2] > limit then return size + #ARGV[2] end
-write('APPEND', ARGV[2]) return {''}
+_SET = "write('SET', value) return ''"
+_ADD = "write('INCRBY', value) return redis.call('GET', key)"  # Lua's numbers are doubles.
+_APPEND = "if size + #value > limit then return size + #value end write('APPEND', value) return ''"
+_SWAP = """
+if redis.call('GET', key) ~= (expected or false) then return '0' end
+write('SET', value) return '1'
 """
-_COMPARE_SET = """
-if size > limit then return size end
-local held = redis.call('GET', key)
-if (held or '') ~= ARGV[2] then return {held or ARGV[2]} end
-write('SET', ARGV[3]) return {ARGV[3]}
-"""
+_DELETE = "return tostring(redis.call('DEL', key))"
 
 
 def _name(key: str) -> bytes:
@@ -66,15 +75,23 @@ class RedisStore(HostedStore):
             raise UsageError(
                 'RedisStore needs redis-py. In a clone of pgsdk, run: pip install ".[redis]"'
             ) from error
+        self._receipts = Receipts()
         self._connect(functools.partial(Wire, self._url))
 
     def _ask(self, call: Call, *command: str | bytes | int) -> Any:
-        with self._pool.lease(call) as wire:
-            return wire.ask(*command)
+        """For a command that changes nothing."""
+        return self._pool.run(call, lambda wire: wire.ask(*command))
 
-    def _run(self, script: str, key: str, call: Call, *args: bytes | int) -> bytes | None:
+    def _write(self, body: str, key: str, call: Call, *args: bytes | int) -> bytes | None:
+        def send(wire: Any, receipt: Receipt) -> Any:
+            keys = _name(key), _RECEIPTS + receipt.name, _RECEIPTS + receipt.spent
+            script, limit = _PRELUDE + _ONCE % body, self.max_value_bytes
+            return wire.ask("EVAL", script, len(keys), *keys, limit, receipt.seconds, *args)
+
+        return self._result(self._receipts.write(self._pool, call, send), call)
+
+    def _result(self, reply: object, call: Call) -> bytes | None:
         limit = self.max_value_bytes
-        reply = self._ask(call, "EVAL", _PRELUDE + script, 1, _name(key), limit, *args)
         match reply:
             case int():
                 raise StoreError(f"{call} failed: {past_limit('the value', reply, limit)}")
@@ -83,7 +100,12 @@ class RedisStore(HostedStore):
         raise _wrong_type(call)
 
     def _read(self, key: str, call: Call) -> bytes | None:
-        return self._run(_READ, key, call)
+        reply = self._ask(call, "EVAL", _PRELUDE + _READ, 1, _name(key), self.max_value_bytes)
+        return self._result(reply, call)
+
+    def _swap(self, key: str, old: bytes | None, new: bytes | None, call: Call) -> bool:
+        assert new is not None
+        return self._write(_SWAP, key, call, new, *([] if old is None else [old])) == b"1"
 
     def _keys(self, call: Call) -> set[str]:
         names: set[bytes] = set()
@@ -98,28 +120,27 @@ class RedisStore(HostedStore):
                 return {name[len(_NAMESPACE) :].decode(errors="replace") for name in names}
 
     def _watch(self, key: str, call: Call) -> None:
-        with self._pool.lease(call, reuse=False) as wire:
+        def listen(wire: Any) -> None:
             wire.ask("SUBSCRIBE", _name(key))
             if not self._check([key], call):  # It may have been made before the subscription.
                 wire.reply()
 
+        self._pool.run(call, listen, reuse=False)
+
     def _set(self, key: str, value: bytes, call: Call) -> None:
-        self._run(_SET, key, call, value)
+        self._write(_SET, key, call, value)
 
     def _check(self, keys: list[str], call: Call) -> bool:
         return _expect(self._ask(call, "EXISTS", *map(_name, keys)), int, call) == len(keys)
 
     def _add(self, key: str, amount: int, call: Call) -> int:
-        total = self._run(_ADD, key, call, amount) or b""
+        total = self._write(_ADD, key, call, amount) or b""
         if not total.removeprefix(b"-").isdigit() or len(total) > 20:
             raise StoreError(f"{call} failed: the server's reply is not an integer.")
         return int(total)
 
-    def _compare_set(self, key: str, expected: bytes, desired: bytes, call: Call) -> bytes:
-        return _expect(self._run(_COMPARE_SET, key, call, expected, desired), bytes, call)
-
     def _append(self, key: str, value: bytes, call: Call) -> None:
-        self._run(_APPEND, key, call, value)
+        self._write(_APPEND, key, call, value)
 
     def _delete(self, key: str, call: Call) -> bool:
-        return _expect(self._ask(call, "DEL", _name(key)), int, call) == 1
+        return self._write(_DELETE, key, call) == b"1"

@@ -1,13 +1,19 @@
 """Real and fake servers on loopback, for the store tests."""
 
+import base64
 import contextlib
+import json
 import os
+import select
 import shutil
 import signal
 import socket
+import struct
 import subprocess
 import sys
 import threading
+import time
+from http.client import HTTPConnection
 from pathlib import Path
 
 import pytest
@@ -82,6 +88,12 @@ class Redis(Server):
             self.program, "--bind", "127.0.0.1", "--port", self.port, "--save", "", *extra
         )
 
+    def ask(self, command):
+        """The words of the reply to a short command, from outside pgsdk."""
+        with socket.create_connection(("127.0.0.1", self.port), timeout=30) as connection:
+            connection.sendall(command.encode() + b"\r\n")
+            return connection.recv(1 << 16).decode().split()
+
 
 class Etcd(Server):
     def __init__(self, folder):
@@ -89,7 +101,8 @@ class Etcd(Server):
         super().__init__("etcd", folder)
         self.peer = f"http://127.0.0.1:{self.enter_context(reserved_port())}"
 
-    def start(self, *extra, scheme="http"):
+    def start(self, *extra, scheme="http", cluster=None):
+        members = ",".join(f"{member.port}={member.peer}" for member in cluster or [self])
         client = f"{scheme}://127.0.0.1:{self.port}"
         return self.run(
             self.program,
@@ -97,11 +110,30 @@ class Etcd(Server):
             f"--advertise-client-urls={client}",
             f"--listen-peer-urls={self.peer}",
             f"--initial-advertise-peer-urls={self.peer}",
-            f"--initial-cluster=default={self.peer}",
+            f"--name={self.port}",
+            f"--initial-cluster={members}",
             "--heartbeat-interval=20",
             "--election-timeout=100",
             *extra,
         )
+
+    def ask(self, path, token="", **body):
+        """A request to the gateway, from outside pgsdk."""
+        connection = HTTPConnection("127.0.0.1", self.port, timeout=30)
+        headers = {"Authorization": token} if token else {}
+        text = json.dumps(body, default=lambda data: base64.b64encode(data).decode())
+        connection.request("POST", f"/v3/{path}", text, headers)
+        with contextlib.closing(connection), connection.getresponse() as reply:
+            assert reply.status == 200, reply.read()
+            return json.load(reply)
+
+    def under(self, folder):
+        end = folder.removesuffix(b"/") + b"0"
+        return self.ask("kv/range", key=folder, range_end=end, keys_only=True).get("kvs", [])
+
+    def leads(self):
+        status = self.ask("maintenance/status")
+        return status.get("leader") == status["header"]["member_id"]
 
 
 class Tcp(Server):
@@ -136,3 +168,63 @@ def fake_server(serve):
         finally:
             listener.shutdown(socket.SHUT_RDWR)
             thread.join(30)
+
+
+class Relay(contextlib.ExitStack):
+    """Stands between clients and `url`'s server, at its own `url`, and breaks connections."""
+
+    def __init__(self, url):
+        super().__init__()
+        scheme, _, port = url.split(":")
+        self.target = ("127.0.0.1", int(port))
+        self.sent = []
+        # The next request with these bytes in it ends its connection, once it has been answered.
+        self.lose_reply_to = None
+        # The next one with these ends its connection at once, and waits in `held` for `deliver`.
+        self.hold = None
+        self.held = []
+        self.resets = 0
+        self.connections = set()
+        self.url = f"{scheme}://127.0.0.1:{self.enter_context(fake_server(self._accept))}"
+
+    def reset(self):
+        """Resets every connection, as a NAT or a load balancer may."""
+        doomed = set(self.connections)
+        self.resets += 1
+        while doomed & self.connections:
+            time.sleep(0.005)
+
+    def deliver(self):
+        server, data = self.held.pop()
+        with server:
+            server.sendall(data)
+            assert server.recv(1 << 16)
+
+    def _accept(self, client):
+        near = client.dup()
+        self.connections.add(near)
+        threading.Thread(target=self._serve, args=[near, self.resets], daemon=True).start()
+
+    def _serve(self, client, resets):
+        # A client that closes with a reply unread resets the connection.
+        with client, contextlib.suppress(OSError), socket.create_connection(self.target) as server:
+            self._pump(client, server, resets)
+        self.connections.discard(client)
+
+    def _pump(self, client, server, resets):
+        doomed = False
+        while self.resets == resets:
+            for source in select.select([client, server], [], [], 0.01)[0]:
+                data = source.recv(1 << 16)
+                if not data or (doomed and source is server):
+                    return
+                if source is client:
+                    self.sent.append(data)
+                    if self.hold and self.hold in data:
+                        self.hold = None
+                        self.held.append((server.dup(), data))
+                        return
+                    if self.lose_reply_to and self.lose_reply_to in data:
+                        doomed, self.lose_reply_to = True, None
+                (server if source is client else client).sendall(data)
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))

@@ -1,10 +1,9 @@
 """Passwords and TLS, against real servers."""
 
-import json
+import re
 import subprocess
 import traceback
-from contextlib import closing
-from http.client import HTTPConnection
+from pathlib import Path
 from urllib.parse import quote
 
 import pytest
@@ -14,6 +13,7 @@ from pgsdk import StoreError, UsageError
 from pgsdk.stores import open_store
 
 PASSWORD = "s3cret/@:#?x"
+MANUAL = (Path(__file__).parents[2] / "docs/stores.md").read_text()
 
 
 def with_login(url, user, password):
@@ -36,18 +36,24 @@ def use(url, threads):
         store.set("k", bytes(2 << 20))
         assert getting.result() == bytes(2 << 20)
         assert store.delete_key("k")
+        assert (store.add("k", 1), store.append("k", "2")) == (1, None)
+        assert store.compare_set("k", "12", "3") == b"3"
+        assert store.list_keys() == ["k"] and store.delete_key("k")
         assert "s3cret" not in repr(store) + repr(vars(store))
+
+
+def self_signed(folder, subject):
+    """A self-signed certificate for 127.0.0.1, and its key."""
+    certificate, key = folder / "cert.pem", folder / "key.pem"
+    words = f"req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -subj {subject}"
+    extra = ["-addext", "subjectAltName=IP:127.0.0.1", "-out", certificate, "-keyout", key]
+    subprocess.run([program("openssl"), *words.split(), *extra], check=True, timeout=60)
+    return certificate, key
 
 
 @pytest.fixture(scope="module")
 def pem(tmp_path_factory):
-    """A self-signed certificate for 127.0.0.1, and its key."""
-    folder = tmp_path_factory.mktemp("tls")
-    certificate, key = folder / "cert.pem", folder / "key.pem"
-    words = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -subj /CN=test"
-    extra = ["-addext", "subjectAltName=IP:127.0.0.1", "-out", certificate, "-keyout", key]
-    subprocess.run([program("openssl"), *words.split(), *extra], check=True, timeout=60)
-    return certificate, key
+    return self_signed(tmp_path_factory.mktemp("tls"), "/CN=test")
 
 
 def check_tls(url, pem, threads):
@@ -60,10 +66,11 @@ def check_tls(url, pem, threads):
 
 def test_redis_password(tmp_path, threads):
     with Redis(tmp_path) as server:
-        user = ["--user", "job", "on", f">{PASSWORD}2", "~pgsdk:*", "&pgsdk:*", "+@all"]
+        rules = re.search(r"ACL SETUSER job on >PASSWORD (.*)", MANUAL)[1].split()
+        user = ["--user", "job", "on", f">{PASSWORD}2", *rules]
         server.start("--requirepass", PASSWORD, *user)
         use(with_login(server.url, "", PASSWORD), threads)
-        use(with_login(server.url, "job", PASSWORD + "2"), threads)
+        use(with_login(server.url, "job", PASSWORD + "2") + "/2", threads)
         assert "authentication failed" in refusal(with_login(server.url, "job", PASSWORD))
         assert "authentication failed" in refusal(server.url)
 
@@ -75,31 +82,57 @@ def test_redis_tls(tmp_path, pem, threads):
         check_tls(server.url.replace("redis", "rediss"), pem, threads)
 
 
-def test_etcd_password(tmp_path, threads):
-    def administer(path, token="", **body):
-        connection = HTTPConnection("127.0.0.1", server.port, timeout=30)
-        headers = {"Authorization": token} if token else {}
-        connection.request("POST", f"/v3/auth/{path}", json.dumps(body), headers)
-        with closing(connection), connection.getresponse() as reply:
-            assert reply.status == 200, reply.read()
-            return json.load(reply)
+def require_logins(server):
+    """Sets up the manual's user, and gives root's token."""
+    folder = re.search(r"grant-permission pgsdk --prefix=true readwrite (.*)/", MANUAL)[1].encode()
+    permission = {"permType": "READWRITE", "key": folder + b"/", "range_end": folder + b"0"}
+    for user, role in [("root", "root"), ("job", "pgsdk")]:
+        server.ask("auth/user/add", name=user, password=PASSWORD)
+        server.ask("auth/role/add", name=role)
+        server.ask("auth/user/grant", user=user, role=role)
+    server.ask("auth/role/grant", name="pgsdk", perm=permission)
+    server.ask("auth/enable")
+    return server.ask("auth/authenticate", name="root", password=PASSWORD)["token"]
 
+
+@pytest.mark.parametrize("tokens", ["simple", "jwt"])
+def test_etcd_password(tmp_path, pem, threads, tokens):
+    if tokens == "jwt":
+        tokens += f",priv-key={pem[1]},sign-method=HS256"
     with Etcd(tmp_path) as server:
-        server.start("--bcrypt-cost=4").open()
-        administer("user/add", name="root", password=PASSWORD)
-        administer("role/add", name="root")
-        administer("user/grant", user="root", role="root")
-        administer("enable")
-        url = with_login(server.url, "root", PASSWORD)
+        server.start("--bcrypt-cost=4", f"--auth-token={tokens}").open()
+        token = require_logins(server)
+        url = with_login(server.url, "job", PASSWORD)
         use(url, threads)
-        assert "authentication failed" in refusal(with_login(server.url, "root", PASSWORD + "2"))
+        assert "authentication failed" in refusal(with_login(server.url, "job", PASSWORD + "2"))
         assert "user name is empty" in refusal(server.url)
 
         with open_store(url) as store:
             # Setting a password revokes the user's tokens, as their expiry does.
-            token = administer("authenticate", name="root", password=PASSWORD)["token"]
-            administer("user/changepw", token, name="root", password=PASSWORD)
+            server.ask("auth/user/changepw", token, name="job", password=PASSWORD)
             assert store.add("n", 1) == 1
+
+
+def test_etcd_with_a_password_and_a_client_certificate(tmp_path, pem, threads):
+    with Etcd(tmp_path) as server:
+        server.start("--bcrypt-cost=4").open()
+        require_logins(server)
+        server.kill()
+        nameless = self_signed(tmp_path, "/O=test")
+        both = tmp_path / "both.pem"
+        both.write_text(pem[0].read_text() + nameless[0].read_text())
+        files = [f"--cert-file={nameless[0]}", f"--key-file={nameless[1]}"]
+        server.start(*files, f"--trusted-ca-file={both}", "--client-cert-auth", scheme="https")
+        url = with_login(server.url.replace("etcd", "etcds"), "job", PASSWORD)
+        url += f"?ssl_ca_certs={both}&ssl_certfile={{}}&ssl_keyfile={{}}"
+        use(url.format(*nameless), threads)
+        assert "no certificate that has a Common Name" in refusal(url.format(*pem))
+
+
+def test_etcd_without_its_gateway(tmp_path):
+    with Etcd(tmp_path) as server:
+        server.start("--enable-grpc-gateway=false")
+        assert "enable-grpc-gateway: true" in refusal(server.url)
 
 
 def test_etcd_tls(tmp_path, pem, threads):

@@ -45,7 +45,10 @@ HEALTHY = {
 
 @contextlib.contextmanager
 def replying(scheme, replies):
-    """A URL whose server greets properly, answers one request from `replies`, and hangs up."""
+    """A URL whose server greets properly, answers one request from `replies`, and hangs up.
+
+    It answers later connections with nonsense, so that a client does not keep trying.
+    """
 
     def serve(connection):
         if replies:
@@ -56,6 +59,8 @@ def replying(scheme, replies):
             connection.shutdown(socket.SHUT_WR)
             while connection.recv(1 << 16):  # Closing with data unread would discard the reply.
                 pass
+        while connection.recv(1 << 16):
+            connection.sendall(b"nonsense\r\n" * 10)
 
     with fake_server(serve) as port:
         yield f"{scheme}://127.0.0.1:{port}"

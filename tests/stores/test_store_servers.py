@@ -1,20 +1,14 @@
 """The three network stores against servers that start late, freeze and die."""
 
-import base64
-import json
 import os
-import select
 import signal
-import socket
 import sys
 import threading
 import time
 from concurrent.futures import wait
-from contextlib import closing, suppress
-from http.client import HTTPConnection
 
 import pytest
-from store_servers import Etcd, Redis, Tcp, fake_server, reserved_port
+from store_servers import Etcd, Redis, Relay, Tcp, reserved_port
 
 from pgsdk import DeadlineError, StoreError, UsageError
 from pgsdk.stores import EtcdStore, RedisStore, open_store
@@ -30,7 +24,8 @@ def url(request):
 
 
 @pytest.mark.parametrize("kind", [Tcp, Redis, Etcd])
-def test_a_server_that_starts_late_then_freezes_then_dies(kind, tmp_path, threads):
+def test_a_server_that_starts_late_then_freezes_then_dies(kind, tmp_path, threads, monkeypatch):
+    monkeypatch.setattr("pgsdk.stores._pool._RESTART_SECONDS", 0.2)
     with kind(tmp_path) as server:
         opening = threads.submit(server.open, 60)
         assert not wait([opening], timeout=0.1).done
@@ -82,48 +77,8 @@ def test_a_restarted_redis_is_used_again(tmp_path):
         assert store.add("n", 1) == 2
 
 
-class Relay:
-    """Passes one connection at a time to `url`'s server, and counts what the client sends."""
-
-    def __init__(self, url):
-        self.scheme, _, port = url.split(":")
-        self.target = ("127.0.0.1", int(port))
-        self.lose_reply_to = None
-        self.sent = []
-
-    def __call__(self, client):
-        # Later connections are served meanwhile, as a wait may need two.
-        threading.Thread(target=self.pump, args=[client.dup()], daemon=True).start()
-
-    def pump(self, client):
-        # A client that closes with a reply unread resets the connection.
-        with client, suppress(ConnectionError), socket.create_connection(self.target) as server:
-            doomed = False
-            while True:
-                for source in select.select([client, server], [], [])[0]:
-                    data = source.recv(1 << 16)
-                    if not data or (doomed and source is server):
-                        return
-                    if source is client:
-                        self.sent.append(data)
-                        doomed = self.lose_reply_to is not None and self.lose_reply_to in data
-                    (server if source is client else client).sendall(data)
-
-
-def test_a_request_whose_reply_is_lost_is_not_sent_again(url):
-    relay = Relay(url)
-    with fake_server(relay) as port, open_store(f"{relay.scheme}://127.0.0.1:{port}") as store:
-        relay.lose_reply_to = b"kv/txn" if relay.scheme == "etcd" else b"tally"
-        with pytest.raises(StoreError, match="may or may not have been applied"):
-            store.append("lost", "tally")
-    with open_store(url) as direct:
-        assert direct.get("lost") == b"tally"
-        direct.delete_key("lost")
-
-
 def test_a_wait_does_not_poll(url):
-    relay = Relay(url)
-    with fake_server(relay) as port, open_store(f"{relay.scheme}://127.0.0.1:{port}") as store:
+    with Relay(url) as relay, open_store(relay.url) as store:
         with pytest.raises(DeadlineError):
             store.wait(["missing"], 0.7)
         assert len(relay.sent) <= 8
@@ -182,12 +137,7 @@ def test_redis_reports_a_stored_value_past_the_limit(redis_server):
 
 def test_etcd_keeps_no_pieces_of_replaced_values(etcd_server):
     def pieces():
-        span = {"key": b"pgsdk/v1/piece/", "range_end": b"pgsdk/v1/piece0"}
-        body = {name: base64.b64encode(key).decode() for name, key in span.items()}
-        connection = HTTPConnection("127.0.0.1", etcd_server.port, timeout=30)
-        connection.request("POST", "/v3/kv/range", json.dumps({**body, "count_only": True}))
-        with closing(connection), connection.getresponse() as reply:
-            return int(json.load(reply).get("count", 0))
+        return len(etcd_server.under(b"pgsdk/v1/piece/"))
 
     with EtcdStore(etcd_server.url) as store:
         before = pieces()

@@ -1,0 +1,257 @@
+"""Stores ride out what their servers survive, and apply each write once."""
+
+import contextlib
+import errno
+import fcntl
+import itertools
+import os
+import threading
+import time
+
+import pytest
+import torch.distributed as dist
+from store_servers import Etcd, Redis, Relay
+from torch.distributed.elastic.utils import store as torch_utils
+
+from pgsdk import DeadlineError, StoreError
+from pgsdk.stores import FileStore, _file, open_store
+
+WRITE = {"redis": b"pgsdk:receipt:", "etcd": b"kv/txn"}
+# Each starts from "5". Then come its result, and what the key holds afterwards.
+WRITES = {
+    "add": (lambda store: store.add("k", 2), 7, b"7"),
+    "append": (lambda store: store.append("k", "x"), None, b"5x"),
+    "compare_set": (lambda store: store.compare_set("k", "5", "6"), b"6", b"6"),
+    "set": (lambda store: store.set("k", "6"), None, b"6"),
+    "delete_key": (lambda store: store.delete_key("k"), True, None),
+}
+
+
+def held(store):
+    return store.get("k") if store.check(["k"]) else None
+
+
+def until(condition):
+    end = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < end, "the condition never held"
+        time.sleep(0.005)
+
+
+@pytest.fixture(params=WRITE)
+def relayed(request):
+    """A relay, a store behind it, a direct one with the same keys, and what marks a write."""
+    url = request.getfixturevalue(f"{request.param}_server").url
+    prefix = f"/outage-{os.urandom(4).hex()}"
+    with (
+        Relay(url) as relay,
+        open_store(relay.url + prefix, timeout=30) as store,
+        open_store(url + prefix, timeout=30) as direct,
+    ):
+        yield relay, store, direct, WRITE[request.param]
+
+
+@pytest.mark.parametrize("name", WRITES)
+def test_a_write_whose_reply_is_lost_is_applied_once(relayed, name):
+    relay, store, direct, mark = relayed
+    write, result, value = WRITES[name]
+    store.set("k", "5")
+    relay.lose_reply_to = mark
+    assert write(store) == result
+    assert relay.lose_reply_to is None
+    assert held(direct) == value
+
+
+@pytest.mark.parametrize("name", WRITES)
+def test_a_write_that_arrives_after_its_repeat_is_not_applied(relayed, name):
+    relay, store, direct, mark = relayed
+    write, result, value = WRITES[name]
+    store.set("k", "5")
+    relay.hold = mark
+    assert write(store) == result
+    assert held(direct) == value
+    store.set("k", "5")
+    relay.deliver()
+    assert held(direct) == b"5"
+
+
+def test_a_refused_write_stays_refused(relayed):
+    relay, store, direct, mark = relayed
+    relay.hold = mark
+    assert not store.delete_key("k")
+    direct.set("k", "5")
+    relay.deliver()
+    assert held(direct) == b"5"
+
+
+def test_counts_are_exact_while_connections_keep_breaking(relayed, threads):
+    relay, store, _, mark = relayed
+
+    def add():
+        for _ in range(20):
+            relay.lose_reply_to = mark
+            yield store.add("k", 1)
+
+    adders = [threads.submit(list, add()) for _ in range(3)]
+    assert sorted(n for adder in adders for n in adder.result()) == list(range(1, 61))
+
+
+def test_a_reset_ends_neither_an_idle_client_nor_a_wait(relayed, threads):
+    relay, store, direct, _ = relayed
+
+    def subscriptions():
+        return sum(b"SUBSCRIBE" in data or b"v3/watch" in data for data in relay.sent)
+
+    relay.reset()
+    assert store.add("n", 1) == 1
+    getting = threads.submit(store.get, "k")
+    for count in (1, 2):
+        until(lambda count=count: subscriptions() >= count or getting.done())
+        relay.reset()
+    direct.set("k", "v")
+    assert getting.result() == b"v"
+
+
+def test_redis_drops_a_subscriber_and_keeps_few_receipts(tmp_path, threads):
+    with Redis(tmp_path) as server:
+        store = server.start().open()
+        getting = threads.submit(store.get, "k")
+        until(lambda: server.ask("CLIENT KILL TYPE pubsub") == [":1"])
+        for _ in range(20):
+            store.set("k", "v")
+        assert getting.result() == b"v"
+        count, _, receipt = server.ask("KEYS pgsdk:receipt:*")
+        assert count == "*1" and 0 < int(server.ask(f"TTL {receipt}")[0][1:]) <= 150
+
+
+def test_etcd_keeps_few_receipts_and_outlives_their_lease(tmp_path):
+    with Etcd(tmp_path) as server:
+        store = server.start().open()
+        for _ in range(20):
+            store.set("k", "5")
+        (receipt,) = server.under(b"pgsdk/v1/receipt/")
+        server.ask("lease/revoke", ID=receipt["lease"])
+        assert store.add("k", 1) == 6
+
+
+@pytest.mark.parametrize("kind", [Redis, Etcd])
+def test_calls_wait_for_a_server_that_restarts(kind, tmp_path, threads):
+    durable = ["--appendonly", "yes", "--appendfsync", "always"] if kind is Redis else []
+    with kind(tmp_path) as server:
+        store = server.start(*durable).open()
+        assert store.add("n", 1) == 1
+        getting = threads.submit(store.get, "k")
+        server.kill()
+        adding = threads.submit(store.add, "n", 1)
+        hasty = store.clone()
+        hasty.set_timeout(0.2)
+        with pytest.raises(StoreError, match=r"refused.*may be gone.*not sent"):
+            hasty.add("n", 1)
+        server.start(*durable).open().set("k", "v")
+        assert (getting.result(), adding.result()) == (b"v", 2)
+
+
+@pytest.mark.timeout(120)
+def test_an_etcd_cluster_elects_a_new_leader_under_load(tmp_path, threads):
+    with contextlib.ExitStack() as stack:
+        cluster = []
+        for name in "abc":
+            (tmp_path / name).mkdir()
+            cluster.append(stack.enter_context(Etcd(tmp_path / name)))
+        for member in cluster:
+            member.start(cluster=cluster)
+        stores = {member: member.open(60) for member in cluster}
+        leaders = []
+        until(lambda: leaders.extend(m for m in cluster if m.leads()) or leaders)
+        leader = leaders[0]
+        first, second = (stores[member] for member in cluster if member is not leader)
+        getting = threads.submit(first.get, "done")
+        stop, sums = threading.Event(), []
+
+        def count(store):
+            while not stop.is_set():
+                sums.append(store.add("n", 1))
+
+        counters = [threads.submit(count, store) for store in (first, second)]
+        try:
+            until(lambda: len(sums) > 10)
+            leader.kill()
+            before = len(sums)
+            until(lambda: len(sums) > before + 10 or any(counter.done() for counter in counters))
+        finally:
+            stop.set()
+        second.set("done", "yes")
+        assert getting.result() == b"yes"
+        assert [counter.result() for counter in counters] == [None, None]
+        assert sorted(sums) == list(range(1, int(first.get("n")) + 1))
+
+        next(member for member in cluster if stores[member] is second).kill()
+        first.set_timeout(1)
+        with pytest.raises(DeadlineError, match="timeout"):
+            first.add("n", 1)
+
+
+class StaleHandles:
+    """Fails the `nth` system call of a FileStore with ESTALE, before or after it takes effect."""
+
+    def __init__(self, monkeypatch, nth, after):
+        self.calls, self.nth, self.after, self.fired = itertools.count(), nth, after, False
+        for name in ("open", "fstat", "stat"):
+            monkeypatch.setattr(os, name, self.wrap(getattr(os, name), after=False))
+        monkeypatch.setattr(os, "close", self.wrap(os.close, after=True))
+        monkeypatch.setattr(fcntl, "flock", self.wrap(fcntl.flock, after))
+        monkeypatch.setattr(_file, "open", self.open, raising=False)
+
+    def open(self, *args, **kwargs):
+        file = open(*args, **kwargs, buffering=0)  # noqa: SIM115
+        for name in ("read", "write", "truncate", "flush"):
+            setattr(file, name, self.wrap(getattr(file, name), self.after))
+        return file
+
+    def wrap(self, function, after):
+        def call(*args, **kwargs):
+            if next(self.calls) != self.nth:
+                return function(*args, **kwargs)
+            if after:
+                function(*args, **kwargs)
+            self.fired = True
+            raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
+
+        return call
+
+
+@pytest.mark.parametrize("after", [False, True])
+@pytest.mark.parametrize("name", WRITES)
+def test_a_stale_handle_at_any_point_of_a_write(tmp_path, monkeypatch, name, after):
+    write, result, value = WRITES[name]
+    store = FileStore(tmp_path / "store", timeout=30)
+    for nth in itertools.count():
+        store.set("k", "5")
+        with monkeypatch.context() as patches:
+            handles = StaleHandles(patches, nth, after)
+            outcome = write(store)
+        assert (outcome, held(FileStore(tmp_path / "store"))) == (result, value), nth
+        if not handles.fired:
+            break
+    assert nth > 10
+
+
+def test_a_handle_that_stays_stale_is_named(tmp_path, monkeypatch):
+    def stale(*args):
+        raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
+
+    store = FileStore(tmp_path / "store", timeout=0.1)
+    monkeypatch.setattr(fcntl, "flock", stale)
+    with pytest.raises(StoreError, match="Stale"):
+        store.add("n", 1)
+
+
+def test_torchs_callers_catch_our_errors(tcp):
+    with pytest.raises(dist.DistStoreError, match=r"missing_ranks=\[1\]"):
+        torch_utils.barrier(tcp, 2, "barrier", 0.1, rank=0, trace_timeout=0.1)
+    with pytest.raises(dist.DistStoreError, match="timeout"):
+        dist.PrefixStore("a", tcp).wait(["k"], tcp.timeout / 300)
+    client = open_store(f"tcp://127.0.0.1:{tcp.port}")
+    tcp.close()
+    with pytest.raises(dist.DistNetworkError):
+        dist.PrefixStore("a", client).add("n", 1)
