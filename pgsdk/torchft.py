@@ -38,13 +38,17 @@ class ProcessGroup(ProcessGroupWrapper):
         secret: str | bytes | None = None,
         options: Mapping[str, object] | None = None,
     ) -> None:
-        self._group = _group.ProcessGroup(
-            MemoryStore(), 0, 1, timeout=timeout, secret=secret, options=options
-        )
         super().__init__(timedelta(seconds=to_seconds(timeout)))
-        self._pg = self._group
+        self._secret, self._options = secret, options
+        self._start_alone()
+
+    def _start_alone(self) -> None:
+        self._pg = self._group = _group.ProcessGroup(
+            MemoryStore(), 0, 1, timeout=self._timeout, secret=self._secret, options=self._options
+        )
         self._bridge = self._group._bridge  # Stops torch's own DDP after a change of size.
         self._client: TCPStore | None = None
+        self._is_shut_down = False
 
     def configure(
         self,
@@ -60,7 +64,10 @@ class ProcessGroup(ProcessGroupWrapper):
         """Forms the group anew at `store_addr`, which is `host:port/prefix`.
 
         Pending work is aborted. If it raises, the group stays failed until the next `configure`.
+        It also opens the group again after `shutdown`.
         """
+        if self._is_shut_down:
+            self._start_alone()
         server, _, prefix = store_addr.partition("/")
         host, _, port = server.rpartition(":")
         try:
@@ -105,6 +112,7 @@ class ProcessGroup(ProcessGroupWrapper):
         self._group.close()
         if self._client is not None:
             self._client.close()
+        self._is_shut_down = True
 
 
 class DistributedDataParallel(torchft.DistributedDataParallel):

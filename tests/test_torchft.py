@@ -147,14 +147,14 @@ def test_a_wait_times_out_by_itself(pair):
     assert isinstance(pair[0].errored(), pgsdk.DeadlineError)
 
 
-def test_shutdown_is_final_and_spares_the_peers_last_step(pair, address):
+def test_shutdown_spares_the_peers_last_step_and_lasts_until_configure(pair, address):
     assert sums(pair) == [11, 11]
     pair[0].shutdown()
     assert pair[1].errored() is None  # Or the slower replica would not commit.
     with pytest.raises(pgsdk.ClosedError):
         allreduce(pair[0])
-    with pytest.raises(pgsdk.ClosedError):
-        configure(pair[:1], f"{address}/torchft/1/0")
+    configure(pair, f"{address}/torchft/1/0")
+    assert sums(pair) == [11, 11]
 
 
 def test_exit_is_clean_with_work_in_flight_and_no_shutdown(address):
@@ -227,7 +227,16 @@ def test_a_killed_replica_heals(reports, algorithm):
     assert restarted["loss"] < 0.5 * survivor["first_loss"]
 
 
-# The rest runs in the isolated process. Its ranks are a victim, a survivor, and the victim's
+def test_a_killed_replica_of_two_ranks_heals(reports):
+    survivors, restarted = reports["two_ranks"][:2], reports["two_ranks"][2:]
+    for survivor, successor in zip(survivors, restarted, strict=True):
+        assert survivor["dropped"] >= 1 and successor["received"][0] > DEATH_STEP
+        assert successor["weights"] == survivor["weights"]
+        assert successor["step"] == survivors[0]["step"]
+    assert survivors[0]["weights"] != survivors[1]["weights"]  # Each rank holds its own shard.
+
+
+# The rest runs in the isolated process. Its replicas are a victim, a survivor, and the victim's
 # successor, which starts once the survivor has taken a step alone.
 
 DEATH_STEP = 3
@@ -249,10 +258,10 @@ class RecordingTransport(PGTransport):
         return state
 
 
-def train(shared, role, algorithm, lighthouse):
+def train(shared, role, rank, size, algorithm, lighthouse):
     if role == "successor":
         shared.get("alone")
-    torch.manual_seed(len(role))  # Only healing can make the weights equal.
+    torch.manual_seed(len(role) + 100 * rank)  # Only healing can make the weights equal.
     model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.5)
 
@@ -269,6 +278,7 @@ def train(shared, role, algorithm, lighthouse):
         together = manager.batches_committed() - manager.current_step()
         if role == "victim" and together >= DEATH_STEP and pg.size() == 2:
             shared.set("died", "")
+            replica.barrier().wait()  # The ranks of a replica die together.
             os.kill(os.getpid(), signal.SIGKILL)
 
     # torchft's own wrapper cannot take a failed allreduce, so there the death is between steps.
@@ -280,7 +290,9 @@ def train(shared, role, algorithm, lighthouse):
                 die_if_due()
             return super().allreduce(tensors, opts)
 
-    store = pgsdk.TCPStore("127.0.0.1", 0, is_server=True)
+    replica = pgsdk.ProcessGroup(shared.prefix(role), rank, size)
+    store = pgsdk.TCPStore("127.0.0.1", 0, is_server=True)  # Rank 0's is the replica's.
+    port = replica.broadcast_object(store.port, 0).result()
     pg = Mortal(TIMEOUT)
     transport = RecordingTransport(pg)
     manager = torchft.Manager(
@@ -294,9 +306,9 @@ def train(shared, role, algorithm, lighthouse):
         lighthouse_addr=lighthouse,
         hostname="127.0.0.1",
         store_addr="127.0.0.1",
-        store_port=store.port,
-        rank=0,
-        world_size=1,
+        store_port=port,
+        rank=rank,
+        world_size=size,
         timeout=TIMEOUT,
     )
     module, stepper, local_steps, context = model, optimizer, 2, contextlib.nullcontext()
@@ -328,6 +340,7 @@ def train(shared, role, algorithm, lighthouse):
             elif pg.size() == 1 and shared.check(["died"]):
                 alone = True
                 shared.set("alone", "")
+    replica.barrier().wait()
     manager.shutdown()
     pg.shutdown()
     store.close()
@@ -343,15 +356,18 @@ def train(shared, role, algorithm, lighthouse):
 
 
 def play(store, rank, size, algorithm, lighthouse):
-    return train(store, ["victim", "survivor", "successor"][rank], algorithm, lighthouse)
+    replica, own_rank = divmod(rank, size // 3)
+    role = ["victim", "survivor", "successor"][replica]
+    return train(store, role, own_rank, size // 3, algorithm, lighthouse)
 
 
-def kill_and_heal(algorithm):
+def kill_and_heal(algorithm, ranks=1):
     lighthouse = LighthouseServer("127.0.0.1:0", min_replicas=1, heartbeat_timeout_ms=2000)
     url = "http://127.0.0.1:" + lighthouse.address().rpartition(":")[2]
-    victim, *others = launch(play, 3, args=(algorithm, url), timeout=90, check=False)
+    results = launch(play, 3 * ranks, args=(algorithm, url), timeout=90, check=False)
+    victims, others = results[:ranks], results[ranks:]
     lighthouse.shutdown()
-    assert "exit code -9" in str(victim), victim
+    assert all("exit code -9" in str(victim) for victim in victims), victims
     for result in others:
         assert not isinstance(result, RankError), result
     return others
@@ -361,4 +377,5 @@ if __name__ == "__main__":
     # Or each rank would spend seconds on these.
     multiprocessing.set_forkserver_preload(["pgsdk.torchft", "pytest", "torch._dynamo"])
     multiprocessing.forkserver.ensure_running()
-    print(json.dumps({algorithm: kill_and_heal(algorithm) for algorithm in ALGORITHMS}))
+    each = {algorithm: kill_and_heal(algorithm) for algorithm in ALGORITHMS}
+    print(json.dumps(each | {"two_ranks": kill_and_heal("ddp", 2)}))
