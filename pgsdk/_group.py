@@ -305,6 +305,9 @@ class ProcessGroup(Observed, Group):
         """torch's name for `close`."""
         self.close()
 
+    def _get_backend_name(self) -> str:
+        return _stack.backend_name("pgsdk")
+
     def __enter__(self) -> Self:
         return self
 

@@ -10,6 +10,7 @@ import dataclasses
 import enum
 import functools
 import sys
+import traceback
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from datetime import timedelta
@@ -93,6 +94,26 @@ def reduce_scatter_single(group: Any) -> Callable[[torch.Tensor, torch.Tensor], 
     return method
 
 
+def group_being_made() -> tuple[dist.ProcessGroup, set[str]] | None:
+    """Inside a backend's creator: the group that torch has prepared, and its backends' names."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name == "_new_process_group_helper":
+            local = frame.f_locals
+            return local["pg"], set(local["backend_config"].get_device_backend_map().values())
+    return None
+
+
+def default_to_plug_in(group: dist.ProcessGroup) -> None:
+    """Before 2.14, torch gives a mix of backends no default one unless NCCL is among them."""
+    if group.name() == "undefined":
+        group._set_default_backend(dist.ProcessGroup.BackendType.CUSTOM)
+
+
+def backend_names(group: dist.ProcessGroup) -> set[str]:
+    backends: list[Any] = [group._get_backend(device) for device in group._device_types]
+    return {backend.name() for backend in backends}
+
+
 # The world: torch's default group, and its tables of groups.
 
 
@@ -129,12 +150,12 @@ def group_named(name: str) -> dist.ProcessGroup | None:
 
 
 class WorldView(NamedTuple):
-    """What torch is told beside its own state. `backend` and `ranks` are for groups it `owns`."""
+    """What torch is told beside its own state. `ranks` is for groups that it `owns`."""
 
     default_group: Callable[[], dist.ProcessGroup | None]
     after_reset: Callable[[], None]  # `destroy_process_group` has emptied the registry of names
     owns: Callable[[object], bool]
-    backend: Callable[[Any], str]
+    backend: Callable[[str], str]  # what to call the backend of that name, of any group
     ranks: Callable[[Any], Iterable[int]]
 
 
@@ -142,11 +163,14 @@ class _Table(MutableMapping[Any, Any]):
     """One of torch's tables, with further entries that are worked out when asked for, and that
     it neither lists nor keeps."""
 
-    def __init__(self, real: dict[Any, Any], owns: Callable[[Any], bool], entry: Any) -> None:
-        self._real, self._owns, self._entry = real, owns, entry
+    def __init__(
+        self, real: dict[Any, Any], owns: Callable[[Any], bool], entry: Any, amend: Any
+    ) -> None:
+        self._real, self._owns, self._entry, self._amend = real, owns, entry, amend
 
     def __getitem__(self, key: Any) -> Any:
-        return self._entry(key) if key not in self._real and self._owns(key) else self._real[key]
+        value = self._entry(key) if key not in self._real and self._owns(key) else self._real[key]
+        return self._amend(*value) if self._amend else value
 
     def __contains__(self, key: object) -> bool:
         return key in self._real or self._owns(key)
@@ -172,9 +196,11 @@ class _Table(MutableMapping[Any, Any]):
 def _viewing_class(view: WorldView) -> type:
     base = _c10d._World
 
-    def table(name: str, entry: Callable[[Any], object], owns: Any = view.owns) -> property:
+    def table(
+        name: str, entry: Callable[[Any], object], owns: Any = view.owns, amend: Any = None
+    ) -> property:
         real = getattr(_c10d, f"_{name}")
-        ours = _Table(real, owns, entry)
+        ours = _Table(real, owns, entry, amend)
         # torch.compile can trace the real one, and must go on doing so for torch's own groups.
         return property(lambda _: real if torch.compiler.is_dynamo_compiling() else ours)
 
@@ -183,7 +209,7 @@ def _viewing_class(view: WorldView) -> type:
         return [group] if group is not None and view.owns(group) else []
 
     def backends(group: Any) -> str:
-        return ",".join(f"{device.type}:{view.backend(group)}" for device in group._device_types)
+        return ",".join(f"{device.type}:pgsdk" for device in group._device_types)
 
     def set_count(self: object, count: int) -> None:
         base.group_count.fset(self, count)
@@ -193,7 +219,11 @@ def _viewing_class(view: WorldView) -> type:
     members = {
         "default_pg": base.default_pg.getter(lambda _: view.default_group()),
         "group_count": base.group_count.setter(set_count),
-        "pg_map": table("pg_map", lambda group: (view.backend(group), group.get_group_store())),
+        "pg_map": table(
+            "pg_map",
+            lambda group: ("pgsdk", group.get_group_store()),
+            amend=lambda backend, store: (view.backend(backend), store),
+        ),
         "pg_names": table("pg_names", lambda group: group.group_name),
         "pg_backend_config": table("pg_backend_config", backends),
         "pg_group_ranks": table(
@@ -218,6 +248,7 @@ def stand_in_for_world(view: WorldView) -> Undo:
 class Site(enum.Enum):
     """A function of torch's that can be wrapped: its module, its class and its name."""
 
+    SET_TIMEOUT = "distributed.distributed_c10d", "", "_set_pg_timeout"
     NEW_GROUP = "distributed.distributed_c10d", "", "_new_group_with_tag"
     MESH_INIT = "distributed.device_mesh", "DeviceMesh", "__init__"
     MESH_AXIS = "distributed.device_mesh", "DeviceMesh", "_init_one_process_group"
@@ -244,8 +275,23 @@ def wrap(site: Site, wrapper: Callable[..., Any]) -> Undo | None:
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
 
+    if site is Site.SET_TIMEOUT and not hasattr(owner, "set_timeout"):
+        return _wrap_in_place(original, wrapper)
     setattr(owner, name, staticmethod(wrapped) if isinstance(before, staticmethod) else wrapped)
     return lambda: setattr(owner, name, before)
+
+
+def _wrap_in_place(function: types.FunctionType, wrapper: Callable[..., Any]) -> Undo:
+    """For a plain function that programs import by name, and so may hold already."""
+    code = function.__code__
+    original = types.FunctionType(code, function.__globals__, argdefs=function.__defaults__)
+
+    def forward(*args: Any, pgsdk_call: Any, **kwargs: Any) -> Any:
+        return pgsdk_call(*args, **kwargs)
+
+    function.__kwdefaults__ = {"pgsdk_call": functools.partial(wrapper, original)}
+    function.__code__ = forward.__code__
+    return lambda: setattr(function, "__code__", code)
 
 
 # Who asks. Much of torch fetches the default group although it was handed another one, in
@@ -257,7 +303,7 @@ class Asker(enum.IntEnum):
 
     INSISTING = enum.auto()  # nothing; it raises if there is no default group
     COMPILER = enum.auto()  # nothing; it bakes the answer into a graph
-    BARRIER = enum.auto()  # nothing; `monitored_barrier`, which wants a backend named "gloo"
+    GLOO = enum.auto()  # whether it works on the CPU, which it does only for a backend "gloo"
     GROUP = enum.auto()  # the group that it was handed, or None
     ROOTED = enum.auto()  # the group of an autograd-aware collective that has a root
     DESTROY = enum.auto()  # the group to destroy, or None for all
@@ -284,6 +330,11 @@ def _save(local: _Locals) -> Save:
     return Save(local["process_group"], local["state_dict"], local["no_dist"], executor)
 
 
+def _is_sharded_on_cpu(local: _Locals) -> bool:
+    tensor = local["self"] if "self" in local else local["args"][0]
+    return all(each.placement.device().type == "cpu" for each in tensor.metadata().shards_metadata)
+
+
 def _each(functions: str, asker: Asker, read: Any = None) -> dict[str, _Reader]:
     reader = (lambda local: local.get(read)) if isinstance(read, str) else read
     return dict.fromkeys(functions.split(), (asker, reader))
@@ -293,10 +344,16 @@ _DISTRIBUTED = "torch.distributed"
 _ASKERS: dict[str, dict[str, _Reader]] = {
     f"{_DISTRIBUTED}.distributed_c10d": {
         **_each("_get_default_group", Asker.INSISTING),
-        **_each("monitored_barrier", Asker.BARRIER),
+        **_each("monitored_barrier", Asker.GLOO, lambda _: True),
         **_each("get_rank", Asker.GROUP, "group"),
         **_each("destroy_process_group _abort_process_group", Asker.DESTROY, "group"),
     },
+    f"{_DISTRIBUTED}._shard.sharded_tensor.api": _each(
+        "_get_preferred_device to", Asker.GLOO, _is_sharded_on_cpu
+    ),
+    f"{_DISTRIBUTED}._shard.sharded_tensor._ops.tensor_ops": _each(
+        "tensor_device", Asker.GLOO, _is_sharded_on_cpu
+    ),
     f"{_DISTRIBUTED}._functional_collectives": _each("permute_tensor", Asker.MESH, "group"),
     f"{_DISTRIBUTED}.nn.functional": _each(
         "forward", Asker.ROOTED, lambda local: local["group"] if {"src", "dst"} & {*local} else None

@@ -112,6 +112,15 @@ struct Divide {
   }
 };
 
+// Rounds toward zero, as NCCL does.
+template <typename T>
+void divide_integers(std::byte* values, size_t bytes, double divisor) {
+  const auto by = static_cast<std::conditional_t<std::is_signed_v<T>, int64_t, uint64_t>>(divisor);
+  for (size_t i = 0; i < bytes / sizeof(T); ++i) {
+    store(values, i, static_cast<T>(load<T>(values, i) / by));
+  }
+}
+
 template <typename Format>
 struct Widen {
   [[gnu::always_inline]] static void run(std::byte* out, const std::byte* in, size_t count) {

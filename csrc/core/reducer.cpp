@@ -40,7 +40,7 @@ CombineFn for_bool(ReduceOp op, InstructionSet set) {
 
 template <typename T, typename Arithmetic = T>
 CombineFn for_ordered(ReduceOp op, InstructionSet set) {
-  if (op == ReduceOp::kSum) return combining<Arithmetic, kAdd>(set);
+  if (op == ReduceOp::kSum || op == ReduceOp::kAvg) return combining<Arithmetic, kAdd>(set);
   if (op == ReduceOp::kProduct) return combining<Arithmetic, kMultiply>(set);
   if (op == ReduceOp::kMin) return combining<T, kLeast>(set);
   if (op == ReduceOp::kMax) return combining<T, kGreatest>(set);
@@ -106,6 +106,32 @@ CombineFn choose(Element element, ReduceOp op, InstructionSet set) {
   }
 }
 
+Reducer::DivideFn divider(Element element, InstructionSet set) {
+  switch (element) {
+    case Element::kInt8:
+      return divide_integers<int8_t>;
+    case Element::kInt16:
+      return divide_integers<int16_t>;
+    case Element::kInt32:
+      return divide_integers<int32_t>;
+    case Element::kInt64:
+      return divide_integers<int64_t>;
+    case Element::kUint8:
+      return divide_integers<uint8_t>;
+    case Element::kUint16:
+      return divide_integers<uint16_t>;
+    case Element::kUint32:
+      return divide_integers<uint32_t>;
+    case Element::kUint64:
+      return divide_integers<uint64_t>;
+    case Element::kFloat64:
+    case Element::kComplex128:
+      return compiled<Reducer::DivideFn, Divide<double>>(set);
+    default:
+      return compiled<Reducer::DivideFn, Divide<float>>(set);
+  }
+}
+
 CombineFn narrow_sum(Element element, InstructionSet set) {
   if (element == Element::kBfloat16) return compiled<CombineFn, Ahead<AddBfloat16>>(set);
 #ifdef __x86_64__
@@ -129,13 +155,8 @@ Reducer::Reducer(const DType& dtype, ReduceOp op, InstructionSet set)
     refuse("op \"" + std::string(name_of(op)) + "\" is not defined for " + std::string(dtype.name) +
            ". Use another op, or convert the tensor first.");
   }
-  const Element element = dtype.element;
-  if (op == ReduceOp::kAvg) {
-    const bool wide = element == Element::kFloat64 || element == Element::kComplex128;
-    divide_ =
-        wide ? compiled<DivideFn, Divide<double>>(set) : compiled<DivideFn, Divide<float>>(set);
-  }
-  if (op == ReduceOp::kSum) combine_narrow_ = narrow_sum(element, set);
+  if (op == ReduceOp::kAvg) divide_ = divider(dtype.element, set);
+  if (op == ReduceOp::kSum) combine_narrow_ = narrow_sum(dtype.element, set);
 }
 
 Reducer Reducer::in_float() const {

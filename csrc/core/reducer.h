@@ -17,7 +17,8 @@ inline constexpr int kReduceOpCount = 8;
 std::string_view name_of(ReduceOp op);
 
 // Combines one term from each rank, in order, so that the bits of a result depend on nothing
-// but the terms. Floats of under 32 bits are combined as float32 and rounded once.
+// but the terms. Floats of under 32 bits are combined as float32 and rounded once. An average
+// of integers is their sum, which may wrap, divided and rounded toward zero.
 class Reducer {
  public:
   // Refuses an op that the dtype lacks.

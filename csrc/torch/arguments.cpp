@@ -58,7 +58,7 @@ Duration duration_from_seconds(double seconds) {
 
 Arguments::Arguments(const char* method, std::span<const char* const> names,
                      PyObject* const* values, Py_ssize_t positional, PyObject* keywords)
-    : method_(method), names_(names) {
+    : method_(method), names_(names), positional_(positional) {
   if (std::cmp_greater(positional, names.size())) refuse_call("too many arguments");
   for (Py_ssize_t i = 0; i < positional; ++i) values_[i] = values[i];
   in_torch_form_ = positional > 0 && !PyLong_CheckExact(values[positional - 1]) &&
@@ -102,22 +102,59 @@ bool Arguments::is_timedelta(size_t index) const {
   return given(index) && has_type_ending(values_[index], "timedelta");
 }
 
+bool Arguments::has_torch_peer_and_tag() const {
+  if (positional_ < 2 || !given(1) || !given(2) || values_[3] != nullptr) return false;
+  return std::in_range<int>(integer(1)) && std::in_range<int>(integer(2));
+}
+
+bool Arguments::has_no_data() const {
+  bool any = false;
+  for (PyObject* const& value : values_) {
+    if (value == nullptr) continue;
+    for (PyObject* item : is_sequence(value) ? items_of(value) : std::span(&value, 1)) {
+      if (!THPVariable_Check(item)) continue;
+      const c10::Storage& storage =
+          THPVariable_Unpack(item).unsafeGetTensorImpl()->unsafe_storage();
+      if (!storage || storage.device_type() != at::kMeta) return false;
+      any = true;
+    }
+  }
+  return any;
+}
+
+void Arguments::refuse_integers(at::TensorList tensors) {
+  for (const at::Tensor& tensor : tensors) {
+    if (!c10::isIntegralType(tensor.scalar_type(), /*includeBool=*/false)) continue;
+    refuse("op \"avg\" is not defined for " + std::string(dtype_of(tensor.scalar_type()).name) +
+           ". Convert the tensor first, or pass torch's ReduceOp.AVG to round toward zero.");
+  }
+}
+
+const at::Tensor& Arguments::to_tensor(size_t index, const char* wanted, PyObject* value) const {
+  if (THPVariable_CheckExact(value)) return THPVariable_Unpack(value);
+  if (!THPVariable_Check(value)) wrong_type(index, wanted, value);
+  if (!has_type_ending(value, "AsyncCollectiveTensor")) return THPVariable_Unpack(value);
+  // The result of a functional collective, which any use waits for. It keeps `elem` alive.
+  const py::handle pending(value);
+  pending.attr("trigger_wait")();
+  return to_tensor(index, wanted, pending.attr("elem").ptr());
+}
+
 const at::Tensor& Arguments::tensor(size_t index) const {
-  PyObject* value = required(index);
-  if (!THPVariable_Check(value)) wrong_type(index, "a tensor", value);
-  return THPVariable_Unpack(value);
+  return to_tensor(index, "a tensor", required(index));
 }
 
 Arguments::TensorList Arguments::tensors(size_t index) const {
   PyObject* value = required(index);
-  const auto unpack = [&](PyObject* item) -> const at::Tensor& {
-    if (!THPVariable_Check(item)) wrong_type(index, "a tensor or a list of tensors", item);
-    return THPVariable_Unpack(item);
-  };
-  if (!is_sequence(value)) return {&unpack(value), {}};
+  constexpr const char* kWanted = "a tensor or a list of tensors";
+  if (!is_sequence(value)) return {&to_tensor(index, kWanted, value), {}};
   TensorList tensors;
   tensors.list.reserve(items_of(value).size());
-  for (PyObject* item : items_of(value)) tensors.list.push_back(unpack(item));
+  // By index, as a wait lets other threads change the list.
+  for (size_t i = 0; i < items_of(value).size(); ++i) {
+    const auto item = py::reinterpret_borrow<py::object>(items_of(value)[i]);
+    tensors.list.push_back(to_tensor(index, kWanted, item.ptr()));
+  }
   return tensors;
 }
 

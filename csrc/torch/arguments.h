@@ -33,6 +33,10 @@ class Arguments {
   bool given(size_t index) const { return values_[index] != nullptr && values_[index] != Py_None; }
   bool is_list(size_t index) const;
   bool is_timedelta(size_t index) const;
+  // Whether a send or a recv has just torch's arguments: a list, a peer and a tag.
+  bool is_torch_transfer() const { return is_list(0) && has_torch_peer_and_tag(); }
+  // Whether there are tensors, and all are meta or fake.
+  bool has_no_data() const;
 
   const at::Tensor& tensor(size_t index) const;
   // One tensor, or a list of them.
@@ -44,6 +48,12 @@ class Arguments {
   ReduceOp op(size_t index) const {
     return values_[index] == nullptr ? ReduceOp::kSum : to_op(values_[index]);
   }
+  // The same, but it refuses the name "avg" for integers. Only torch's AVG rounds their average.
+  ReduceOp op_for(size_t index, at::TensorList tensors) const {
+    const ReduceOp chosen = op(index);
+    if (chosen == ReduceOp::kAvg && PyUnicode_Check(values_[index])) refuse_integers(tensors);
+    return chosen;
+  }
   std::optional<Duration> timeout(size_t index) const {
     return given(index) ? std::optional(to_timeout(values_[index])) : std::nullopt;
   }
@@ -54,6 +64,9 @@ class Arguments {
  private:
   void take_keywords(PyObject* const* values, PyObject* keywords);
   [[noreturn]] void refuse_call(const std::string& what) const;
+  bool has_torch_peer_and_tag() const;
+  static void refuse_integers(at::TensorList tensors);
+  const at::Tensor& to_tensor(size_t index, const char* wanted, PyObject* value) const;
   static ReduceOp to_op(PyObject* value);
   static Duration to_timeout(PyObject* value);
   int64_t to_integer(size_t index, PyObject* value) const;
@@ -62,6 +75,7 @@ class Arguments {
   const char* method_;
   std::span<const char* const> names_;
   std::array<PyObject*, 6> values_{};
+  Py_ssize_t positional_;
   bool in_torch_form_ = false;
 };
 

@@ -99,7 +99,10 @@ class Composer {
 }  // namespace
 
 void perform(Carrier& carrier, const Step& step) {
-  if (!carrier.run(step)) Composer(carrier, step).run();
+  // Backends need not know an average of integers.
+  const bool ours = step.op == ReduceOp::kAvg &&
+                    c10::isIntegralType(step.output.whole.scalar_type(), /*includeBool=*/false);
+  if (ours || !carrier.run(step)) Composer(carrier, step).run();
 }
 
 }  // namespace pgsdk::backends

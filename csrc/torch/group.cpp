@@ -1,9 +1,11 @@
 #include "torch/group.h"
 
 #include <torch/csrc/utils/pybind.h>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
 #include <vector>
 
+#include "torch/held.h"
 #include "torch/shared_tensors.h"
 
 namespace pgsdk {
@@ -67,10 +69,15 @@ at::TensorList root_list(const std::vector<TensorVector>& lists, const TensorVec
 
 class NativeBackend final : public c10d::Backend {
  public:
-  NativeBackend(std::shared_ptr<Session> session, Owner owner)
+  NativeBackend(std::shared_ptr<Session> session, Owner owner, std::unique_ptr<Held> kept = nullptr)
       : Backend(session->place().rank, session->size()),
         session_(std::move(session)),
-        owner_(std::move(owner)) {}
+        owner_(std::move(owner)),
+        kept_(std::move(kept)) {}
+
+  c10::intrusive_ptr<c10d::Backend> keeping(const pybind11::object& group) const {
+    return c10::make_intrusive<NativeBackend>(session_, owner_, std::make_unique<Held>(group));
+  }
 
   // NOLINTNEXTLINE(*-const-return-type): torch's signature
   const std::string getBackendName() const override { return kBackendName; }
@@ -95,6 +102,36 @@ class NativeBackend final : public c10d::Backend {
     return call_owner<Result>("reconfigure", options);
   }
 #endif
+
+  bool supportsSplitting() const override { return true; }
+
+  c10::intrusive_ptr<Options> getBackendOptions() override {
+    return c10::make_intrusive<Options>(
+        kBackendName, std::chrono::ceil<std::chrono::milliseconds>(session_->timeout()));
+  }
+
+  c10::intrusive_ptr<c10d::Backend> split(const c10::intrusive_ptr<c10d::Store>& /*store*/,
+                                          const std::vector<int>& ranks,
+                                          const c10::intrusive_ptr<Options>& options) override {
+    if (std::ranges::count(ranks, session_->place().rank) == 0) return nullptr;
+    const pybind11::gil_scoped_acquire gil;
+    return Group::as_backend(subgroup(ranks, *options));
+  }
+
+  c10::intrusive_ptr<c10d::Backend> merge(const c10::intrusive_ptr<c10d::Store>& store,
+                                          const c10::intrusive_ptr<Options>& options,
+                                          const int& rank, const int& size) override {
+    // torch asks once for each device type, with the same store.
+    const int64_t serial = store->add("pgsdk.merges." + std::to_string(rank), 1);
+    const auto own =
+        c10::make_intrusive<c10d::PrefixStore>("torch merge " + std::to_string(serial), store);
+    const pybind11::gil_scoped_acquire gil;
+    const pybind11::object group = subgroup({session_->place().rank}, *options);
+    group.attr("reconfigure")(own, rank, size);
+    return Group::as_backend(group);
+  }
+
+  void enableCollectivesTiming() override {}  // the journal times every operation
 
   void setTimeout(std::chrono::milliseconds timeout) override {
     const Session::Timeout checked = timeout_from_torch(timeout);
@@ -261,6 +298,13 @@ class NativeBackend final : public c10d::Backend {
     return session_->reduce_scatter(outputs, lists, ReduceOp::kSum, timeout_of(options));
   }
 
+  // Needs the GIL.
+  pybind11::object subgroup(const std::vector<int>& ranks, const Options& options) const {
+    pybind11::object group = owner_("subgroup", pybind11::make_tuple(ranks));
+    group.cast<Group&>().setTimeout(options.timeout);
+    return group;
+  }
+
   template <typename Value, typename... Values>
   Value call_owner(const char* method, const Values&... values) const {
     const pybind11::gil_scoped_acquire gil;
@@ -269,6 +313,7 @@ class NativeBackend final : public c10d::Backend {
 
   std::shared_ptr<Session> session_;
   Owner owner_;
+  std::unique_ptr<Held> kept_;  // the owner, unless that is what holds this
 };
 
 }  // namespace
@@ -284,6 +329,10 @@ Group::Group(c10::intrusive_ptr<c10d::Store> store, std::shared_ptr<Session> ses
   for (int type = 0; type < c10::COMPILE_TIME_MAX_DEVICE_TYPES; ++type) {
     deviceTypeToBackend_[static_cast<c10::DeviceType>(type)] = backend;
   }
+}
+
+c10::intrusive_ptr<c10d::Backend> Group::as_backend(const pybind11::object& group) {
+  return static_cast<NativeBackend&>(*group.cast<Group&>().getDefaultBackend()).keeping(group);
 }
 
 void Group::serve(const std::vector<std::string>& devices) {

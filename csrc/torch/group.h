@@ -18,7 +18,12 @@ class Group final : public c10d::ProcessGroup {
  public:
   Group(c10::intrusive_ptr<c10d::Store> store, std::shared_ptr<Session> session, Owner owner);
 
+  // A backend for one of torch's own groups. It keeps `group`, a Python one of these, alive.
+  static c10::intrusive_ptr<c10d::Backend> as_backend(const pybind11::object& group);
+
   Session& session() const { return *session_; }
+  // Whether `init_process_group` or `new_group` made it. They describe each group.
+  bool is_torchs() const { return !getGroupDesc().empty(); }
   // Brings what torch's base classes keep up to date, after a shrink or a reconfigure.
   void follow_membership(c10::intrusive_ptr<c10d::Store> store);
   // Lists these device types, beside the CPU, as having a backend.

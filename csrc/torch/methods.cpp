@@ -37,7 +37,7 @@ With `restore=True`, a failure leaves `tensor` as it was, at the cost of a copy.
 
   static WorkPointer call(Session& session, const Arguments& in) {
     const auto tensors = in.tensors(0);
-    const ReduceOp op = in.op(1);
+    const ReduceOp op = in.op_for(1, tensors);
     const auto timeout = in.timeout(2);
     if (in.given(3) && in.flag(3)) return session.allreduce(tensors, op, timeout, true);
     return session.repeat({OpType::ALLREDUCE, op}, tensors, {}, timeout,
@@ -75,7 +75,7 @@ Reduces `tensor`, or a list of tensors, into the root's. The other ranks' stay u
     if (in.is_list(0) && in.raw(1) == nullptr) return {};
     const auto tensors = in.tensors(0);
     const int64_t root = in.integer(1);
-    const ReduceOp op = in.op(2);
+    const ReduceOp op = in.op_for(2, tensors);
     const auto timeout = in.timeout(3);
     return session.repeat({OpType::REDUCE, op, root}, tensors, {}, timeout,
                           [&] { return session.reduce(tensors, root, op, timeout); });
@@ -114,7 +114,7 @@ Reduces `input`, one tensor or a list whose sizes may differ, and gives each ran
     if (in.is_list(0)) return {};
     const at::Tensor& output = in.tensor(0);
     const auto inputs = wide(session, in, 1);
-    const ReduceOp op = in.op(2);
+    const ReduceOp op = in.op_for(2, output);
     const auto timeout = in.timeout(3);
     return session.repeat({OpType::REDUCE_SCATTER, op}, output, inputs, timeout, [&] {
       return session.reduce_scatter(output, {at::TensorList(inputs)}, op, timeout);
@@ -222,6 +222,7 @@ struct Send {
 Sends `tensor` to `dst`. Sends are ordered for each peer and tag, apart from collectives.)doc";
 
   static WorkPointer call(Session& session, const Arguments& in) {
+    if (in.is_torch_transfer()) return {};
     const auto tensors = in.tensors(0);
     const int64_t dst = in.integer(1);
     const int64_t tag = in.optional_integer(2).value_or(0);
@@ -240,6 +241,7 @@ struct Recv {
 Receives into `tensor` from `src`, or from any rank: `work.source_rank()` then says which.)doc";
 
   static WorkPointer call(Session& session, const Arguments& in) {
+    if (in.is_torch_transfer()) return {};
     const auto tensors = in.tensors(0);
     const std::optional<int64_t> src = in.optional_integer(1);
     const int64_t tag = in.optional_integer(2).value_or(0);
@@ -291,7 +293,10 @@ PyObject* group_method(PyObject* self, PyObject* const* values, Py_ssize_t posit
       }
     } catch (const Failure& failure) {
       if (failure.cause() != Cause::kUsage) throw;
-      refuse(std::string(Method::kName) + ": " + failure.what());
+      // torch's dispatcher has kernels for meta and fake tensors, which communicate nothing.
+      const bool for_torch = !std::is_base_of_v<ObjectMethod, Method> && arguments.has_no_data() &&
+                             (arguments.is_list(0) || unwrap<Group>(self).is_torchs());
+      if (!for_torch) refuse(std::string(Method::kName) + ": " + failure.what());
     }
     if (work) return new_work_object(std::move(work));
     return call_torch_overload(Method::kName, self, values, positional, keywords);
@@ -334,6 +339,8 @@ void add_each(py::handle type) {
 void add_group_methods(py::handle group_class) {
   add_each<Allreduce, Broadcast, Reduce, Allgather, ReduceScatter, Gather, Scatter, Alltoall,
            Barrier, Agree, Send, Recv>(group_class);
+  group_class.attr("_as_backend") =
+      py::cpp_function(&Group::as_backend, py::is_method(group_class));
   add_each<BroadcastObject, AllgatherObject, SendObject, RecvObject>(group_class);
 }
 

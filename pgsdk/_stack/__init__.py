@@ -21,14 +21,25 @@ from pgsdk._stack.mesh import device_mesh
 from pgsdk._stack.replicas import restart_outdated_ddps
 from pgsdk._stack.resync import is_zero, resync
 from pgsdk._stack.scopes import scope
+from pgsdk._stack.world import backend_name
 from pgsdk._torch_private import Site
 
 if TYPE_CHECKING:
     from pgsdk._group import ProcessGroup
 
-__all__ = ["Bridge", "attach", "device_mesh", "is_zero", "restart_outdated_ddps", "resync", "scope"]
+__all__ = [
+    "Bridge",
+    "attach",
+    "backend_name",
+    "device_mesh",
+    "is_zero",
+    "restart_outdated_ddps",
+    "resync",
+    "scope",
+]
 
 _WRAPPERS: dict[Site, Callable[..., Any]] = {
+    Site.SET_TIMEOUT: world.set_timeout,
     Site.NEW_GROUP: world.new_group,
     Site.MESH_INIT: mesh.init,
     Site.MESH_AXIS: mesh.axis_group,

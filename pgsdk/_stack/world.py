@@ -6,6 +6,7 @@ one. Other code gets the scope's group, or else torch's own.
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
@@ -30,7 +31,7 @@ def view(before_async_save: Callable[[], None]) -> private.WorldView:
         return save.group
 
     default = functools.partial(_default_group, {**_RULES, Asker.SAVE: saving})
-    return private.WorldView(default, _restore_names, is_ours, _backend, _ranks)
+    return private.WorldView(default, _restore_names, is_ours, backend_name, _ranks)
 
 
 def _default_group(rules: Mapping[Asker, Callable[[Any], object]]) -> dist.ProcessGroup | None:
@@ -119,8 +120,21 @@ def _ranks_under(default: "ProcessGroup | None", group: "ProcessGroup") -> Seque
     return (default and group._bridge.ranks_in(default._bridge)) or range(group.size())
 
 
-def _backend(group: "ProcessGroup") -> str:
-    return "gloo" if any(asker is Asker.BARRIER for asker, _ in private.askers()) else "pgsdk"
+def backend_name(name: str) -> str:
+    """Some of torch's code takes any backend but Gloo to be for GPUs, and is told "gloo"."""
+    if "pgsdk" not in name:
+        return name
+    on_cpu = any(asker is Asker.GLOO and subject for asker, subject in private.askers())
+    return "gloo" if on_cpu else name
+
+
+def set_timeout(original: Callable[..., None], timeout: timedelta, group: Any = None) -> None:
+    """torch 2.13's `_set_pg_timeout` knows only Gloo and NCCL."""
+    chosen = dist.group.WORLD if group is None else group
+    if isinstance(chosen, dist.ProcessGroup) and "pgsdk" in private.backend_names(chosen):
+        chosen.set_timeout(timeout)
+    else:
+        original(timeout, group)
 
 
 def _restore_names() -> None:

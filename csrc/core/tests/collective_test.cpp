@@ -96,7 +96,11 @@ TEST(bad_arguments_are_refused_at_the_call, 1) {
   using C = Collective;
   refuses("root is 2", [&](C& c) { c.broadcast({at(0, 4)}, 2); });
   refuses("is empty", [&](C& c) { c.allreduce({}, ReduceOp::kSum); });
-  refuses("not defined", [&](C& c) { c.allreduce({at(0, 4)}, ReduceOp::kAvg); });
+  refuses("not defined", [&](C& c) {
+    Array truths = at(0, 4);
+    truths.dtype.element = Element::kBool;
+    c.allreduce({truths}, ReduceOp::kAvg);
+  });
   refuses("overlaps", [&](C& c) { c.allreduce({at(0, 4), at(3, 4)}, ReduceOp::kSum); });
   refuses("overlaps", [&](C& c) { c.allgather({at(0, 8)}, at(4, 4)); });
   refuses("overlaps", [&](C& c) { c.alltoall(at(0, 8), at(0, 8), {}, {}); });

@@ -26,7 +26,8 @@ struct Type {
   size_t part_size() const { return family == Family::kComplex ? size / 2 : size; }
   bool floating() const { return family >= Family::kReal; }
   bool has(ReduceOp op) const {
-    return floating() ? op <= (family == Family::kReal ? kMax : kProduct) : op != kAvg;
+    if (floating()) return op <= (family == Family::kReal ? kMax : kProduct);
+    return op != kAvg || family != Family::kTruth;
   }
 };
 
@@ -97,8 +98,15 @@ Parts reference(const Type& type, ReduceOp op, const std::vector<Parts>& terms) 
   Parts result = terms[0];
   for (const Parts& term : std::span(terms).subspan(1)) {
     for (size_t i = 0; i < term.size(); ++i) {
-      result[i] = combine_integers(type, op, result[i], term[i]);
+      result[i] = combine_integers(type, op == kAvg ? kSum : op, result[i], term[i]);
     }
+  }
+  if (op != kAvg) return result;
+  const int unused = 64 - (8 * type.size);
+  for (uint64_t& sum : result) {
+    const bool negative = type.family == Family::kSigned && sum << unused >> 63U != 0;
+    const uint64_t quotient = ((negative ? -sum : sum) << unused >> unused) / terms.size();
+    sum = (negative ? -quotient : quotient) << unused >> unused;
   }
   return result;
 }
