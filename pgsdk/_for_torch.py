@@ -10,6 +10,7 @@ from pgsdk import _torch_private as private
 from pgsdk._backends.api import Choice
 from pgsdk._deadline import MAX_SECONDS
 from pgsdk._group import ProcessGroup
+from pgsdk._launchers import as_launched
 from pgsdk._settings import Settings
 from pgsdk.stores import PrefixStore
 
@@ -32,8 +33,9 @@ def register_with_torch(
     def create(
         made: Any, _pg_options: object
     ) -> object:  # Those are NCCL's. Gloo ignores them too.
+        prefix = _prefix(made.group_id, made.global_ranks_in_group)
         group = ProcessGroup(
-            PrefixStore(_prefix(made.group_id, made.global_ranks_in_group), made.store),
+            as_launched(PrefixStore(prefix, made.store)),
             made.group_rank,
             made.group_size,
             backend=backend,

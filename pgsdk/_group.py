@@ -91,7 +91,7 @@ class ProcessGroup(Observed, Group):
         """
         launch = find_launch()
         rank, size = checked_place(launch.rank, launch.size)
-        store = launch.open_store(timeout).prefix(prefix)
+        store = launch.open_store(prefix, timeout)
         return cls(
             store, rank, size, backend=backend, timeout=timeout, secret=secret, options=options
         )

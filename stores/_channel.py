@@ -1,7 +1,6 @@
 """A client socket on which every step keeps a call's deadline and answers Ctrl-C."""
 
 import errno
-import ipaddress
 import os
 import select
 import socket
@@ -29,10 +28,17 @@ class ProtocolError(Exception):
 def is_literal(host: str) -> bool:
     """Whether `host` is an IP address, and not a name."""
     try:
-        ipaddress.ip_address(host)
-    except ValueError:
+        socket.getaddrinfo(host, None, flags=socket.AI_NUMERICHOST)
+    except (socket.gaierror, UnicodeError):
         return False
     return True
+
+
+def check_name(host: str) -> None:
+    try:
+        host.encode("idna")
+    except UnicodeError:
+        raise UsageError(f'"{printable(host)}" is not a valid host name.') from None
 
 
 def resolve(host: str, port: int, call: Call) -> list[Address]:
@@ -40,13 +46,9 @@ def resolve(host: str, port: int, call: Call) -> list[Address]:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=flags)
         return list(dict.fromkeys((entry[0], entry[4]) for entry in found))
 
-    try:
+    if is_literal(host):
         return lookup(socket.AI_NUMERICHOST)
-    except socket.gaierror:
-        pass
-    except UnicodeError:
-        raise UsageError(f'"{printable(host)}" is not a valid host name.') from None
-
+    check_name(host)
     errand = Errand(lambda: lookup(0))
     while not errand.wait(call.step()):
         pass
@@ -65,6 +67,7 @@ class Channel:
     def connect(self, address: tuple[Any, ...], patience: float) -> None:
         """Connects, or gives up on this address after `patience` seconds."""
         assert self.call is not None
+        self.peer: Address = self.socket.family, address
         give_up_at = self.call.remaining() - patience
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)

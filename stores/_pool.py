@@ -18,6 +18,8 @@ T = TypeVar("T")
 
 _MAX_IDLE = 8
 _RETRY_SECONDS = 0.1
+# A silent address is then given up for the next, or for whatever the name has come to mean.
+_DIAL_SECONDS = 5.0
 # A server that refuses connections for this long is not restarting, and a call fails early.
 _RESTART_SECONDS = 10.0
 
@@ -132,7 +134,7 @@ class Pool(Generic[Client]):
                 self._give_back(kept, client)
         except ProtocolError as error:
             raise self._failure(call, error) from None
-        except ConnectionError:
+        except ConnectionRefusedError:
             self._gone = not self._durable
             raise
         finally:
@@ -165,7 +167,6 @@ class Pool(Generic[Client]):
                 entry[0].call = call
                 return entry
             entry[0].close()
-            self._gone = not self._durable
         if self._gone:
             # A new server on the same port would have none of the keys, and belong to another job.
             raise ConnectionRefusedError("the server has stopped")
@@ -185,7 +186,10 @@ class Pool(Generic[Client]):
         try:
             if self._tls is not None:
                 channel.start_tls(self._tls, self._host)
-            return channel, self._greet(channel)
+            client = self._greet(channel)
+            if not self._durable:
+                self._addresses = [channel.peer]
+            return channel, client
         except BaseException:
             channel.close()
             raise
@@ -198,16 +202,18 @@ class Pool(Generic[Client]):
             try:
                 channel = Channel(family)
                 channel.call = call
-                channel.connect(address, call.remaining() / (len(addresses) - index))
+                share = call.remaining() / (len(addresses) - index)
+                channel.connect(address, min(share, _DIAL_SECONDS))
             except BaseException as error:
                 if channel is not None:
                     channel.close()
                 if isinstance(error, Error) or not isinstance(error, OSError):
                     raise
                 failure = OSError(*error.args)
+                if failure.errno and addresses[0][1][0] != self._host:
+                    tried = ", ".join(str(each[0]) for _, each in addresses)
+                    failure = OSError(failure.errno, f"{failure.strerror} at {tried}")
                 continue
-            if not self._durable:
-                self._addresses = [(family, address)]
             return channel
         raise OSError(*failure.args)
 

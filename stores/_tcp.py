@@ -1,8 +1,9 @@
 """A store served by one of the job's own processes."""
 
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import TypeVar
 
 from pgsdk._deadline import Timeout
 from pgsdk._errors import Error, UsageError
@@ -13,8 +14,11 @@ from pgsdk.stores._call import Call
 from pgsdk.stores._channel import ProtocolError
 from pgsdk.stores._pieces import NOTE_BYTES, Note, needs_pieces
 from pgsdk.stores._pool import Pool
+from pgsdk.stores._tcp_once import Once
 from pgsdk.stores._tcp_server import VISITORS, Server, bind, check_listener
-from pgsdk.stores._tcp_wire import MAX_PAYLOAD_BYTES, Op, Wire, request
+from pgsdk.stores._tcp_wire import MAX_PAYLOAD_BYTES, Greeter, Op, Wire, request
+
+T = TypeVar("T")
 
 # Telling the server about a rendezvous is a courtesy, and must not use up the caller's deadline.
 _COURTESY_SECONDS = 0.5
@@ -25,6 +29,10 @@ def _name(key: str) -> bytes:
     return b"/" + key.encode()
 
 
+def _reply_lost(what: str) -> ProtocolError:
+    return ProtocolError(f"the server carried it out, but the connection was lost before {what}")
+
+
 def _ledger(key: str) -> bytes:
     """Holds the notes that were stored at `key` and whose pieces are not deleted yet."""
     return b"pgsdk/v1/notes/" + key.encode()
@@ -33,9 +41,12 @@ def _ledger(key: str) -> bytes:
 class TCPStore(Store):
     """A client of a torch TCPStore server. With `is_server=True` it also runs the server.
 
-    The server listens on `host` only; port 0 picks a port, which `port` then holds. It can instead
-    take over a bound `listen_socket`. A client waits up to `timeout` for the server to start.
+    If `host` is an IP address or localhost, the server listens only there, and for any other name
+    on all addresses. Port 0 picks a port, which `port` then holds. The server can instead take over
+    a bound `listen_socket`. A client waits up to `timeout` for the server to start.
     """
+
+    _shared_with_torch = False
 
     def __init__(
         self,
@@ -59,10 +70,10 @@ class TCPStore(Store):
             if listen_socket is None:
                 listen_socket = bind(self.host, port, self._call("listening"))
             check_listener(listen_socket, port)
-            self._server = Server(listen_socket)
+            self._server = Server(listen_socket, self._shared_with_torch)
             self.port = self._server.port
         address = self._server.address if self._server else self.host
-        self._pool = Pool(address, self.port, Wire, durable=False)
+        self._pool = Pool(address, self.port, Greeter(), durable=False)
         _keepalive.anchor(self, self._pool, self._server)
         try:
             self._pool.await_server(self._call("connecting"))
@@ -96,12 +107,12 @@ class TCPStore(Store):
                 self._pool.lease(Call(self, _COURTESY_SECONDS, "entering")) as wire,
             ):
                 sent = True
-                # torch's older server has no queues and hangs up, which is not its death.
+                # torch's older server has no queues, and hangs up.
                 try:
                     wire.sync(request(Op.QUEUE_PUSH, _name(VISITORS), b""))
-                except ConnectionError as error:
+                except ConnectionError:
                     sent = False
-                    raise ProtocolError(str(error)) from None
+                    raise
                 answered = True
             yield
         finally:
@@ -118,86 +129,105 @@ class TCPStore(Store):
         """A call that goes on even if another thread has closed this store meanwhile."""
         return Call(Store(), seconds, "leaving")
 
+    def _write(self, key: str, call: Call, attempt: Callable[[Wire, Once], T]) -> T:
+        once = Once()
+
+        def clear_up(wire: Wire) -> None:
+            once.forget(wire, then=request(Op.CHECK, 1, _ledger(key)))
+            if wire.ready():
+                self._tidy(wire, key)
+
+        result = self._pool.run(call, lambda wire: attempt(wire, once))
+        with suppress(Error):  # The write stands, even if it has made the server's process exit.
+            self._pool.run(call, clear_up)
+        return result
+
     def _read(self, key: str, call: Call) -> bytes | None:
-        with self._pool.lease(call) as wire:
-            return self._load(wire, key)[1]
+        return self._pool.run(call, lambda wire: self._load(wire, key)[1])
 
     def _swap(self, key: str, old: bytes | None, new: bytes | None, call: Call) -> bool:
-        # Only large values come here: the server cannot compare or append those itself.
         assert new is not None
-        with self._pool.lease(call) as wire:
-            raw, held = self._load(wire, key)
-            if held != old:
-                return False
+
+        def swap(wire: Wire, once: Once) -> bool:
+            if once.was_applied(wire):
+                if self._load(wire, key)[1] != new:
+                    raise _reply_lost("it said whether the value matched")
+                return True
+            raw = old or b""
+            if needs_pieces(raw, MAX_PAYLOAD_BYTES):  # The server can compare only its note.
+                raw, held = self._load(wire, key)
+                if held != old:
+                    return False
             if len(raw) > MAX_PAYLOAD_BYTES:
                 what = "this value, grown by append, cannot be compared by the server: it"
                 raise ProtocolError(past_limit(what, len(raw), MAX_PAYLOAD_BYTES))
             stored, record = self._upload(wire, key, new)
-            wire.send(request(Op.COMPARE_SET, _name(key), raw, stored), record)
-            swapped = wire.value() == stored
-            self._tidy(wire, key)
-            return swapped
+            write = request(Op.COMPARE_SET, _name(key), raw, stored) + record
+            return once.send(wire, write, wire.value) == stored
+
+        return self._write(key, call, swap)
 
     def _keys(self, call: Call) -> list[str]:
-        with self._pool.lease(call) as wire:
-            wire.send(request(Op.LIST_KEYS))
-            return [k[1:].decode(errors="replace") for k in wire.listing() if k.startswith(b"/")]
+        names = self._ask(call, request(Op.LIST_KEYS), Wire.listing)
+        return [name[1:].decode(errors="replace") for name in names if name.startswith(b"/")]
 
     def _watch(self, key: str, call: Call) -> None:
-        with self._pool.lease(call) as wire:
-            wire.send(request(Op.WAIT, 1, _name(key)))
-            wire.ready()
+        self._ask(call, request(Op.WAIT, 1, _name(key)), Wire.ready)
 
     def _set(self, key: str, value: bytes, call: Call) -> None:
-        with self._pool.lease(call) as wire:
-            stored, record = self._upload(wire, key, value)
-            wire.send(request(Op.SET, _name(key), stored), record)
-            self._tidy(wire, key)
+        def put(wire: Wire, once: Once) -> None:
+            if not once.was_applied(wire):
+                stored, record = self._upload(wire, key, value)
+                once.send(wire, request(Op.SET, _name(key), stored) + record, lambda: None)
+
+        self._write(key, call, put)
 
     def _multi_get(self, keys: list[str], call: Call) -> list[bytes]:
         self._wait(keys, call)
-        with self._pool.lease(call) as wire:
-            wire.send(request(Op.MULTI_GET, len(keys), *map(_name, keys)))
-            values = [wire.value() for _ in keys]
+        question = request(Op.MULTI_GET, len(keys), *map(_name, keys))
+        values = self._ask(call, question, lambda wire: [wire.value() for _ in keys])
         return [
             value if value and not needs_pieces(value, len(value)) else self._get(key, call)
             for key, value in zip(keys, values, strict=True)
         ]
 
     def _check(self, keys: list[str], call: Call) -> bool:
-        with self._pool.lease(call) as wire:
-            wire.send(request(Op.CHECK, len(keys), *map(_name, keys)))
-            return wire.ready()
+        return self._ask(call, request(Op.CHECK, len(keys), *map(_name, keys)), Wire.ready)
 
     def _add(self, key: str, amount: int, call: Call) -> int:
-        with self._pool.lease(call) as wire:
+        def add(wire: Wire, once: Once) -> int:
+            if once.was_applied(wire):
+                raise _reply_lost("it gave the sum")
             # The server hangs up on a value that is not a number, and wraps around on overflow.
             checked_sum(self._load(wire, key)[1], amount, call)
-            wire.send(request(Op.ADD, _name(key), amount))
-            return wire.integer()
+            return once.send(wire, request(Op.ADD, _name(key), amount), wire.integer)
 
-    def _compare_set(self, key: str, expected: bytes, desired: bytes, call: Call) -> bytes:
-        if not any(needs_pieces(value, MAX_PAYLOAD_BYTES) for value in (expected, desired)):
-            with self._pool.lease(call) as wire:
-                wire.send(request(Op.COMPARE_SET, _name(key), expected, desired))
-                held = wire.value()
-                if Note.parse(held, self.max_value_bytes) is None:
-                    return held
-        return super()._compare_set(key, expected, desired, call)
+        return self._write(key, call, add)
 
     def _append(self, key: str, value: bytes, call: Call) -> None:
+        def append(wire: Wire, once: Once) -> None:
+            if not once.was_applied(wire):
+                once.send(wire, request(Op.APPEND, _name(key), value), lambda: None)
+
         if needs_pieces(value, MAX_PAYLOAD_BYTES):
             super()._append(key, value, call)
-            return
-        with self._pool.lease(call) as wire:
-            wire.sync(request(Op.APPEND, _name(key), value))
+        else:
+            self._write(key, call, append)
 
     def _delete(self, key: str, call: Call) -> bool:
-        with self._pool.lease(call) as wire:
-            wire.send(request(Op.DELETE_KEY, _name(key)))
-            existed = wire.integer() == 1
-            self._tidy(wire, key)
-            return existed
+        def delete(wire: Wire, once: Once) -> bool:
+            if once.was_applied(wire):
+                raise _reply_lost("it said whether the key existed")
+            return once.send(wire, request(Op.DELETE_KEY, _name(key)), wire.integer) == 1
+
+        return self._write(key, call, delete)
+
+    def _ask(self, call: Call, question: bytes, read_reply: Callable[[Wire], T]) -> T:
+        def ask(wire: Wire) -> T:
+            wire.send(question)
+            return read_reply(wire)
+
+        return self._pool.run(call, ask)
 
     def _load(self, wire: Wire, key: str) -> tuple[bytes, bytes | None]:
         """What the server holds at `key`, and the value that this stands for."""
@@ -233,10 +263,7 @@ class TCPStore(Store):
         return note.encode(), request(Op.APPEND, _ledger(key), note.encode())
 
     def _tidy(self, wire: Wire, key: str) -> None:
-        """Confirms the requests so far, and deletes the pieces of values that they replaced."""
-        wire.send(request(Op.CHECK, 1, _ledger(key)))
-        if not wire.ready():
-            return
+        """Deletes the pieces of values that were replaced."""
         # A note enters the ledger after its write, so one that is not held now never will be.
         wire.send(request(Op.GET, _ledger(key)), request(Op.GET, _name(key)))
         ledger, held = wire.value(MAX_PAYLOAD_BYTES), wire.value()[:NOTE_BYTES]

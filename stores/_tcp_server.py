@@ -4,33 +4,42 @@ import atexit
 import ctypes
 import errno
 import os
+import re
 import socket
-import stat
 import sys
 import time
 import weakref
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
 from datetime import timedelta
 
 from pgsdk import _fork
 from pgsdk._deadline import Deadline
 from pgsdk._errors import Error, StoreError, UsageError
+from pgsdk._limits import shortage
 from pgsdk._text import printable
 from pgsdk.stores import _torch
 from pgsdk.stores._call import Call
-from pgsdk.stores._channel import resolve
+from pgsdk.stores._channel import check_name, is_literal, resolve
 
 # One item for each client that is in a rendezvous. A queue is not a key, so it leaves none behind.
 VISITORS = "pgsdk/v1/rendezvous"
 LINGER_SECONDS = 3.0
+# At least as many as the server takes to start.
+_DESCRIPTORS = 16
 
+_FAMILIES = (socket.AF_INET, socket.AF_INET6)
+_LOCALHOST = re.compile(r"(?i)(.+\.|ip6-)?localhost[46]?(\.localdomain[46]?)?\.?")
 _LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _running: "weakref.WeakSet[Server]" = weakref.WeakSet()
 
 
 def bind(host: str, port: int, call: Call) -> socket.socket:
-    """A listening socket on the first address of `host` that this machine has."""
+    """A listening socket on `host`, or on all addresses if other hosts may differ on its name."""
     try:
+        if not is_literal(host) and not _LOCALHOST.fullmatch(host):
+            check_name(host)
+            host = "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
         *others, last = resolve(host, port, call)
         for family, address in others:
             try:
@@ -43,10 +52,39 @@ def bind(host: str, port: int, call: Call) -> socket.socket:
     except Error:
         raise
     except OSError as error:
-        raise StoreError(
-            f"{call} failed: {printable(error)}. The host must be an address of this machine, "
-            "and only one process may pass is_server=True for a port."
-        ) from None
+        if error.errno == errno.EADDRINUSE:
+            cause = f"port {port} is already in use. Choose another, or end what listens there."
+        else:
+            advice = shortage(error) or "The host must be a name, or an address of this machine."
+            cause = f"{printable(error)}. {advice}"
+        raise StoreError(f"{call} failed: {cause}") from None
+
+
+def listens_on(port: int) -> bool:
+    """Whether this very process does."""
+    return any(own == port and listening for _, _, own, listening in _tcp_sockets())
+
+
+def _tcp_sockets() -> Iterator[tuple[int, str, int, bool]]:
+    """The descriptor, address and port of each of this process's, and whether it listens."""
+    for fd in map(int, os.listdir("/dev/fd")):
+        try:
+            # Saying "non-blocking" keeps Python from changing the mode, which others share.
+            probe = socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK, fileno=fd)
+        except OSError:
+            continue
+        try:
+            kind, listening = (
+                probe.getsockopt(socket.SOL_SOCKET, option)
+                for option in (socket.SO_TYPE, socket.SO_ACCEPTCONN)
+            )
+            if probe.family in _FAMILIES and kind == socket.SOCK_STREAM:
+                host, port = probe.getsockname()[:2]
+                yield fd, host, port, bool(listening)
+        except OSError:  # Another thread has closed it.
+            pass
+        finally:
+            probe.detach()
 
 
 def _listen(family: socket.AddressFamily, address: tuple[object, ...]) -> socket.socket:
@@ -58,7 +96,7 @@ def check_listener(listener: object, port: int) -> None:
     if (
         not isinstance(listener, socket.socket)
         or listener.fileno() < 0
-        or listener.family not in (socket.AF_INET, socket.AF_INET6)
+        or listener.family not in _FAMILIES
         or listener.type != socket.SOCK_STREAM
         or listener.getsockname()[1] == 0
     ):
@@ -68,26 +106,37 @@ def check_listener(listener: object, port: int) -> None:
 
 
 class Server:
-    """Serves on `listener`, which it owns, until it is closed or collected."""
+    """Serves on `listener`, which it owns, until it is closed or collected.
 
-    def __init__(self, listener: socket.socket) -> None:
+    If it is `shared`, `init_process_group` in this process may use it for the same port.
+    """
+
+    def __init__(self, listener: socket.socket, shared: bool) -> None:
         self._torch: _torch.TCPStore | None = None
         self._listener = listener
         self._bound, self.port = listener.getsockname()[:2]
         self.address: str = _LOOPBACK_OF.get(self._bound, self._bound)
+        if self._bound == "::" and not listener.getsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY):
+            self.address = "127.0.0.1"  # Containers often lack IPv6's loopback.
         try:
+            # Out of descriptors, libuv aborts and torch's client tries again until its timeout.
+            with ExitStack() as spare:
+                for _ in range(_DESCRIPTORS):
+                    spare.enter_context(listener.dup())
             self._torch = _torch.TCPStore(
                 self.address,
                 self.port,
                 is_master=True,
                 timeout=timedelta(seconds=10),
                 wait_for_workers=False,
+                multi_tenant=shared,
                 master_listen_fd=os.dup(listener.fileno()),
                 use_libuv=True,
             )
-        except RuntimeError as error:
+        except (OSError, RuntimeError) as error:
             listener.close()
-            raise StoreError(f"The TCPStore server did not start: {printable(error)}") from error
+            cause = f"{printable(error)}. {shortage(error) or ''}".strip()
+            raise StoreError(f"The TCPStore server did not start: {cause}") from error
         _running.add(self)
         _fork.track(self)
 
@@ -110,27 +159,9 @@ class Server:
         self.stop()
         # libuv's copies would keep the port open, and hide the parent's death from its clients.
         with suppress(OSError):
-            for fd in map(int, os.listdir("/dev/fd")):
-                with suppress(OSError):
-                    if self._serves_on(fd):
-                        _fork.disarm(fd)
-
-    def _serves_on(self, fd: int) -> bool:
-        if not stat.S_ISSOCK(os.fstat(fd).st_mode):
-            return False
-        # Saying "non-blocking" keeps Python from changing the mode, which the parent shares.
-        probe = socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK, fileno=fd)
-        try:
-            if probe.family != self._listener.family:
-                return False
-            host, port = probe.getsockname()[:2]
-            return bool(
-                probe.getsockopt(socket.SOL_SOCKET, socket.SO_TYPE) == socket.SOCK_STREAM
-                and port == self.port
-                and (host == self._bound or self._bound in _LOOPBACK_OF)
-            )
-        finally:
-            probe.detach()
+            for fd, host, port, _ in _tcp_sockets():
+                if port == self.port and (host == self._bound or self._bound in _LOOPBACK_OF):
+                    _fork.disarm(fd)
 
     def __del__(self) -> None:
         if not sys.is_finalizing():

@@ -2,6 +2,7 @@
 
 import enum
 import os
+import secrets
 import struct
 
 from pgsdk._text import past_limit
@@ -45,10 +46,10 @@ def request(op: Op, *fields: bytes | int) -> bytes:
 class Wire:
     """A greeted connection. The server answers requests in the order that they were sent."""
 
-    def __init__(self, channel: Channel) -> None:
+    def __init__(self, channel: Channel, *requests: bytes) -> None:
         self.channel = channel
         self._buffer = bytearray()
-        self.sync(request(Op.VALIDATE) + _VALIDATION)
+        self.sync(request(Op.VALIDATE) + _VALIDATION, *requests)
 
     def send(self, *requests: bytes) -> None:
         self.channel.sendall(b"".join(requests))
@@ -91,3 +92,27 @@ class Wire:
             data = bytes(view[:size])
         del self._buffer[:size]
         return data
+
+
+class Greeter:
+    """Greets one client's connections, and refuses any server but the one that it met first.
+
+    A new server on the same port would have none of the keys, and belong to another job.
+    """
+
+    def __init__(self) -> None:
+        self._mark = b"pgsdk/v1/client/" + secrets.token_hex(16).encode()
+        # A queue does not count as a key. torch's older server has none, and hangs up.
+        self._marking: Op | None = Op.QUEUE_PUSH
+
+    def __call__(self, channel: Channel) -> Wire:
+        if (marking := self._marking) is not None:
+            self._marking = Op.SET
+            wire = Wire(channel, request(marking, self._mark, b""))
+            self._marking = None
+            return wire
+        wire = Wire(channel)
+        wire.send(request(Op.CHECK, 1, self._mark))
+        if not wire.ready():
+            raise ProtocolError("the server may be gone, as another one answers on its port")
+        return wire

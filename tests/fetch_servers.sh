@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Finds or installs the servers that the store tests run against. It always exits 0: the tests
-# skip what is missing, or fail if CI=true.
+# Finds or installs the servers that the store tests run against, or with the argument "slurm",
+# Slurm. It always exits 0: the tests skip what is missing, or fail if CI=true.
 set -u
 servers="$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)/.servers"
 
@@ -14,6 +14,11 @@ have() {
   return 1
 }
 
+from_debian() {
+  [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null && timeout 300 apt-get update -qq &&
+    DEBIAN_FRONTEND=noninteractive timeout 600 apt-get install -qq --no-install-recommends "$@"
+}
+
 # fetch DEBIAN_PACKAGE PROGRAM [PROGRAM THAT WILL ALSO DO...]
 fetch() {
   local package=$1 program=$2
@@ -22,13 +27,16 @@ fetch() {
     timeout 600 micromamba create --quiet --yes --prefix "$servers/$program" \
       --override-channels --channel conda-forge "$program"
   fi
-  if ! have "$@" && [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; then
-    timeout 300 apt-get update -qq &&
-      DEBIAN_FRONTEND=noninteractive timeout 600 \
-        apt-get install -qq --no-install-recommends "$package"
-  fi
+  have "$@" || from_debian "$package"
   have "$@" || echo "Could not get $program. Put it on PATH, or the tests that need it are skipped."
 }
+
+if [ "${1:-}" = slurm ]; then
+  { have slurmd && have slurmctld && have srun && have munged; } ||
+    from_debian slurmd slurmctld slurm-client munge ||
+    echo "Could not get Slurm. Put it and MUNGE on PATH, or the tests that need them are skipped."
+  exit 0
+fi
 
 fetch redis-server redis-server valkey-server
 fetch etcd-server etcd

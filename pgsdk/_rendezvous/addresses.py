@@ -50,6 +50,14 @@ def own_address(store: dist.Store, settings: Settings, deadline: Deadline) -> tu
     return tuple(usable)[:MAX_ADDRESSES] or (loopback[0] if loopback else "127.0.0.1",)
 
 
+def is_elsewhere(host: str, deadline: Deadline) -> bool:
+    """Whether `host` has addresses, and none of them is this host's."""
+    addresses = _resolve_if_known(host, deadline)
+    sources = [source_towards(address) for address in addresses]
+    own = [s for s, a in zip(sources, addresses, strict=True) if s and (s == a or is_loopback(s))]
+    return bool(addresses) and not own
+
+
 def is_loopback(address: str) -> bool:
     return ipaddress.ip_address(address).is_loopback
 
@@ -122,7 +130,7 @@ def _resolve_if_known(host: str, deadline: Deadline) -> list[str]:
 def _resolve(host: str, deadline: Deadline) -> list[str]:
     host = host.strip("[]")
     if is_literal(host):
-        return [_plain(host)]
+        return _look_up(host)
     return within(deadline, "the name service", lambda: _look_up(host))
 
 

@@ -68,11 +68,11 @@ class Formed:
 
 def explained(error: OSError | RuntimeError) -> Error:
     """`error` as one of ours that names any limit. The core's system errors are RuntimeErrors."""
-    advice = shortage(error)
+    text, advice = str(error), shortage(error)
     if not isinstance(error, Error):
-        return RendezvousError(f"{error}. {advice or ''}".strip())
-    if advice and "ulimit" not in str(error):
-        error.args = (f"{error} {advice}",)
+        text, error = f"{text}.", RendezvousError(f"{text}.")
+    if advice and advice not in text and "ulimit" not in text:
+        error.args = (f"{text} {advice}",)
     return error
 
 

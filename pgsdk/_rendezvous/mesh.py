@@ -68,8 +68,9 @@ class MeshBuilder:
     def _failure(self, peer: int, trouble: object) -> Exception:
         if shortage(trouble):  # This rank's own, which is no fault of the peer's address.
             return RuntimeError(trouble)
+        advice = "" if "ulimit" in str(trouble) else f" {REACH_ADVICE}"  # The peer has run out.
         return RendezvousError(
             f"rank {self._rank} cannot connect to rank {peer} at "
-            f"{self._members[peer].where}: {trouble}. {REACH_ADVICE}",
+            f"{self._members[peer].where}: {trouble}.{advice}",
             [peer],
         )

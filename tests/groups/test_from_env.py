@@ -6,7 +6,9 @@ import sys
 import sysconfig
 
 import pytest
+import torch.distributed as dist
 from harness import assert_works, fails, meet, output_of
+from networks import enter, two_hosts
 from store_servers import reserved_port
 
 import pgsdk
@@ -71,6 +73,7 @@ def from_variables(store, rank, size, variables):
 
 
 SLURM = {"SLURM_PROCID": " 0{}\n", "SLURM_NTASKS": "3 ", "SLURM_JOB_ID": "7"}
+BATCH = SLURM | {"SLURM_PROCID": "0", "SLURM_JOB_NODELIST": "localhost"}
 
 
 @pytest.mark.parametrize(
@@ -82,8 +85,10 @@ SLURM = {"SLURM_PROCID": " 0{}\n", "SLURM_NTASKS": "3 ", "SLURM_JOB_ID": "7"}
         {"RANK": "{}", "WORLD_SIZE": "+3", "MASTER_ADDR": " localhost", "MASTER_PORT": "PORT"}
         | SLURM
         | {"SLURM_PROCID": "0"},
+        {"PMI_RANK": "{}", "PMI_SIZE": "3", "SLURM_STEP_NUM_TASKS": "3", "MASTER_PORT": "PORT"}
+        | {"SLURM_STEP_NODELIST": "localhost"},
     ],
-    ids=["slurm", "slurm step", "pmi", "torch inside slurm"],
+    ids=["slurm", "slurm step", "pmi", "torch inside slurm", "srun with pmi2"],
 )
 def test_a_group_from_variables(variables, tmp_path):
     with reserved_port() as port:
@@ -116,6 +121,9 @@ def test_slurm_ranks_meet_on_the_first_node_at_a_port_of_their_step(nodes, first
         ({"RANK": "zero", "WORLD_SIZE": "2"}, "RANK must be a whole number"),
         ({"RANK": "2", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}, "rank is 2"),
         ({"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "::1", "MASTER_PORT": "70000"}, "port"),
+        (BATCH, "srun"),
+        (BATCH | {"MASTER_ADDR": "127.0.0.1", "SLURMD_NODENAME": "localhost"}, "srun"),
+        (BATCH | {"SLURM_STEP_ID": "4294967290"}, "srun"),
     ],
 )
 def test_missing_or_wrong_variables_are_named(variables, phrase, monkeypatch):
@@ -123,3 +131,46 @@ def test_missing_or_wrong_variables_are_named(variables, phrase, monkeypatch):
         monkeypatch.setenv(name, text)
     with fails(pgsdk.UsageError, phrase):
         pgsdk.ProcessGroup.from_env(timeout=1)
+
+
+def launched_at(port, rank=0, size=1):
+    place = {"RANK": str(rank), "WORLD_SIZE": str(size)}
+    os.environ.update(place, MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+
+
+def beside_a_stranger(store, rank, size, port, by_url):
+    launched_at(port)
+    if by_url:
+        os.environ["PGSDK_STORE"] = f"tcp://127.0.0.1:{port}"
+    setting = "PGSDK_STORE" if by_url else "MASTER_PORT"
+    with fails(pgsdk.StoreError, f"port {port} is already in use", setting):
+        pgsdk.ProcessGroup.from_env(timeout=60)
+
+
+@pytest.mark.parametrize("by_url", [False, True])
+def test_rank_0_does_not_join_a_store_that_has_taken_its_port(tcp, by_url):
+    launch(beside_a_stranger, 1, args=(tcp.port, by_url))
+
+
+def with_torch(store, rank, size, port, torch_first):
+    launched_at(port, rank, size)
+    pgsdk.register_with_torch()
+    if torch_first:
+        dist.init_process_group("pgsdk")
+    with pgsdk.ProcessGroup.from_env(timeout=60) as pg:
+        if not torch_first:
+            dist.init_process_group("pgsdk")
+        assert_works(pg)
+        assert_works(dist.group.WORLD)
+    meet(store, "closed", rank, size)
+
+
+@pytest.mark.parametrize("torch_first", [False, True])
+def test_from_env_and_init_process_group_share_a_port_in_either_order(torch_first):
+    with two_hosts() as hosts:  # torch's server listens on every interface.
+        launch(on_host, 2, args=(hosts[0], with_torch, 29500, torch_first))
+
+
+def on_host(store, rank, size, host, function, *args):
+    enter(host)
+    function(store, rank, size, *args)

@@ -1,7 +1,6 @@
 """Groups that span two hosts, each a network namespace."""
 
 import os
-from pathlib import Path
 
 import pytest
 import torch
@@ -17,7 +16,7 @@ from harness import (
     shared_segments,
     until,
 )
-from networks import ADDRESSES, cut, enter, two_hosts
+from networks import ADDRESSES, cut, enter, sent_by, two_hosts
 from reference import reduced, values
 
 import pgsdk
@@ -46,11 +45,6 @@ def spanning(store, files, rank, size, hosts):
         meet(files, "refused", rank, size)
 
 
-def sent_by_this_host():
-    lines = Path("/proc/thread-self/net/dev").read_text().splitlines()
-    return next(int(line.split()[9]) for line in lines if "eth0:" in line)
-
-
 def counting(store, files, rank, size, hosts):
     """In tensors that leave the two hosts. Headers and acknowledgements add a few percent."""
     wide, narrow = torch.ones(LARGE), torch.ones(LARGE // size)
@@ -65,11 +59,11 @@ def counting(store, files, rank, size, hosts):
     ]
     for index, (form, call, tensors) in enumerate(cases):
         with group(store, rank, size, f"{index}", options={"compression": form}) as pg:
-            before = sent_by_this_host()
+            before = sent_by("eth0")
             meet(files, f"counting {index}", rank, size)  # The host's other rank sends too.
             call(pg).wait()
             pg.barrier().wait()
-            extra = (sent_by_this_host() - before) / wide.nbytes - tensors[rank // 2]
+            extra = (sent_by("eth0") - before) / wide.nbytes - tensors[rank // 2]
             assert 0 <= extra < 0.1, (index, extra)
 
 

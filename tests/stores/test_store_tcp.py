@@ -1,13 +1,16 @@
 """TCPStore: listening, working with torch's, large values, and closing."""
 
+import contextlib
 import os
 import socket
 import threading
+import time
 from concurrent.futures import wait
 from datetime import timedelta
 
 import pytest
 import torch.distributed as dist
+from store_servers import Relay
 
 from pgsdk import DeadlineError, StoreError, UsageError
 from pgsdk.stores import TCPStore, _tcp_server
@@ -174,3 +177,83 @@ def test_the_wait_is_bounded_and_leaving_never_raises(tcp, monkeypatch):
         tcp.close()
     with in_rendezvous(client), pytest.raises(StoreError):
         client.check(["k"])
+
+
+@pytest.fixture(params=["libuv", "older"])
+def relayed(request):
+    """A server, a client of ours behind a relay, and that relay."""
+    server = torch_server(use_libuv=request.param == "libuv")
+    with (
+        Relay(f"tcp://127.0.0.1:{server.port}") as relay,
+        TCPStore("127.0.0.1", int(relay.url.rpartition(":")[2]), timeout=30) as client,
+    ):
+        yield server, client, relay
+
+
+def test_a_client_rides_out_resets_while_idle_and_in_a_read(relayed, threads):
+    server, client, relay = relayed
+    for total in (1, 2):
+        relay.reset()
+        assert client.add("n", 1) == total
+    relay.lose_reply_to = b"/n"
+    assert client.get("n") == b"2" and relay.lose_reply_to is None
+    waiting = threads.submit(client.get, "later")
+    while not any(data.startswith(b"\6") for data in relay.sent) and not waiting.done():
+        time.sleep(0.002)
+    relay.reset()
+    server.set("later", "here")
+    assert waiting.result(timeout=30) == b"here"
+
+
+# Each write, its result, and what it makes of a key that held "1".
+WRITES = {
+    "set": (lambda store: store.set("k", "2"), None, b"2"),
+    "append": (lambda store: store.append("k", "2"), None, b"12"),
+    "add": (lambda store: store.add("k", 2), 3, b"3"),
+    "compare_set": (lambda store: store.compare_set("k", "1", "2"), b"2", b"2"),
+    "delete_key": (lambda store: store.delete_key("k"), True, None),
+}
+
+
+def held(server):
+    return server.get("k") if server.check(["k"]) else None
+
+
+@pytest.mark.parametrize("name", WRITES)
+def test_a_lost_write_is_sent_again_and_its_first_copy_is_dropped_if_it_arrives(relayed, name):
+    (server, client, relay), (write, result, after) = relayed, WRITES[name]
+    client.set("k", "1")
+    relay.hold = b"ticket"
+    assert (write(client), held(server)) == (result, after)
+    client.set("k", "1")
+    late, data = relay.held.pop()
+    with late, contextlib.suppress(ConnectionResetError):
+        late.settimeout(30)
+        late.sendall(data)
+        assert late.recv(1) == b""
+    assert held(server) == b"1"
+
+
+@pytest.mark.parametrize("relayed", ["libuv"], indirect=True)
+@pytest.mark.parametrize("name", WRITES)
+def test_a_write_whose_reply_is_lost_is_not_sent_again(relayed, name):
+    (server, client, relay), (write, result, after) = relayed, WRITES[name]
+    client.set("k", "1")
+    relay.lose_reply_to = b"ticket"
+    if name in ("add", "delete_key"):
+        with pytest.raises(StoreError, match="the server carried it out"):
+            write(client)
+    else:
+        assert write(client) == result
+    assert relay.lose_reply_to is None and held(server) == after
+    client.set("k", "usable")
+
+
+def test_a_write_that_was_cut_in_two_is_not_sent_again(tcp):
+    with Relay(f"tcp://127.0.0.1:{tcp.port}") as relay:
+        client = TCPStore("127.0.0.1", int(relay.url.rpartition(":")[2]), timeout=30)
+        relay.hold = b"the end"
+        with pytest.raises(StoreError, match="may or may not have been applied"):
+            client.append("k", bytes(1 << 20) + b"the end" * 2)
+        relay.held.pop()[0].close()
+    assert not tcp.check(["k"])
