@@ -11,11 +11,16 @@ from pgsdk._backends.api import Choice
 from pgsdk._deadline import Timeout
 from pgsdk._elastic.crew import LOSSES, Crew, lone_store
 from pgsdk._elastic.state import State
-from pgsdk._errors import ClosedError, UsageError
+from pgsdk._errors import ClosedError, MismatchError, UsageError
 from pgsdk._group import ProcessGroup
 from pgsdk._native import MAX_RANKS
 from pgsdk._settings import Settings, checked_integer, checked_store
 from pgsdk._stack import restart_outdated_ddps
+
+
+def _may_come_of_a_loss(error: BaseException) -> bool:
+    # torch passes our errors on as plain RuntimeErrors at times, as from DDP's backward.
+    return isinstance(error, RuntimeError) and not isinstance(error, UsageError | MismatchError)
 
 
 class Step:
@@ -23,10 +28,11 @@ class Step:
     and only if `step.committed`, which is the same on all survivors.
 
     The block swallows the error that a lost worker causes, and the step is then tried again.
+    If it keeps failing with no worker lost, the block raises the last error.
     """
 
-    def __init__(self, crew: Crew, group: ProcessGroup) -> None:
-        self.number = crew.step
+    def __init__(self, crew: Crew, group: ProcessGroup, number: int) -> None:
+        self.number = number
         self.rank = group.rank()
         self.size = group.size()
         self.committed = False
@@ -41,24 +47,25 @@ class Step:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        if error is None:
-            with contextlib.suppress(*LOSSES):
-                self._group.barrier().wait()  # So that work which nobody waited for has ended.
-        failure = self._group.errored()
-        if failure is None and isinstance(error, LOSSES) and self._crew.finds_a_loss():
-            return True  # A subgroup saw it first.
-        # torch passes our errors on as plain RuntimeErrors at times, as from DDP's backward.
-        if error is not None and not (
-            isinstance(error, RuntimeError) and isinstance(failure, LOSSES)
-        ):
-            self._group.abort()  # The others must not wait for a step that this worker gave up.
-            return False
-        if failure is not None:
-            self._crew.recover()  # To those who did finish the step, this is a no.
-        elif self._crew.commit():
-            self.committed = True
-            self._crew.step += 1
-        return True
+        with self._crew.giving_up_on_error():
+            if error is None:
+                with contextlib.suppress(*LOSSES):
+                    self._group.barrier().wait()  # So that work which nobody waited for has ended.
+            failure = self._group.errored()
+            if failure is None and isinstance(error, LOSSES) and self._crew.finds_a_loss():
+                self._crew.midway = False
+                return True  # A subgroup saw it first.
+            if error is not None and not (
+                _may_come_of_a_loss(error) and isinstance(failure, LOSSES)
+            ):
+                self._group.abort()  # The others must not wait for a step that this worker gave up.
+                return False
+            if failure is not None:
+                self._crew.recover()  # To those who did finish the step, this is a no.
+            else:
+                self.committed = self._crew.commit()
+            self._crew.midway = False
+            return True
 
     def __repr__(self) -> str:
         return f"<pgsdk.Step {self.number}, rank {self.rank} of {self.size}>"
@@ -100,7 +107,8 @@ class Elastic:
         if options is None or isinstance(options, Mapping):
             options = {"heartbeat_timeout": heartbeat_timeout, **(options or {})}
         settings = Settings.check(backend, timeout, secret, options)
-        parts = checked_store(store), sizes, State(state), checked_integer("step", step), settings
+        checked_store(store)
+        self._state = State(state, checked_integer("step", step))
         # It keeps these settings with every later membership, and passes them to its subgroups.
         self._group = ProcessGroup(
             lone_store(store),
@@ -111,7 +119,7 @@ class Elastic:
             secret=secret,
             options=options,
         )
-        self._crew = Crew(self._group, *parts)
+        self._crew = Crew(self._group, store, sizes, self._state, settings)
         self._closed = False
 
     @property
@@ -122,19 +130,23 @@ class Elastic:
     @property
     def step(self) -> int:
         """How many steps the job has committed."""
-        return self._crew.step
+        return self._state.step
 
     def steps(self, stop: int | None = None) -> Iterator[Step]:
         """Joins the job, then gives tries at steps until `stop` of them are committed."""
         while stop is None or self.step < stop:
             if self._closed:
                 raise ClosedError("This Elastic has been closed.")
+            if self._crew.midway:
+                self._group.abort()  # The others may be in a step that this worker never finished.
+            self._crew.midway = True
             self._crew.assemble()
             if stop is not None and self.step >= stop:
                 return  # It has just joined a job that is further on.
             restart_outdated_ddps(self._group)
-            step = Step(self._crew, self._group)
+            step = Step(self._crew, self._group, self.step)
             yield step
+            self._state.in_doubt = False  # The loop's body has run to its end.
             if not step._entered:
                 raise UsageError("Each step's work must be inside `with step:`.")
 

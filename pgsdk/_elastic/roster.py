@@ -1,25 +1,23 @@
-"""The job's one record in the store: who may hold the state, and where newcomers should knock.
-
-It always lists every member. Only a worker that it lists may change it, so it also fences off a
-worker that was voted out without hearing of it.
-"""
+"""The store, as a worker outside the job uses it: to find the job, to start one, or to tidy up."""
 
 import contextlib
 import re
 import secrets
 import time
-from collections.abc import Callable, Sequence, Set
 
 import torch.distributed as dist
 
 from pgsdk._deadline import Deadline
+from pgsdk._elastic.listing import CHECK_SECONDS, RESTORE_SECONDS, Listing
+from pgsdk._elastic.record import JobRecord, read_record
 from pgsdk._errors import RendezvousError
-from pgsdk._rendezvous import in_use, read_claim
+from pgsdk._rendezvous import in_use
 from pgsdk._rendezvous.claims import ClaimKey
 from pgsdk._rendezvous.presence import Presence
-from pgsdk._rendezvous.records import GATHERING, RELEASING, RUNNING, Claim, Member
+from pgsdk._rendezvous.records import GATHERING, RELEASING, RUNNING, Member
 from pgsdk._threads import within
-from pgsdk.stores._prefix import CLAIM_KEY
+from pgsdk.stores._hosted import HostedStore
+from pgsdk.stores._prefix import CLAIM_KEY, layers
 
 _ADMISSION = "pgsdk-admission-"
 _TIDY_SECONDS = 1.0
@@ -33,11 +31,11 @@ class Roster:
 
     def find_host(
         self, presence: Presence, deadline: Deadline
-    ) -> tuple[bytes, tuple[Claim, Member] | None]:
+    ) -> tuple[bytes, tuple[JobRecord, Member] | None]:
         """The record, and the job in it with its first member that may be alive, if any."""
         record = self._key.read(deadline)
         while record:
-            claim, trusted = read_claim(record, self._secret)
+            claim, trusted = read_record(record, self._secret)
             host = next((m for m in claim.members if not presence.sees_gone(m, trusted)), None)
             if host is not None and claim.state == RELEASING and not deadline.expired():
                 time.sleep(0.001)
@@ -54,38 +52,31 @@ class Roster:
                 break
         return record, None
 
-    def found(self, stale: bytes, own: Member, running: bool, deadline: Deadline) -> Claim | None:
+    def await_host(
+        self, presence: Presence, deadline: Deadline
+    ) -> tuple[bytes, tuple[JobRecord, Member] | None]:
+        """`find_host`, which gives a live job time to restore a record that a server has lost."""
+        found = self.find_host(presence, deadline)
+        if any(isinstance(layer, HostedStore) for layer in layers(self._store)):
+            patience = Deadline(min(RESTORE_SECONDS, deadline.seconds / 2))
+            while found[1] is None and not patience.expired():
+                time.sleep(CHECK_SECONDS / 2)
+                found = self.find_host(presence, deadline)
+        return found
+
+    def found(
+        self, stale: bytes, own: Member, running: bool, deadline: Deadline
+    ) -> JobRecord | None:
         """Starts a job in place of the `stale` record. None if another worker was faster."""
-        claim = Claim(RUNNING if running else GATHERING, secrets.token_hex(16), (own,))
+        # The last job's former members must not take this one for an intruder.
+        absent = read_record(stale, self._secret)[0].absent if stale else ()
+        state, nonce = RUNNING if running else GATHERING, secrets.token_hex(16)
+        claim = JobRecord(state, nonce, (own,), founded=time.time_ns(), absent=absent)
         record = claim.encode(self._secret)
         return claim if self._key.swap(stale, record, deadline) == record else None
 
-    def write(
-        self, own: Member, members: Sequence[Member], running: bool, deadline: Deadline
-    ) -> bool:
-        """False if `own` is not listed."""
-
-        def change(claim: Claim) -> Claim:
-            return Claim(RUNNING if running else claim.state, claim.nonce, tuple(members))
-
-        return self._update(own, change, deadline)
-
-    def strike(self, own: Member, lost: Set[Member], deadline: Deadline) -> bool:
-        """Of two sides that each strike the other off, only the first succeeds."""
-
-        def change(claim: Claim) -> Claim:
-            return Claim(claim.state, claim.nonce, tuple(m for m in claim.members if m not in lost))
-
-        return self._update(own, change, deadline)
-
-    def _update(self, own: Member, change: Callable[[Claim], Claim], deadline: Deadline) -> bool:
-        held = self._key.read(deadline)
-        while claim := self._listing(held, own):
-            record = change(claim).encode(self._secret)
-            before, held = held, self._key.swap(held, record, deadline)
-            if record in (before, held):
-                return True
-        return False
+    def listing(self, presence: Presence, record: JobRecord) -> Listing:
+        return Listing(self._key, self._secret, presence, record)
 
     def tidy(self, own: Member) -> None:
         """For a worker that has closed its presence: the last to leave deletes the job's keys."""
@@ -98,7 +89,10 @@ class Roster:
                 if record and job is None:
                     with contextlib.suppress(RuntimeError):  # Not every store lists its keys.
                         within(deadline, "the store", self._delete_admissions)
-                    self._key.release([read_claim(record, self._secret)[0]], presence.member)
+                    claim, trusted = read_record(record, self._secret)
+                    # A former member that wakes up later must learn that the job went on.
+                    if all(presence.sees_gone(member, trusted) for member in claim.absent):
+                        self._key.release([claim], presence.member)
             finally:
                 self._key.retire(presence.close)
 
@@ -112,12 +106,6 @@ class Roster:
         for key in self._store.list_keys():
             if re.fullmatch(f"{_ADMISSION}[0-9a-f]+/{re.escape(CLAIM_KEY)}", key):
                 self._store.delete_key(key)
-
-    def _listing(self, record: bytes, own: Member) -> Claim | None:
-        if not record:
-            return None
-        claim, trusted = read_claim(record, self._secret)
-        return claim if trusted and own.nonce in (m.nonce for m in claim.members) else None
 
 
 def _check_same_job(host: Member, own: Member) -> None:

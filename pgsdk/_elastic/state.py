@@ -1,12 +1,15 @@
 """The training state that a newcomer takes from a live worker."""
 
+import copy
 import io
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from pgsdk._errors import MismatchError, UsageError
+from pgsdk._fields import checked
 from pgsdk._native import Group
 from pgsdk._objects import is_plain
 from pgsdk._stack import is_zero
@@ -14,9 +17,12 @@ from pgsdk._text import printable
 
 
 class State:
-    def __init__(self, parts: Mapping[str, Any] | None) -> None:
+    def __init__(self, parts: Mapping[str, Any] | None, step: int) -> None:
         if not isinstance(parts, Mapping | None):
             raise UsageError('state must be a dict, such as {"model": model}.')
+        self.step = step
+        # Whether the caller may not have applied the last committed step.
+        self.in_doubt = False
         self._parts = dict(parts or {})
         for name, part in self._parts.items():
             methods = hasattr(part, "state_dict") and hasattr(part, "load_state_dict")
@@ -30,22 +36,24 @@ class State:
                     "a plain optimizer, or a ProcessGroup with shrink and resync."
                 )
 
-    def send(self, group: Group, ranks: range, extras: dict[str, Any]) -> None:
-        saved = {
-            name: part.detach() if isinstance(part, torch.Tensor) else part.state_dict()
-            for name, part in self._parts.items()
-        }
+    def send(self, group: Group, ranks: Iterable[int]) -> None:
+        saved = self._save()
         # torch's own format costs a copy, but also takes quantized tensors and registered classes.
         others = {name: saved.pop(name) for name in list(saved) if not is_plain(saved[name])}
         buffer = io.BytesIO()
         torch.save(others, buffer)
-        message = saved, torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8), extras
+        message = saved, torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8), self.step
         for work in [group.send_object(message, rank) for rank in ranks]:
             work.wait()
 
-    def receive(self, group: Group) -> dict[str, Any]:
-        """Loads rank 0's state, and returns the extras that came with it."""
-        saved, others, extras = group.recv_object(0).result()
+    def receive(self, group: Group, source: int, may_go_back: bool) -> None:
+        """Takes `source`'s state and step, wholly or not at all."""
+        saved, others, step = group.recv_object(source).result()
+        if checked(step, int) < self.step and not may_go_back:
+            raise MismatchError(
+                f"the job is at step {step}, but this worker has committed {self.step} steps of "
+                "it. The job must have split, and this worker keeps its own state."
+            )
         data = bytearray(len(others))
         torch.frombuffer(data, dtype=torch.uint8).copy_(others)
         del others
@@ -56,12 +64,41 @@ class State:
                 f"the job's state is {printable(_outline(saved))}, but this worker's is "
                 f"{_outline(self._parts)}. Every worker must pass the same state."
             )
+        before = _host_copy(self._save())
+        try:
+            self._load(saved)
+            self.step, self.in_doubt = step, False
+        except BaseException:
+            self._load(before)
+            raise
+
+    def _save(self) -> dict[str, Any]:
+        return {
+            name: part.detach() if isinstance(part, torch.Tensor) else part.state_dict()
+            for name, part in self._parts.items()
+        }
+
+    def _load(self, saved: Mapping[str, Any]) -> None:
         for name, part in self._parts.items():
             if isinstance(part, torch.Tensor):
                 part.detach().copy_(saved[name])
             else:
                 part.load_state_dict(saved[name])
-        return dict(extras)
+
+
+def _host_copy(saved: Any) -> Any:
+    """A deep copy that takes no memory on a device."""
+    copies: dict[int, Any] = {}
+
+    def visit(value: object) -> None:
+        if isinstance(value, torch.Tensor) and not is_lazy(value) and not value.is_meta:
+            copies[id(value)] = value.detach().to("cpu", copy=True)
+        elif isinstance(value, Mapping | list | tuple):
+            for item in value.values() if isinstance(value, Mapping) else value:
+                visit(item)
+
+    visit(saved)
+    return copy.deepcopy(saved, copies)
 
 
 def _outline(parts: Mapping[str, Any]) -> list[str]:

@@ -1,0 +1,42 @@
+"""The job's one record in the store: who may hold the state, and where newcomers should knock."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pgsdk._fields import checked, checked_list, load_json
+from pgsdk._rendezvous import read_claim
+from pgsdk._rendezvous.records import Claim, Member
+
+_MAX_ABSENT = 32
+
+
+@dataclass(frozen=True)
+class JobRecord(Claim):
+    """A claim with more fields, which other readers of claims pass over."""
+
+    founded: int = 0  # in nanoseconds; of two jobs on one prefix, the older keeps it
+    generation: int = 0  # rises with each change
+    absent: tuple[Member, ...] = ()  # the latest former members, who may not know that they are
+
+    def with_members(self, members: Sequence[Member]) -> "JobRecord":
+        staying = set(members)
+        absent = [m for m in (*self.absent, *self.members) if m not in staying]
+        return dataclasses.replace(self, members=tuple(members), absent=(*absent[-_MAX_ABSENT:],))
+
+    def encode(self, secret: bytes) -> bytes:
+        plain = dataclasses.replace(self, absent=[m.fields() for m in self.absent])  # type: ignore[arg-type]
+        return Claim.encode(plain, secret)
+
+
+def read_record(record: bytes, secret: bytes) -> tuple[JobRecord, bool]:
+    """The record, and whether it was written with this secret."""
+    claim, trusted = read_claim(record, secret)
+    get = (load_json(record.split(b" ", 2)[2]) if trusted else {}).get
+    job = JobRecord(
+        **vars(claim),
+        founded=checked(get("founded", 0), int),
+        generation=checked(get("generation", 0), int),
+        absent=tuple(map(Member.parse, checked_list(get("absent", [])))),
+    )
+    return job, trusted
