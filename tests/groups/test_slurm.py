@@ -57,22 +57,29 @@ def slurm(tmp_path_factory):
     )
     (folder / "hosts").write_text(f"127.0.0.1 localhost\n127.0.1.1 {node}\n")
     (folder / "nsswitch.conf").write_text("hosts: files\n")
+    (folder / "spool").mkdir()
     (folder / "munge.key").write_bytes(os.urandom(32))
     (folder / "munge.key").chmod(0o600)
     files = {"socket": "socket", "key-file": "key", "pid-file": "pid", "seed-file": "seed"}
     munged = ["munged", "--foreground", "--force"]
     munged += [f"--{option}={folder}/munge.{suffix}" for option, suffix in files.items()]
     with two_hosts() as (host, _), contextlib.ExitStack() as daemons:
-        on_node = ["ip", "netns", "exec", host, "sh", "-c"]
+        # Not `ip netns exec`, which hides the cgroups that slurmd looks for.
+        on_node = ["nsenter", f"--net=/run/netns/{host}", "unshare", "--mount", "sh", "-c"]
         mounts = [f'mount --bind "$0/{name}" /etc/{name}' for name in ("hosts", "nsswitch.conf")]
         on_node += [" && ".join([*mounts, 'exec "$@"']), folder]
         on_node += ["env", "-u", "PGSDK_HOST", f"SLURM_CONF={folder}/slurm.conf"]
         daemons.enter_context(started(*on_node, *munged))
         until((folder / "munge.socket").exists)
         daemons.enter_context(started(*on_node, "slurmctld", "-D"))
-        daemons.enter_context(started(*on_node, "slurmd", "-D"))
-        sinfo = [*on_node, "sinfo", "--noheader", "--format=%t"]
-        until(lambda: subprocess.run(sinfo, capture_output=True).stdout == b"idle\n", 60)
+        slurmd = daemons.enter_context(started(*on_node, "slurmd", "-D"))
+
+        def idle():
+            assert slurmd.poll() is None, slurmd.communicate()[1]
+            sinfo = [*on_node, "sinfo", "--noheader", "--format=%t"]
+            return subprocess.run(sinfo, capture_output=True).stdout == b"idle\n"
+
+        until(idle, 60)
         yield on_node
 
 
