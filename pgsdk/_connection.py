@@ -112,7 +112,8 @@ class Connection:
         return self._lineup.parent_ranks
 
     def shrink(self, minimum: int, timeout: float) -> list[int]:
-        survivors = self.communicator.shrink(minimum, timeout)
+        survivors = self.communicator.vote_to_shrink(minimum, timeout)
+        self.communicator.enter_shrunk()
         old = self._lineup
         self._lineup = _Lineup(
             _digest(old.unique_id, "shrunk"),

@@ -9,6 +9,7 @@ import re
 import sys
 from collections import Counter, OrderedDict
 from collections.abc import Collection
+from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import torch
@@ -157,8 +158,19 @@ def _take_numpy_apart(value: Any) -> tuple[object, ...] | None:
         return None
     if isinstance(value, numpy.generic):
         return "numpy scalar", value.dtype.str, value.tobytes()
-    flat = numpy.require(value, requirements="CW").reshape(-1).view("uint8")
-    return "ndarray", value.dtype.str, list(value.shape), torch.from_numpy(flat)
+    # torch has no negative strides, so the receiver reverses those axes.
+    backward = [axis for axis, stride in enumerate(value.strides) if stride < 0]
+    data = _bytes_of(numpy, numpy.flip(value, backward) if backward else value)
+    return "ndarray", value.dtype.str, list(value.shape), data, *backward
+
+
+def _bytes_of(numpy: Any, array: Any) -> Tensor:
+    """A view and no copy, as an earlier operation may be yet to write that memory."""
+    view = (array.reshape(-1) if array.flags.c_contiguous else array[..., None]).view("uint8")
+    if not view.flags.writeable:  # torch would warn, though nothing is written.
+        interface = view.__array_interface__ | {"data": (view.ctypes.data, False)}
+        view = numpy.asarray(SimpleNamespace(__array_interface__=interface, owner=view))
+    return torch.from_numpy(view)
 
 
 def _put_plain_together(parts: tuple[object, ...]) -> object:
@@ -200,8 +212,13 @@ def _put_plain_together(parts: tuple[object, ...]) -> object:
             import numpy
 
             return numpy.frombuffer(data, dtype)[0]
-        case "ndarray", str(dtype), list(shape), Tensor() as flat if _NUMPY_DTYPE.fullmatch(dtype):
-            return flat.numpy().view(dtype).reshape(shape)
+        case "ndarray", str(dtype), list(shape), Tensor() as data, *backward if (
+            _NUMPY_DTYPE.fullmatch(dtype)
+        ):
+            import numpy
+
+            array = data.numpy().reshape(-1).view(dtype).reshape(shape)
+            return numpy.flip(array, backward).copy() if backward else array
     raise ValueError("a value of an unknown kind")
 
 

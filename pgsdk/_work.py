@@ -15,17 +15,21 @@ async def _result(work: Work) -> Any:
         loop = asyncio.get_running_loop()
         ended = asyncio.Event()
 
-        def wake(_: object) -> None:
+        def wake() -> None:
             with contextlib.suppress(RuntimeError):  # The loop may have closed since.
                 loop.call_soon_threadsafe(ended.set)
 
-        work.get_future().add_done_callback(wake)
-        await ended.wait()
+        try:
+            work._call_at_end(wake)
+            await ended.wait()
+        except BaseException:
+            work._cancel()
+            raise
     return work.result()
 
 
 def _await(work: Work) -> Generator[Any, None, Any]:
-    """Gives `result()`. Cancelling the task leaves the operation pending."""
+    """Gives `result()`. Cancelling the task withdraws a recv, and leaves all else pending."""
     return _result(work).__await__()
 
 

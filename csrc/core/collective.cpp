@@ -132,6 +132,7 @@ Collective::Part& Collective::add_part(Arrays outputs, Arrays inputs) {
 void Collective::add_fused(Arrays arrays, bool written) {
   if (arrays.empty()) refuse("the list of tensors is empty.");
   if (written && overlaps(arrays)) refuse_overlap();
+  writes_ = written;
   const DType* last = nullptr;
   for (const Array& array : arrays) {
     if (last == nullptr || *last != array.dtype) {
@@ -359,6 +360,14 @@ void Collective::alltoall(Array output, Array input, std::span<const int64_t> ou
   part.expected = cut_rows(part.outputs[0], output_splits, place_.size);
   part.sent = cut_rows(part.inputs[0], input_splits, place_.size);
   trade(part);
+}
+
+void Collective::list_own_accesses(Accesses& accesses) const {
+  for (const Part& part : parts_) {
+    add_accesses(part.outputs, writes_, accesses);
+    add_accesses(part.inputs, false, accesses);
+  }
+  if (delivery) add_accesses(delivery->own_arrays(), false, accesses);
 }
 
 Summary Collective::summary() const {

@@ -76,7 +76,7 @@ class Collective final : public Operation {
   // Copies a chunk of the outputs aside. False once there is none left to copy.
   bool save_some() { return backup_ && backup_->save_some(); }
   // Ends the operation, and frees the copy.
-  void conclude(SharedFailure failure) {
+  void conclude(SharedFailure failure) noexcept {
     if (backup_ && failure) backup_->restore();
     backup_.reset();
     end(std::move(failure));
@@ -110,6 +110,7 @@ class Collective final : public Operation {
   bool silent = false;                 // it only takes its number, and no peer hears of it
 
  private:
+  void list_own_accesses(Accesses& accesses) const override;
   void begin(const char* name, Pattern pattern, const Array* sample, int64_t root = -1);
   void set_op(ReduceOp op);
   Part& add_part(Arrays outputs, Arrays inputs);
@@ -126,6 +127,7 @@ class Collective final : public Operation {
   const char* name_ = "";
   std::optional<ReduceOp> op_;
   int64_t root_ = -1;
+  bool writes_ = true;     // its outputs, which a broadcast's root only reads
   bool in_place_ = false;  // an input is the memory of an output
   std::string sparse_dtype_;
   std::string sparse_shape_;

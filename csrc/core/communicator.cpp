@@ -25,6 +25,8 @@ constexpr Duration kTick = 1ms;
 constexpr Duration kLongestNap = 4ms;
 constexpr Duration kTickingTime = 20ms;
 constexpr Duration kInterruptInterval = 50ms;
+// How soon the progress thread tries again after threads or memory have run out.
+constexpr Duration kRetryInterval = 50ms;
 // How long `close` waits for its last words to be taken. After a failure, or with no patience,
 // a peer may well be frozen.
 constexpr Duration kLingerTime = 5s;
@@ -42,6 +44,13 @@ void relax() {
 #elif defined(__aarch64__)
   asm volatile("yield");
 #endif
+}
+
+bool take(std::shared_ptr<Operation>& operation, Operations& to) noexcept try {
+  to.push_back(std::move(operation));
+  return true;
+} catch (const std::bad_alloc&) {
+  return false;
 }
 
 class Counted {
@@ -90,27 +99,29 @@ class Communicator::Turn {
   std::unique_lock<std::mutex> lock_;
 };
 
-std::shared_ptr<Communicator> Communicator::create(std::string name, int rank, Links links,
-                                                   bool crowded, Liveness liveness,
+std::shared_ptr<Communicator> Communicator::create(std::string name, Place place,
+                                                   const LinkMaker& links, bool crowded,
+                                                   Liveness liveness,
                                                    const std::vector<int>& hosts) {
   // A forked child has neither the threads nor the descriptors, and must touch nothing.
-  return {new Communicator(std::move(name), rank, std::move(links), crowded, liveness, hosts),
-          [](const Communicator* communicator) {
-            if (!communicator->in_forked_child()) delete communicator;
-          }};
+  std::shared_ptr<Communicator> made(new Communicator(std::move(name), place, crowded),
+                                     [](const Communicator* communicator) {
+                                       if (!communicator->in_forked_child()) delete communicator;
+                                     });
+  const std::scoped_lock lock(made->mutex_);
+  made->progress_ = start_thread("pgsdk-progress", [self = made.get()] { self->run_progress(); });
+  made->engine_ = std::make_unique<Engine>(made->name_, place.rank, links(), liveness, hosts);
+  return made;
 }
 
-Communicator::Communicator(std::string name, int rank, Links links, bool crowded, Liveness liveness,
-                           const std::vector<int>& hosts)
+Communicator::Communicator(std::string name, Place place, bool crowded)
     : name_(std::move(name)),
-      places_{{rank, static_cast<int>(links.size())}},
+      places_{place},
       place_(&places_.back()),
       crowded_(crowded),
-      engine_(std::make_unique<Engine>(name_, rank, std::move(links), liveness, hosts)),
-      journal_(place()),
+      journal_(place),
       wakeup_(make_eventfd()),
-      last_call_(Clock::now()),
-      progress_(start_thread("pgsdk-progress", [this] { run_progress(); })) {}
+      last_call_(Clock::now()) {}
 
 // NOLINTNEXTLINE(bugprone-exception-escape): only a forked child throws, and it never gets here
 Communicator::~Communicator() {
@@ -177,17 +188,16 @@ bool Communicator::drive(TimePoint now) {
   return moved;
 }
 
-void Communicator::hand_over_ended(Operations* unwatched) {
+// What the notifier cannot take for now stays in the engine's list, for the next turn.
+void Communicator::hand_over_ended(Operations* unwatched) noexcept {
   Operations& ended = engine_->ended();
   if (ended.empty()) return;
-  for (std::shared_ptr<Operation>& operation : ended) {
-    if (unwatched != nullptr && operation->watcher < 0) {
-      unwatched->push_back(std::move(operation));
-    } else {
-      notifier_.post(std::move(operation));
-    }
-  }
-  ended.clear();
+  bool stuck = false;  // futures must stay in order
+  std::erase_if(ended, [&](std::shared_ptr<Operation>& operation) {
+    if (unwatched != nullptr && operation->watcher < 0) return take(operation, *unwatched);
+    stuck = stuck || !notifier_.post(operation);
+    return !stuck;
+  });
   if (sleepers_ > 0) operations_ended_.notify_all();
 }
 
@@ -246,6 +256,12 @@ void Communicator::wait(Operation& operation, std::optional<Duration> timeout,
   drive_until(done, kNever, interrupt);
 }
 
+bool Communicator::wait_for(const Operation& operation, Duration timeout,
+                            const Interrupt& interrupt) {
+  check_process();
+  return drive_until([&] { return operation.done(); }, Clock::now() + timeout, interrupt);
+}
+
 bool Communicator::wait_briefly(const Operation& operation) {
   if (crowded_) return false;
   check_process();
@@ -266,17 +282,40 @@ bool Communicator::poll(const Operation& operation) {
   return operation.done();
 }
 
-bool Communicator::watch(Operation& operation) {
+bool Communicator::watch(Operation& operation, std::optional<Duration> timeout) {
   if (operation.done()) return false;
   check_process();
   const Turn turn(*this);
   if (operation.done()) return false;
   operation.watcher = notifier_.next_watcher();
+  if (timeout && operation.deadline == kNever) {
+    operation.timeout = *timeout;
+    engine_->start_countdown(operation, Clock::now());
+  }
   summon_progress();
   return true;
 }
 
-std::vector<int> Communicator::shrink(int minimum, Duration timeout, const Interrupt& interrupt) {
+void Communicator::withdraw(Transfer& recv, const SharedFailure& failure) {
+  check_process();
+  const Turn turn(*this);
+  if (engine_) engine_->withdraw(recv, failure);
+}
+
+void Communicator::cancel(Transfer& recv, const SharedFailure& failure) {
+  check_process();
+  const Turn turn(*this);
+  if (engine_) engine_->cancel(recv, failure);
+}
+
+void Communicator::check_readable(const Array& array) {
+  check_process();
+  const Turn turn(*this);
+  if (engine_) engine_->check_readable(array);
+}
+
+std::vector<int> Communicator::vote_to_shrink(int minimum, Duration timeout,
+                                              const Interrupt& interrupt) {
   check_process();
   const auto vote = std::make_shared<Vote>(place(), true, false, minimum);
   vote->timeout = timeout;
@@ -299,8 +338,14 @@ std::vector<int> Communicator::shrink(int minimum, Duration timeout, const Inter
   }
   const Turn turn(*this);
   if (!engine_) throw closed_group(name_);
-  place_ = &places_.emplace_back(engine_->place());
+  if (engine_->place().epoch == vote->epoch) throw Failure(*engine_->failure());
+  if (places_.back().epoch != engine_->place().epoch) places_.push_back(engine_->place());
   return engine_->survivors();
+}
+
+void Communicator::enter_shrunk() {
+  const Turn turn(*this);
+  place_ = &places_.back();
 }
 
 void Communicator::retire(const std::string& how) {
@@ -345,7 +390,7 @@ SharedFailure Communicator::failure() {
   return engine_->failure();
 }
 
-void Communicator::abort(const std::string& how) {
+void Communicator::abort(std::string_view how) {
   check_process();
   const Turn turn(*this);
   if (engine_) engine_->abort(how);
@@ -353,16 +398,18 @@ void Communicator::abort(const std::string& how) {
 
 void Communicator::close(std::optional<Duration> patience, const Interrupt& interrupt) {
   if (in_forked_child()) return;
+  const TimePoint due = patience ? Clock::now() + *patience : kNever;
   {
     const Turn turn(*this);
-    if (!std::exchange(closing_, true)) engine_->leave();
+    if (!std::exchange(closing_, true)) engine_->leave(Clock::now());
   }
   const auto drained = [&] { return engine_->drained(); };
   const char* const how = "closed the group with work still pending";
   try {
-    if (!drive_until(drained, patience ? Clock::now() + *patience : kNever, interrupt)) abort(how);
+    if (!drive_until(drained, due, interrupt)) abort(how);
+    const TimePoint now = Clock::now();
     const TimePoint limit =
-        Clock::now() + (failure() || patience == Duration() ? kShortLingerTime : kLingerTime);
+        std::clamp(failure() ? now : due, now + kShortLingerTime, now + kLingerTime);
     // Nothing ends meanwhile that would wake a sleeper, so look again at short intervals.
     const auto finished = [&] { return engine_->patrol(Clock::now()), engine_->finish(); };
     while (!drive_until(finished, Clock::now() + kTick, nullptr) && Clock::now() < limit) {
@@ -374,8 +421,8 @@ void Communicator::close(std::optional<Duration> patience, const Interrupt& inte
     throw;
   }
   shut_down();
-  notifier_.drain();
-  if (Tap* tap = journal_.active_tap()) tap->flush();
+  notifier_.drain(due, interrupt);
+  if (Tap* tap = journal_.active_tap()) tap->flush(due, interrupt);
 }
 
 void Communicator::shut_down() {
@@ -387,8 +434,12 @@ void Communicator::shut_down() {
     wake_progress();
   }
   progress_.join();
+  Operations ended;  // let go of after the lock
   const std::scoped_lock lock(mutex_);
-  last_failure_ = engine_->failure();
+  if (engine_) {
+    last_failure_ = engine_->failure();
+    ended.swap(engine_->ended());
+  }
   engine_.reset();
   journal_.close();
   wakeup_.reset();
@@ -414,14 +465,37 @@ bool Communicator::should_stand_back(TimePoint now) const {
 
 void Communicator::sleep_on(std::vector<pollfd>& events, TimePoint until) {
   if (!wakeup_) return;
-  events.push_back({wakeup_->get(), POLLIN, 0});
-  pgsdk::sleep_on(events, until);
+  pollfd alone{wakeup_->get(), POLLIN, 0};
+  if (!events.empty()) events.push_back(alone);
+  const std::span<pollfd> all = events.empty() ? std::span(&alone, 1) : events;
+  pgsdk::sleep_on(all, until);
   eventfd_t count = 0;
-  if (events.back().revents != 0) eventfd_read(wakeup_->get(), &count);
+  if (all.back().revents != 0) eventfd_read(wakeup_->get(), &count);
   events.clear();
 }
 
+// One turn of the progress thread. True if anything moved; otherwise it may sleep on `events`.
+bool Communicator::make_progress(std::vector<pollfd>& events, TimePoint now, bool& spinning,
+                                 TimePoint& until) {
+  parked_ = false;
+  bool moved = drive(now);
+  if (engine_->idle()) summoned_ = false;
+  spinning = spinning && !engine_->idle() && !crowded_;
+  const bool ticking =
+      engine_->idle() && !engine_->has_mail_to_send() && now - last_call_.load() < kTickingTime;
+  if (!moved && !spinning) {
+    // The patrol comes first, as it may take the very wake-up call that arming asks for.
+    moved = engine_->patrol(now);
+    if (!ticking) moved |= engine_->arm(events, now);
+    parked_ = !moved && !ticking;
+  }
+  events.reserve(events.size() + 1);  // for `sleep_on`
+  until = ticking ? now + kTick : engine_->next_timer(now);
+  return moved;
+}
+
 void Communicator::run_progress() {
+  if (const std::scoped_lock lock(mutex_); !engine_) return;  // it could not be made
   std::vector<pollfd> events;
   TimePoint last_moved;
   Duration nap = kTick;
@@ -435,22 +509,19 @@ void Communicator::run_progress() {
     nap = kTick;
     if (queueing_ > 0) sched_yield();
     std::unique_lock lock(mutex_);
-    parked_ = false;
-    bool moved = drive(now);
-    if (engine_->idle()) summoned_ = false;
-    const bool spinning = !engine_->idle() && !crowded_ && now - last_moved < kSpinTime;
-    const bool ticking =
-        engine_->idle() && !engine_->has_mail_to_send() && now - last_call_.load() < kTickingTime;
-    if (!moved && !spinning) {
-      // The patrol comes first, as it may take the very wake-up call that arming asks for.
-      moved = engine_->patrol(now);
-      if (!ticking) moved |= engine_->arm(events, now);
-      parked_ = !moved && !ticking;
+    bool moved = false;
+    bool spinning = now - last_moved < kSpinTime;
+    TimePoint until = now + kRetryInterval;
+    try {
+      moved = make_progress(events, now, spinning, until);
+    } catch (const std::exception&) {
+      engine_->fail_on_exception();
+      events.clear();
     }
     journal_.follow(*engine_);
     if (parked_) journal_.sample(*engine_, now);
     hand_over_ended(nullptr);
-    const TimePoint until = ticking ? now + kTick : engine_->next_timer(now);
+    if (!engine_->ended().empty()) until = std::min(until, now + kRetryInterval);
     lock.unlock();
     if (moved) {
       last_moved = Clock::now();

@@ -27,30 +27,44 @@ class Communicator {
   // Called now and then during a wait, with no lock held. It may throw to end the wait.
   using Interrupt = std::function<void()>;
 
-  // `crowded` says that this host has more ranks than cores.
-  static std::shared_ptr<Communicator> create(std::string name, int rank, Links links, bool crowded,
-                                              Liveness liveness = {},
+  using LinkMaker = std::function<Links()>;
+
+  // `crowded` says that this host has more ranks than cores. The links are made last, so that they
+  // are still to be had if a thread or a descriptor is lacking.
+  static std::shared_ptr<Communicator> create(std::string name, Place place, const LinkMaker& links,
+                                              bool crowded, Liveness liveness = {},
                                               const std::vector<int>& hosts = {});
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
 
-  // It changes when `shrink` returns.
+  // It changes with `enter_shrunk`.
   Place place() const { return *place_.load(); }
   // Throws if the group has failed or is closed. Never waits for a peer.
   void submit(const std::shared_ptr<Operation>& operation);
   // Returns once the operation has ended. Past `timeout`, it is ended as overdue.
   void wait(Operation& operation, std::optional<Duration> timeout, const Interrupt& interrupt);
+  // The same, but past `timeout` it returns false and the operation goes on.
+  bool wait_for(const Operation& operation, Duration timeout, const Interrupt& interrupt);
   // Waits for a few microseconds at most, which is not worth giving up other locks for, and says
   // whether the operation has ended.
   bool wait_briefly(const Operation& operation);
   // Makes a little progress, and says whether the operation has ended.
   bool poll(const Operation& operation);
-  // Has the operation's attachment notified of its end. False if it has ended already.
-  bool watch(Operation& operation);
+  // Has the operation's attachment notified of its end. False if it has ended already. One that
+  // counts from its wait gets `timeout` from now.
+  bool watch(Operation& operation, std::optional<Duration> timeout = std::nullopt);
+  // Starts the threads that a `watch` from this thread needs, so that it cannot fail for them.
+  void prepare_to_watch() { notifier_.next_watcher(); }
+  // These three are as in `Engine`.
+  void withdraw(Transfer& recv, const SharedFailure& failure);
+  void cancel(Transfer& recv, const SharedFailure& failure);
+  void check_readable(const Array& array);
 
-  // Goes on with the ranks that call it too, and returns what their ranks were. If it is cut short,
-  // the vote stands, and a later call takes it up.
-  std::vector<int> shrink(int minimum, Duration timeout, const Interrupt& interrupt);
+  // Agrees to go on with the ranks that call it too, and returns what their ranks were. If it is
+  // cut short the vote stands, and until `enter_shrunk` a later call gives the same answer.
+  std::vector<int> vote_to_shrink(int minimum, Duration timeout, const Interrupt& interrupt);
+  // Takes the rank and size that the vote has given. It may be repeated, and cannot fail.
+  void enter_shrunk();
 
   // How many collectives this membership has been given.
   uint64_t issued();
@@ -62,10 +76,11 @@ class Communicator {
   // Fails the membership of that epoch, for a cause that the engine cannot see.
   void fail(const Failure& failure, uint64_t epoch);
   // `how` completes "rank 3 ...".
-  void abort(const std::string& how);
+  void abort(std::string_view how);
   // Refuses all later operations, as the group has a new communicator. Pending ones are aborted.
   void retire(const std::string& how);
-  // Lets pending operations end, aborting them after `patience`, and frees everything.
+  // Lets pending operations end, aborting them after `patience`, and frees everything. Callbacks
+  // get what is left of that time.
   void close(std::optional<Duration> patience, const Interrupt& interrupt);
   bool in_forked_child() const { return generation_ != fork_generation(); }
 
@@ -77,8 +92,7 @@ class Communicator {
  private:
   class Turn;
 
-  Communicator(std::string name, int rank, Links links, bool crowded, Liveness liveness,
-               const std::vector<int>& hosts);
+  Communicator(std::string name, Place place, bool crowded);
   ~Communicator();
 
   void check_process() const {
@@ -89,8 +103,9 @@ class Communicator {
   template <typename Done>
   bool drive_until(const Done& done, TimePoint limit, const Interrupt& interrupt);
   bool drive(TimePoint now);
-  void hand_over_ended(Operations* unwatched);
+  void hand_over_ended(Operations* unwatched) noexcept;
   void run_progress();
+  bool make_progress(std::vector<pollfd>& events, TimePoint now, bool& spinning, TimePoint& until);
   bool should_stand_back(TimePoint now) const;
   void sleep_on(std::vector<pollfd>& events, TimePoint until);
   void wake_progress();

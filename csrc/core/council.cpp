@@ -199,7 +199,7 @@ Failure Council::explain_delay(const Operation& vote, Duration waited) const {
                 name_ranks(out_of_reach) + " gone.",
             out_of_reach};
   }
-  const std::string start = vote.describe() + " did not finish within " + format_seconds(waited);
+  const std::string start = vote.describe() + " did not finish " + within_timeout(waited);
   std::vector<int> late;
   for (const int rank : electorate_.reachable().ranks()) {
     if (!stances_[rank]) late.push_back(rank);

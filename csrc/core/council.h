@@ -55,6 +55,7 @@ class Council {
   int pace() const { return 1 + (place_.size / 8); }
   bool active() const { return !queue_.empty(); }
   std::vector<Vote*> waiting() const;
+  size_t queued() const { return queue_.size(); }
   uint64_t round() const { return round_; }
   const RankSet& members() const { return electorate_.members; }
 

@@ -16,8 +16,8 @@ constexpr size_t kMaxWindow = 512 * kKiB;
 constexpr size_t kMostLentAtOnce = 8 * kMiB;
 // What keeping an eager send costs beyond its bytes.
 constexpr size_t kEagerOverhead = 256;
-// The queues of this many tags stay when they are empty, as most programs use the same few.
-constexpr size_t kTagsKept = 16;
+// The index of a recv that is the courier's own, and keeps a message that was put back.
+constexpr size_t kNotPending = SIZE_MAX;
 
 Failure peer_left(int peer, const Transfer& transfer) {
   return {Cause::kPeer,
@@ -38,11 +38,59 @@ Courier::Courier(int rank, const Links& links, Mailbox& mailbox, Operations& end
   for (Peer& peer : peers_) peer.credit = window_;
 }
 
-void Courier::submit(const Pointer& transfer) {
-  if (transfer->peer != Transfer::kAnyPeer) links_[transfer->peer]->need();
+void Courier::add(Pointer transfer) {
   transfer->pending_index = pending_.size();
-  pending_.push_back(transfer);
-  transfer->type == Operation::Type::kSend ? send(*transfer) : recv(*transfer);
+  pending_.push_back(std::move(transfer));
+}
+
+void Courier::begin(Transfer& transfer) {
+  if (transfer.peer != kAnyPeer) links_[transfer.peer]->need();
+  if (transfer.before || !transfer.is_free_to_start() ||
+      (holds_any_back() && held_back_.contains(queue_of(transfer)))) {
+    return held_back_[queue_of(transfer)].push_back(&transfer);
+  }
+  start(transfer);
+}
+
+Courier::Queue Courier::queue_of(const Transfer& transfer) {
+  const bool sending = transfer.type == Operation::Type::kSend;
+  return {transfer.type, transfer.tag, sending ? transfer.peer : kAnyPeer};
+}
+
+void Courier::start(Transfer& transfer) {
+  transfer.type == Operation::Type::kSend ? send(transfer) : recv(transfer);
+}
+
+// False once it is prepared.
+bool Courier::prepare_some(Transfer& transfer) {
+  if (transfer.prepare_some() && !transfer.before->finished()) return true;
+  if (transfer.copied_aside) transfer.use->release();
+  return false;
+}
+
+bool Courier::start_held_back() {
+  bool moved = false;
+  for (auto queue = held_back_.begin(); queue != held_back_.end();) {
+    std::list<Transfer*>& transfers = queue->second;
+    if (Transfer& first = *transfers.front(); first.is_free_to_start()) {
+      moved = true;
+      if (prepare_some(first)) break;
+      transfers.pop_front();
+      start(first);
+    }
+    queue = transfers.empty() ? held_back_.erase(queue) : std::next(queue);
+  }
+  return moved;
+}
+
+// An accepted send ends with no further call by its peer, so it needs no copy.
+void Courier::copy_aside(Transfer& send) {
+  if (send.accepted || send.copied_aside) return;
+  if (!send.before) send.before = std::make_unique<LocalWork>();
+  std::list<Transfer*> offered(send.offered ? 1 : 0, &send);
+  send.cursor = send.before->add_copy_of(send.cursor);
+  send.copied_aside = true;
+  copying_.splice(copying_.end(), offered);
 }
 
 void Courier::send(Transfer& send) {
@@ -61,6 +109,7 @@ void Courier::send(Transfer& send) {
   if (bytes > std::min(kMaxEagerBytes, link.max_body()) || cost > peer.credit || peer.leaving ||
       link.ended(Lane::kMail)) {
     send.in_company = pending_.size() > 1;
+    send.offered = true;
     peer.offered.emplace(peer.next_id, &send);
     mailbox_.post(send.peer, head_of(Mail::kOffer, peer.next_id++, send.tag));
     return;
@@ -77,23 +126,13 @@ void Courier::send(Transfer& send) {
 }
 
 void Courier::recv(Transfer& recv) {
-  Tag& tag = tags_[recv.tag];
-  const auto found = std::ranges::find_if(tag.arrivals, [&](const Arrival& arrival) {
-    return recv.peer == Transfer::kAnyPeer || recv.peer == arrival.peer;
-  });
-  if (found == tag.arrivals.end()) {
-    tag.recvs.push_back(&recv);
-    check_can_arrive(recv);
-    return;
+  const std::optional<Arrival> arrival = arrivals_.take(recv.tag, recv.peer);
+  if (!arrival) {
+    recv.place_in_queue = recvs_.push_back(recv.tag, recv.peer, &recv);
+    return check_can_arrive(recv);
   }
-  const Arrival arrival = std::move(*found);
-  tag.arrivals.erase(found);
-  drop_if_unused(recv.tag, tag);
-  match(recv, arrival.peer, arrival.layout.get(), arrival.offer, arrival.body);
-}
-
-void Courier::drop_if_unused(int32_t number, const Tag& tag) {
-  if (tags_.size() > kTagsKept && tag.arrivals.empty() && tag.recvs.empty()) tags_.erase(number);
+  if (arrival->put_back) return resume(recv, *arrival);
+  match(recv, arrival->peer, arrival->layout.get(), arrival->offer, arrival->body);
 }
 
 void Courier::receive(int peer, const Frame& frame) {
@@ -119,6 +158,7 @@ void Courier::receive(int peer, const Frame& frame) {
       return arrive(peer, frame, first);
     case Mail::kAccept:
       state.sending.emplace_back(first, &take_offered(peer, first));
+      state.sending.back().second->accepted = true;
       ++sending_;
       advance();  // before the peer's own loans are read, so that it has something to read too
       return;
@@ -134,22 +174,15 @@ void Courier::receive(int peer, const Frame& frame) {
 void Courier::arrive(int peer, const Frame& frame, std::optional<uint64_t> offer) {
   const std::shared_ptr<const Layout>& layout = peers_[peer].layout_heard;
   if (!layout && frame.head.tag >= 0) throw ProtocolError(peer, "a send with no layout");
-  Tag& tag = tags_[frame.head.tag];
-  const auto found = std::ranges::find_if(tag.recvs, [&](const Transfer* recv) {
-    return recv->peer == Transfer::kAnyPeer || recv->peer == peer;
-  });
-  if (found != tag.recvs.end()) {
-    Transfer& recv = **found;
-    tag.recvs.erase(found);
-    drop_if_unused(recv.tag, tag);
-    return match(recv, peer, layout.get(), offer, frame.body);
+  if (const std::optional<Transfer*> recv = recvs_.take(frame.head.tag, peer)) {
+    return match(**recv, peer, layout.get(), offer, frame.body);
   }
   if (offer && leaving_ && !Transfer::is_leg(frame.head.tag)) {
     return mailbox_.post(peer, head_of(Mail::kDecline, *offer));
   }
   Arrival arrival{peer, layout, offer, {}};
   if (!offer) arrival.body.assign(frame.body.begin(), frame.body.end());
-  tag.arrivals.push_back(std::move(arrival));
+  arrivals_.push_back(frame.head.tag, peer, std::move(arrival));
 }
 
 void Courier::check_layout(const Transfer& recv, const Layout& layout) const {
@@ -175,6 +208,7 @@ void Courier::match(Transfer& recv, int source, const Layout* layout, std::optio
   if (offer) {
     if (peer.left) throw peer_left(recv.peer, recv);
     --peer.offers_held;
+    recv.offer = *offer;
     peer.receiving.emplace(*offer, &recv);
     accepts_.emplace_back(recv.peer, *offer);
     return;
@@ -212,7 +246,7 @@ void Courier::receive_chunk(int peer, const Frame& frame) {
     if (recv.spoiled || recv.cursor.remaining() > 0) return;
   }
   receiving.erase(found);
-  end(recv);
+  if (recv.pending_index != kNotPending) end(recv);
 }
 
 bool Courier::send_some(Transfer& send, uint64_t id) {
@@ -239,13 +273,19 @@ bool Courier::send_some(Transfer& send, uint64_t id) {
 }
 
 bool Courier::advance() {
-  bool moved = !accepts_.empty();
+  bool moved = holds_any_back() && start_held_back();
+  if (!copying_.empty()) {
+    if (!prepare_some(*copying_.front())) copying_.pop_front();
+    moved = true;
+  }
+  moved |= !accepts_.empty();
   for (const auto& [peer, offer] : accepts_) mailbox_.post(peer, head_of(Mail::kAccept, offer));
   accepts_.clear();
   for (int peer = 0; sending_ > 0 && peer < static_cast<int>(peers_.size()); ++peer) {
     auto& sending = peers_[peer].sending;
     if (sending.empty()) continue;
     const auto [id, send] = sending.front();
+    if (send->before && !send->before->finished()) continue;
     if (!send->lent || send->cursor.remaining() > 0) {
       if (!send_some(*send, id)) continue;
       moved = true;
@@ -260,41 +300,81 @@ bool Courier::advance() {
   return moved;
 }
 
-bool Courier::withdraw(Transfer& recv, const Failure& failure) {
-  const auto tag = tags_.find(recv.tag);
-  if (tag == tags_.end()) return false;
-  std::list<Transfer*>& recvs = tag->second.recvs;
-  const auto found = std::ranges::find(recvs, &recv);
-  if (found == recvs.end()) return false;
-  recvs.erase(found);
-  drop_if_unused(recv.tag, tag->second);
-  end(recv, std::make_shared<const Failure>(failure));
+bool Courier::withdraw(Transfer& recv, const SharedFailure& failure) {
+  if (recv.type != Operation::Type::kRecv) return false;
+  if (!recvs_.erase(recv.tag, recv.peer, recv.place_in_queue)) {
+    const auto queue = held_back_.find(queue_of(recv));
+    if (queue == held_back_.end()) return false;
+    const auto found = std::ranges::find(queue->second, &recv);
+    if (found == queue->second.end()) return false;
+    queue->second.erase(found);
+    if (queue->second.empty()) held_back_.erase(queue);
+  }
+  end(recv, failure);
   return true;
 }
 
-void Courier::fail_all(const SharedFailure& failure) {
-  tags_.clear();
+void Courier::put_back(Transfer& recv, const SharedFailure& failure) {
+  const Place place{rank_, static_cast<int>(peers_.size())};
+  Arrival arrival{recv.peer, nullptr, std::nullopt, {}};
+  if (recv.parcel) {
+    arrival.put_back =
+        std::make_shared<Transfer>(recv.type, place, recv.parcel, recv.peer, recv.tag);
+  } else {
+    auto memory = std::make_unique<LocalWork>();
+    const Array& array = memory->allocate(recv.array.dtype, recv.array.shape);
+    arrival.put_back = std::make_shared<Transfer>(recv.type, place, array, recv.peer, recv.tag);
+    arrival.put_back->before = std::move(memory);
+    arrival.layout = std::make_shared<const Layout>(
+        Layout{std::string(array.dtype.name), array.shape.to_vector()});
+  }
+  Transfer& keeper = *arrival.put_back;
+  keeper.pending_index = kNotPending;
+  keeper.take_over(recv);
+  if (!recv.done()) {
+    peers_[recv.peer].receiving.at(recv.offer) = &keeper;
+    end(recv, failure);
+  }
+  const std::optional<Transfer*> next = recvs_.take(keeper.tag, keeper.peer);
+  next ? resume(**next, arrival)
+       : arrivals_.push_front(keeper.tag, keeper.peer, std::move(arrival));
+}
+
+void Courier::resume(Transfer& recv, const Arrival& arrival) {
+  recv.peer = arrival.peer;
+  if (!recv.parcel) check_layout(recv, *arrival.layout);
+  recv.take_over(*arrival.put_back);
+  Peer& peer = peers_[recv.peer];
+  const auto under_way = peer.receiving.find(recv.offer);
+  if (under_way == peer.receiving.end() || under_way->second != arrival.put_back.get()) {
+    return end(recv);
+  }
+  under_way->second = &recv;
+  if (peer.left) throw peer_left(recv.peer, recv);
+}
+
+void Courier::fail_all(const SharedFailure& failure) noexcept {
+  recvs_.clear();
+  arrivals_.clear();
+  held_back_.clear();
+  copying_.clear();
   accepts_.clear();
-  std::ranges::fill(peers_, Peer{});
+  for (Peer& peer : peers_) peer = {};
   sending_ = 0;
   while (!pending_.empty()) end(*pending_.back(), failure);
 }
 
 void Courier::leave() {
   leaving_ = true;
-  for (const auto& [number, tag] : tags_) {
-    if (Transfer::is_leg(number)) continue;
-    for (const Arrival& arrival : tag.arrivals) {
-      if (arrival.offer) mailbox_.post(arrival.peer, head_of(Mail::kDecline, *arrival.offer));
-    }
-  }
+  arrivals_.each([&](int32_t tag, const Arrival& arrival) {
+    if (Transfer::is_leg(tag) || !arrival.offer) return;
+    mailbox_.post(arrival.peer, head_of(Mail::kDecline, *arrival.offer));
+  });
 }
 
 void Courier::peer_is_leaving(int peer) {
   if (!std::exchange(peers_[peer].leaving, true)) ++peers_leaving_;
-  for (const auto& [number, tag] : tags_) {
-    for (const Transfer* recv : tag.recvs) check_can_arrive(*recv);
-  }
+  recvs_.each([&](int32_t, const Transfer* recv) { check_can_arrive(*recv); });
 }
 
 void Courier::peer_has_left(int peer) {
@@ -314,7 +394,7 @@ void Courier::check_can_arrive(const Transfer& recv) const {
   }
 }
 
-void Courier::end(Transfer& transfer, SharedFailure failure) {
+void Courier::end(Transfer& transfer, SharedFailure failure) noexcept {
   transfer.end(std::move(failure));
   pending_.back()->pending_index = transfer.pending_index;
   pending_.back().swap(pending_[transfer.pending_index]);

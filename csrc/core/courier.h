@@ -1,11 +1,13 @@
 #pragma once
 
 #include <list>
+#include <map>
 #include <memory>
 #include <unordered_map>
 #include <vector>
 
 #include "core/mailbox.h"
+#include "core/match_queue.h"
 #include "core/transfer.h"
 
 namespace pgsdk {
@@ -22,7 +24,13 @@ class Courier {
   // Ended transfers are appended to `ended`, except for the legs of deliveries.
   Courier(int rank, const Links& links, Mailbox& mailbox, Operations& ended);
 
-  void submit(const Pointer& transfer);
+  // Makes it pending, or else throws and changes nothing.
+  void add(Pointer transfer);
+  // Starts one that was just added. If it must wait for its memory it is held back, and so are
+  // those that would overtake it.
+  void begin(Transfer& transfer);
+  // Has a pending send let go of its tensors soon, even if its recv is long in coming.
+  void copy_aside(Transfer& send);
   // Takes a letter of one of the kinds from kLayout to kCredit.
   void receive(int peer, const Frame& frame);
   // Accepts the offers that were matched, and sends a chunk to each peer that is owed one. True if
@@ -30,8 +38,10 @@ class Courier {
   bool advance();
 
   // Ends a recv that nothing has matched. False if something has.
-  bool withdraw(Transfer& recv, const Failure& failure);
-  void fail_all(const SharedFailure& failure);
+  bool withdraw(Transfer& recv, const SharedFailure& failure);
+  // Keeps the message that `recv` has matched for the next recv, and ends `recv` if it is pending.
+  void put_back(Transfer& recv, const SharedFailure& failure);
+  void fail_all(const SharedFailure& failure) noexcept;
   // No more recvs will come from this rank, or no more sends from that peer. Legs are
   // exempt, as the collectives that were issued still run.
   void leave();
@@ -40,6 +50,7 @@ class Courier {
   void peer_has_left(int peer);
 
   const std::vector<Pointer>& pending() const { return pending_; }
+  bool holds_any_back() const { return !held_back_.empty(); }
 
  private:
   struct Layout {
@@ -52,11 +63,10 @@ class Courier {
     std::shared_ptr<const Layout> layout;
     std::optional<uint64_t> offer;
     std::vector<std::byte> body;
+    Pointer put_back = nullptr;  // if set, this has the message or is still getting it
   };
-  struct Tag {
-    std::list<Transfer*> recvs;
-    std::list<Arrival> arrivals;
-  };
+  // Transfers that could match the same partner share one of these, and start in order.
+  using Queue = std::tuple<Operation::Type, int32_t, int>;
   struct Peer {
     Layout layout_sent;
     std::shared_ptr<const Layout> layout_heard;
@@ -72,18 +82,22 @@ class Courier {
     bool left = false;  // not the same as an ended link, whose unread mail may tell of a failure
   };
 
+  static Queue queue_of(const Transfer& transfer);
+  void start(Transfer& transfer);
+  bool start_held_back();
+  static bool prepare_some(Transfer& transfer);
   void send(Transfer& send);
   void recv(Transfer& recv);
   void arrive(int peer, const Frame& frame, std::optional<uint64_t> offer);
   void check_layout(const Transfer& recv, const Layout& layout) const;
   void match(Transfer& recv, int source, const Layout* layout, std::optional<uint64_t> offer,
              Bytes body);
-  void drop_if_unused(int32_t number, const Tag& tag);
+  void resume(Transfer& recv, const Arrival& arrival);
   bool send_some(Transfer& send, uint64_t id);
   void receive_chunk(int peer, const Frame& frame);
   Transfer& take_offered(int peer, uint64_t id);
   void check_can_arrive(const Transfer& recv) const;
-  void end(Transfer& transfer, SharedFailure failure = nullptr);
+  void end(Transfer& transfer, SharedFailure failure = nullptr) noexcept;
 
   int rank_;
   const Links& links_;
@@ -92,8 +106,11 @@ class Courier {
   size_t window_;
   std::unique_ptr<std::byte[]> scratch_;
   std::vector<Peer> peers_;
-  std::unordered_map<int32_t, Tag> tags_;
+  MatchQueue<Transfer*> recvs_;
+  MatchQueue<Arrival> arrivals_;
   std::vector<Pointer> pending_;
+  std::map<Queue, std::list<Transfer*>> held_back_;
+  std::list<Transfer*> copying_;  // sends that were offered before they were copied aside
   // Held back until `advance`, so that a send which follows its recv is offered first. Both ranks
   // of a swap then lend before either starts to copy, and they do not take turns.
   std::vector<std::pair<int, uint64_t>> accepts_;

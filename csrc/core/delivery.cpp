@@ -28,7 +28,8 @@ int Delivery::toward(int origin) const {
 Delivery::Leg Delivery::submit(Courier& courier, Operation::Type type, int origin, int peer) const {
   const auto transfer =
       std::make_shared<Transfer>(type, place_, parcels_[origin], peer, Transfer::leg_tag(origin));
-  courier.submit(transfer);
+  courier.add(transfer);
+  courier.begin(*transfer);
   return {transfer, origin};
 }
 

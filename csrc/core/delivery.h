@@ -29,6 +29,9 @@ class Delivery {
   bool finished() const { return arriving_.empty() && leaving_.empty(); }
   // Of this rank's own parcel.
   size_t bytes() const { return parcels_[place_.rank] ? parcels_[place_.rank]->bytes() : 0; }
+  std::span<const Array> own_arrays() const {
+    return parcels_[place_.rank] ? parcels_[place_.rank]->arrays() : std::span<const Array>();
+  }
   // The peers that a parcel is still coming from or going to.
   std::vector<int> awaited() const;
 

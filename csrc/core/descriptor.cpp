@@ -6,9 +6,7 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cerrno>
 #include <mutex>
-#include <system_error>
 #include <unordered_set>
 #include <utility>
 
@@ -51,14 +49,14 @@ std::unique_lock<std::recursive_mutex> hold_off_fork() {
   return std::unique_lock(open_descriptors().mutex);
 }
 
-int checked(int result, const char* what) {
-  if (result < 0) throw std::system_error(errno, std::generic_category(), what);
-  return result;
-}
-
 Descriptor::Descriptor(int fd) : fd_(fd), generation_(fork_generation()) {
   const auto no_fork = hold_off_fork();
-  open_descriptors().fds.insert(fd);
+  try {
+    open_descriptors().fds.insert(fd);
+  } catch (const std::bad_alloc&) {
+    close(fd);
+    throw;
+  }
 }
 
 Descriptor Descriptor::duplicate(int fd) {
@@ -81,7 +79,7 @@ Descriptor make_eventfd() {
   return Descriptor(checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "making an eventfd"));
 }
 
-void sleep_on(std::vector<pollfd>& events, TimePoint until) {
+void sleep_on(std::span<pollfd> events, TimePoint until) {
   const auto left = std::chrono::nanoseconds(std::max(until - Clock::now(), Duration())).count();
   const timespec timeout{left / std::nano::den, left % std::nano::den};
   ppoll(events.data(), events.size(), until == kNever ? nullptr : &timeout, nullptr);

@@ -4,9 +4,10 @@
 
 #include <cstdint>
 #include <mutex>
-#include <vector>
+#include <span>
 
 #include "core/clock.h"
+#include "core/resources.h"
 
 namespace pgsdk {
 
@@ -15,9 +16,6 @@ uint32_t fork_generation();
 
 // While it is held, no thread forks. For making what a child must lose, until that is arranged.
 std::unique_lock<std::recursive_mutex> hold_off_fork();
-
-// Throws std::system_error from errno if `result` is negative.
-int checked(int result, const char* what);
 
 // Owns a file descriptor. A forked child loses it at once: otherwise the child would keep a
 // socket open, and hide its parent's death from the peers.
@@ -41,6 +39,6 @@ class Descriptor {
 // One that never blocks.
 Descriptor make_eventfd();
 // Waits for one of `events`, but no longer than `until`.
-void sleep_on(std::vector<pollfd>& events, TimePoint until);
+void sleep_on(std::span<pollfd> events, TimePoint until);
 
 }  // namespace pgsdk

@@ -1,7 +1,6 @@
 #include "core/dial.h"
 
 #include <algorithm>
-#include <system_error>
 
 #include "core/link.h"
 #include "core/sealed_file.h"
@@ -36,8 +35,8 @@ Dial::State Dial::advance(const std::string& key, TimePoint now) {
     memory_bytes_ = 0;
     start(key, now);
     return follow(now);
-  } catch (const std::system_error& error) {
-    trouble_ = error.what();
+  } catch (const std::exception& error) {
+    trouble_ = describe_exception(error);
     return State::kFailed;
   }
 }
@@ -60,6 +59,10 @@ Dial::State Dial::follow(TimePoint now) {
   bool answered = true;
   for (Handshake& call : calls_) {
     const Handshake::State state = call.advance();
+    answer_ = call.answer();
+    // If one lane is turned away, the other may wait there for it in vain.
+    const bool accepted = answer_ == Answer::kPresent || answer_ == Answer::kParked;
+    if (state == Handshake::State::kDone && !accepted) return State::kAnswered;
     answered &= state == Handshake::State::kDone;
     trouble_ = call.trouble();
     if (state == Handshake::State::kNoListener) return State::kNoListener;

@@ -41,7 +41,7 @@ class Dial {
   // Ends this try. The next comes after a pause, which grows.
   void postpone(TimePoint now);
 
-  Answer answer() const { return calls_.front().answer(); }
+  Answer answer() const { return answer_; }
   const std::string& trouble() const { return trouble_; }
   // Once a link is accepted.
   Wires take_wires();
@@ -59,6 +59,7 @@ class Dial {
   Duration pause_{};
   std::optional<Descriptor> memory_;
   std::vector<Handshake> calls_;
+  Answer answer_ = Answer::kAbsent;
   std::string trouble_;
 };
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/resources.h"
 #include "core/text.h"
 
 namespace pgsdk {
@@ -30,6 +31,14 @@ std::string encode_failure(const Failure& failure) {
 
 }  // namespace
 
+Failure own_fault(int rank, const std::exception& error) {
+  const bool memory = dynamic_cast<const std::bad_alloc*>(&error) != nullptr;
+  return {Cause::kPeer,
+          name_rank(rank) + (memory ? " ran out of memory: " : " could not go on: ") +
+              describe_exception(error) + ".",
+          {rank}};
+}
+
 Engine::Parts::Parts(Engine& engine, Topology topology, Mailbox mail, uint64_t round)
     : mailbox(std::move(mail)),
       schedule(engine.place_.rank, std::move(topology), engine.links_),
@@ -48,6 +57,7 @@ Engine::Engine(std::string name, int rank, Links links, Liveness liveness,
       sweeper_(links_.size()),
       peers_(links_.size()) {
   peers_[rank].gone = true;
+  out_of_memory_ = std::make_shared<const Failure>(named(own_fault(rank, std::bad_alloc())));
 }
 
 // Whatever goes wrong inside the engine takes this one way out.
@@ -56,20 +66,44 @@ bool Engine::guarded(const Action& action) {
   bool moved = true;
   try {
     moved = action();
-  } catch (const Failure& failure) {
-    fail(failure);
-  } catch (const ProtocolError& error) {
-    peers_[error.peer()].gone = true;
-    parts_->council.lose(error.peer());
-    fail({Cause::kPeer,
-          name_rank(error.peer()) + " broke the protocol: it sent " + error.what() + ".",
-          {error.peer()}});
-  } catch (const std::bad_alloc&) {
-    fail({Cause::kPeer, name_rank(place_.rank) + " ran out of memory.", {place_.rank}});
+  } catch (const std::exception&) {
+    fail_on_exception();
   }
-  moved |= parts_->mailbox.flush();
-  for (const auto& link : links_) moved |= link && link->flush();
+  try {
+    moved |= parts_->mailbox.flush();
+    for (const auto& link : links_) moved |= link && link->flush();
+  } catch (const std::exception&) {
+    fail_on_exception();
+    moved = true;
+  }
   return moved;
+}
+
+void Engine::fail_on_exception() noexcept {
+  try {
+    try {
+      throw;
+    } catch (const Failure& failure) {
+      fail(failure);
+    } catch (const ProtocolError& error) {
+      peers_.at(error.peer()).gone = true;
+      parts_->council.lose(error.peer());
+      fail({Cause::kPeer,
+            name_rank(error.peer()) + " broke the protocol: it sent " + error.what() + ".",
+            {error.peer()}});
+    } catch (const std::exception& error) {
+      fail(own_fault(place_.rank, error));
+    }
+  } catch (const std::exception&) {
+    if (!failure_) end_pending(out_of_memory_);
+  }
+}
+
+// So that ending operations needs no memory.
+void Engine::make_room_to_end() {
+  const size_t needed = ended_.size() + collectives_.size() + parts_->courier.pending().size() +
+                        parts_->council.queued() + 1;
+  if (needed > ended_.capacity()) ended_.reserve(2 * needed);
 }
 
 void Engine::submit(const std::shared_ptr<Operation>& operation, TimePoint now) {
@@ -88,30 +122,58 @@ void Engine::submit(const std::shared_ptr<Operation>& operation, TimePoint now) 
   if (collectives_.size() + parts_->courier.pending().size() >= kMaxPendingOperations) {
     refuse_more_operations();
   }
-  operation->deadline = now + operation->timeout;
-  earliest_deadline_ = std::min(earliest_deadline_, operation->deadline);
-  if (vote) return submit_vote(std::static_pointer_cast<Vote>(operation), now);
+  make_room_to_end();
+  if (vote) {
+    start_countdown(*operation, now);
+    return submit_vote(std::static_pointer_cast<Vote>(operation), now);
+  }
+  if (!hazards_.empty() || (collective ? !parts_->courier.pending().empty() : working())) {
+    order_after_pending(*operation);
+  }
+  if (operation->countdown == Operation::Countdown::kFromCall) start_countdown(*operation, now);
+  bool taken = false;
   guarded([&] {
-    if (!collective) {
-      parts_->courier.submit(std::static_pointer_cast<Transfer>(operation));
+    if (collective) {
+      collectives_.push_back(std::static_pointer_cast<Collective>(operation));
+      taken = true;
+      collectives_.back()->sequence = issued_++;
+      if (queried_) report_call(issued_ - 1);
+      if (collectives_.size() == 1) start_collective(now);
+      run_collectives(now);
+      // A stream of calls that each end at once has no wait in it, and must not starve transfers.
+      run_transfers(now);
+    } else {
+      parts_->courier.add(std::static_pointer_cast<Transfer>(operation));
+      taken = true;
+      parts_->courier.begin(static_cast<Transfer&>(*operation));
       // After a recv, the accept is left for the send that may follow.
-      return operation->type == Operation::Type::kSend && parts_->courier.advance();
+      if (operation->type == Operation::Type::kSend) parts_->courier.advance();
     }
-    collectives_.push_back(std::static_pointer_cast<Collective>(operation));
-    collectives_.back()->sequence = issued_++;
-    if (queried_) report_call(issued_ - 1);
-    if (collectives_.size() == 1) start_collective();
-    run_collectives(now);
-    // A stream of calls that each end at once has no wait in it, and must not starve transfers.
-    return run_transfers(now);
+    // Last, as the first frames are on their way by now.
+    if (!operation->done() && operation->attachment) {
+      operation->pinned = true;
+      operation->attachment->pin();
+    }
+    return true;
   });
+  if (taken) return;
+  operation->use.reset();
+  throw Failure(*failure_);
 }
 
-void Engine::start_collective() {
+void Engine::start_countdown(Operation& operation, TimePoint now) {
+  if (operation.deadline != kNever) return;
+  operation.deadline = now + operation.timeout;
+  earliest_deadline_ = std::min(earliest_deadline_, operation.deadline);
+}
+
+void Engine::start_collective(TimePoint now) {
   check_leavers();
-  only_parcels_left_ = collectives_.front()->silent;
-  if (!only_parcels_left_) parts_->schedule.start(*collectives_.front());
-  if (const auto& delivery = collectives_.front()->delivery) delivery->start(parts_->courier);
+  Collective& collective = *collectives_.front();
+  start_countdown(collective, now);
+  only_parcels_left_ = collective.silent;
+  delivering_ = false;
+  if (!only_parcels_left_) parts_->schedule.start(collective);
 }
 
 bool Engine::advance(TimePoint now) {
@@ -129,28 +191,35 @@ bool Engine::advance(TimePoint now) {
 bool Engine::run_collectives(TimePoint now) {
   if (collectives_.empty() || inquiry_) return false;
   if (!sweeper_.clean()) return sweeper_.sweep(links_) || sweeper_.clean();
-  if (collectives_.front()->save_some()) return true;
+  Collective& collective = *collectives_.front();
+  if (!collective.is_free_to_start()) return false;
+  if (collective.save_some() || collective.prepare_some()) return true;
+  Delivery* const delivery = collective.delivery.get();
+  if (delivery != nullptr && !std::exchange(delivering_, true)) delivery->start(parts_->courier);
   const Exchange::Step step = only_parcels_left_ ? Exchange::Step::kDone : parts_->schedule.step();
   if (step == Exchange::Step::kMismatch) inquire(now);
   if (step != Exchange::Step::kDone) return step != Exchange::Step::kBlocked;
-  if (const auto& delivery = collectives_.front()->delivery) {
-    only_parcels_left_ = true;
+  only_parcels_left_ = true;
+  if (delivery != nullptr) {
     const bool moved = delivery->advance(parts_->courier);
     if (!delivery->finished()) return moved;
   }
-  collectives_.front()->conclude(nullptr);
+  if (collective.after && collective.after->advance()) return true;
+  collective.conclude(nullptr);
   ended_.push_back(std::move(collectives_.front()));
   collectives_.pop_front();
   ++completed_;
   if (looming_) check_timers(now);
-  if (!collectives_.empty()) start_collective();
+  if (!collectives_.empty()) start_collective(now);
   return true;
 }
 
 bool Engine::run_transfers(TimePoint now) {
   if (parts_->courier.pending().empty() && !inquiry_) return false;
   const bool had_mail = read_mail(now);
-  return parts_->courier.advance() || had_mail;
+  const bool moved = parts_->courier.advance();
+  if (must_announce_leaving_) announce_leaving();
+  return moved || had_mail;
 }
 
 bool Engine::patrol(TimePoint now) {
@@ -326,16 +395,19 @@ void Engine::check_timers(TimePoint now) {
   for (const auto& transfer : parts_->courier.pending()) check(*transfer);
   for (Vote* vote : parts_->council.waiting()) check(*vote);
   std::ranges::sort(overdue, {}, &Operation::deadline);
-  for (Operation* operation : overdue) expire(*operation, operation->timeout, now);
+  for (Operation* operation : overdue) end_overdue(*operation, operation->timeout, now);
 }
 
 void Engine::expire(Operation& operation, Duration waited, TimePoint now) {
+  guarded([&] { return end_overdue(operation, waited, now), true; });
+}
+
+void Engine::end_overdue(Operation& operation, Duration waited, TimePoint now) {
   if (operation.done()) return;
   if (operation.type == Operation::Type::kVote) {
     const Failure failure = parts_->council.explain_delay(operation, waited);
     parts_->council.give_up(operation, std::make_shared<const Failure>(named(failure)));
-    guarded([&]() -> bool { throw Failure(failure); });
-    return;
+    return fail(failure);
   }
   if (inquiry_) return;
   std::vector<int> awaited;
@@ -345,13 +417,25 @@ void Engine::expire(Operation& operation, Duration waited, TimePoint now) {
     auto& transfer = static_cast<Transfer&>(operation);
     if (transfer.peer != Transfer::kAnyPeer) awaited = {transfer.peer};
     const Failure unmatched(Cause::kDeadline,
-                            "nothing was sent for " + transfer.describe() + " within " +
-                                format_seconds(waited) +
+                            "nothing was sent for " + transfer.describe() + " " +
+                                within_timeout(waited) +
                                 ". It has been withdrawn, and the group is still usable.",
                             awaited);
-    if (parts_->courier.withdraw(transfer, named(unmatched))) return;
+    if (withdraw(transfer, std::make_shared<const Failure>(named(unmatched)))) return;
   }
   inquire(now).about_deadline(operation, waited, std::move(awaited));
+}
+
+bool Engine::withdraw(Transfer& recv, const SharedFailure& failure) {
+  if (recv.done() || !parts_->courier.withdraw(recv, failure)) return false;
+  guarded([&] { return announce_leaving(), true; });
+  return true;
+}
+
+void Engine::cancel(Transfer& recv, const SharedFailure& failure) {
+  if (failure_ || recv.epoch != place_.epoch || (recv.done() && recv.failure())) return;
+  if (withdraw(recv, failure)) return;
+  guarded([&] { return parts_->courier.put_back(recv, failure), true; });
 }
 
 Inquiry& Engine::inquire(TimePoint now) {
@@ -369,10 +453,13 @@ void Engine::loom(const Failure& failure, uint64_t sequence, TimePoint now) {
   looming_ = {failure, sequence, now + kLoomTime};
 }
 
-void Engine::abort(const std::string& how) {
-  const Failure failure(Cause::kAborted, name_rank(place_.rank) + " " + how + ".", {place_.rank});
-  parts_->council.give_up_all(std::make_shared<const Failure>(named(failure)));
-  report(failure);
+void Engine::abort(std::string_view how) {
+  guarded([&]() -> bool {
+    const Failure failure(Cause::kAborted, name_rank(place_.rank) + " " + std::string(how) + ".",
+                          {place_.rank});
+    parts_->council.give_up_all(std::make_shared<const Failure>(named(failure)));
+    throw Failure(failure);
+  });
 }
 
 void Engine::report(const Failure& failure) {
@@ -392,35 +479,58 @@ void Engine::fail(const Failure& failure) {
   // So did a mismatch that only waited for more calls.
   if (inquiry_ && first.cause() != Cause::kMismatch)
     first = inquiry_->proven_mismatch().value_or(first);
-  failure_ = std::make_shared<const Failure>(named(first));
+  end_pending(std::make_shared<const Failure>(named(first)));
+  // Passed on even if a peer told it first: that peer may not reach everyone.
+  parts_->mailbox.announce(head_of(Mail::kFailure, completed_), encode_failure(first));
+}
+
+void Engine::end_pending(SharedFailure failure) noexcept {
+  failure_ = std::move(failure);
   inquiry_.reset();
   earliest_deadline_ = TimePoint();  // those of votes may have been passed over meanwhile
   looming_.reset();
+  must_announce_leaving_ = false;
   for (const auto& link : links_) {
     if (link) link->recall();
   }
+  // One by one, as a long chain of them would overflow the stack.
+  each_pending([](const Operation& operation) {
+    if (operation.use) operation.use->earlier.clear();
+  });
   for (auto& collective : collectives_) {
     collective->conclude(failure_);
     ended_.push_back(std::move(collective));
   }
   collectives_.clear();
   parts_->courier.fail_all(failure_);
-  // Passed on even if a peer told it first: that peer may not reach everyone.
-  parts_->mailbox.announce(head_of(Mail::kFailure, completed_), encode_failure(first));
 }
 
-void Engine::leave() {
+void Engine::leave(TimePoint now) {
   guarded([&] {
     if (failure_) return false;
-    parts_->courier.leave();
-    parts_->mailbox.announce(head_of(Mail::kLeaving, issued_));
+    const auto closed = std::make_shared<const Failure>(closed_group(name_));
+    for (const auto& transfer : std::vector(parts_->courier.pending())) {
+      if (transfer->countdown != Operation::Countdown::kFromWait) continue;
+      if (!parts_->courier.withdraw(*transfer, closed)) start_countdown(*transfer, now);
+    }
+    must_announce_leaving_ = true;
+    announce_leaving();
     return true;
   });
 }
 
+void Engine::announce_leaving() {
+  if (!must_announce_leaving_ || parts_->courier.holds_any_back()) return;
+  must_announce_leaving_ = false;
+  parts_->courier.leave();
+  parts_->mailbox.announce(head_of(Mail::kLeaving, issued_));
+}
+
 bool Engine::finish() {
-  if (!std::exchange(said_goodbye_, true)) parts_->mailbox.announce(head_of(Mail::kGoodbye));
-  guarded([] { return false; });
+  guarded([&] {
+    if (!std::exchange(said_goodbye_, true)) parts_->mailbox.announce(head_of(Mail::kGoodbye));
+    return false;
+  });
   if (!parts_->mailbox.empty()) return false;
   bool finished = true;
   for (const auto& link : links_) finished &= !link || link->finish();

@@ -27,6 +27,9 @@ struct Liveness {
 // The peers that are closing the group, each with the number of collectives that it issued.
 using Leavers = std::vector<std::pair<int, uint64_t>>;
 
+// The failure of a group whose `rank` has met an error of its own, such as a lack of memory.
+Failure own_fault(int rank, const std::exception& error);
+
 // One rank of a group, as a state machine with no threads and no clock of its own, so that the
 // simulator runs the very code that real groups do. Nothing here blocks. Not thread-safe.
 //
@@ -38,8 +41,14 @@ class Engine {
   // `name` is printable, and starts each error message. `hosts` is as `Topology` takes it.
   Engine(std::string name, int rank, Links links, Liveness liveness = {},
          const std::vector<int>& hosts = {});
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+  ~Engine() {
+    each_pending([](Operation& operation) { operation.use.reset(); });
+  }
 
-  // Throws the group's failure if it has one.
+  // Throws the group's failure if it has one. An operation whose memory is in use by pending ones
+  // waits for them, except that one which would wait for a recv is refused unless it is a recv too.
   void submit(const std::shared_ptr<Operation>& operation, TimePoint now);
   // Moves pending operations on by about a chunk. True if anything moved.
   bool advance(TimePoint now);
@@ -47,12 +56,22 @@ class Engine {
   bool patrol(TimePoint now);
   // Treats an operation as overdue. It ends now, or when the inquiry does.
   void expire(Operation& operation, Duration waited, TimePoint now);
+  // Gives an operation that has no deadline one, from its timeout.
+  void start_countdown(Operation& operation, TimePoint now);
+  // Ends a recv that nothing has matched. False if something has.
+  bool withdraw(Transfer& recv, const SharedFailure& failure);
+  // Ends any recv. If it has matched a send, even to the end, the next recv gets that message.
+  void cancel(Transfer& recv, const SharedFailure& failure);
+  // Refuses memory that a pending operation is yet to write.
+  void check_readable(const Array& array);
   // `how` completes "rank 3 ...".
-  void abort(const std::string& how);
+  void abort(std::string_view how);
   void report(const Failure& failure);
+  // Fails the group with the exception that is being handled.
+  void fail_on_exception() noexcept;
 
-  // Promises that nothing more will be submitted.
-  void leave();
+  // Promises that nothing more will be submitted, nor waited for.
+  void leave(TimePoint now);
   // Once idle: says goodbye. True when the links can be destroyed with nothing lost.
   bool finish();
 
@@ -114,10 +133,23 @@ class Engine {
   void submit_vote(const std::shared_ptr<Vote>& vote, TimePoint now);
   bool hold_council(TimePoint now);
   void regroup(const RankSet& members);
+  void keep_only(const RankSet& members);
   void check_heartbeats(TimePoint now);
   template <typename Action>
   bool guarded(const Action& action);
-  void start_collective();
+  void make_room_to_end();
+  void order_after_pending(Operation& operation);
+  bool is_clear_of_few_pending(size_t own_accesses);
+  void index_pending();
+  template <typename Visit>
+  void each_pending(const Visit& visit) const {
+    for (const auto& collective : collectives_) visit(*collective);
+    for (const auto& transfer : parts_->courier.pending()) {
+      if (!Transfer::is_leg(transfer->tag)) visit(*transfer);
+    }
+  }
+  void announce_leaving();
+  void start_collective(TimePoint now);
   bool run_collectives(TimePoint now);
   bool run_transfers(TimePoint now);
   bool read_mail(TimePoint now);
@@ -127,12 +159,17 @@ class Engine {
   void check_link(int peer, TimePoint now);
   void check_leavers() const;
   void check_timers(TimePoint now);
+  void end_overdue(Operation& operation, Duration waited, TimePoint now);
   Inquiry& inquire(TimePoint now);
   void loom(const Failure& failure, uint64_t sequence, TimePoint now);
   Failure named(const Failure& failure) const;
   void fail(const Failure& failure);
+  void end_pending(SharedFailure failure) noexcept;
 
   std::string name_;
+  SharedFailure out_of_memory_;  // made ahead, for when not even its message would fit
+  Hazards hazards_;
+  Accesses accesses_;  // only to save allocations
   Place place_;
   Links links_;
   Operations ended_;
@@ -145,6 +182,7 @@ class Engine {
 
   std::deque<std::shared_ptr<Collective>> collectives_;
   bool only_parcels_left_ = false;  // of the oldest collective
+  bool delivering_ = false;         // its parcels have started
   uint64_t issued_ = 0;
   uint64_t completed_ = 0;
   uint64_t fewest_issued_by_leavers_ = UINT64_MAX;
@@ -155,6 +193,7 @@ class Engine {
   std::optional<Looming> looming_;
   SharedFailure failure_;
   SharedFailure voted_out_;
+  bool must_announce_leaving_ = false;  // once no transfer is held back
   bool said_goodbye_ = false;
 };
 

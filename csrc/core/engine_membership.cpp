@@ -7,8 +7,10 @@ namespace pgsdk {
 void Engine::submit_vote(const std::shared_ptr<Vote>& vote, TimePoint now) {
   parts_->council.submit(vote);
   // Peers that still wait in other operations must wake up to vote.
-  if (vote->shrink)
-    fail({Cause::kAborted, name_rank(place_.rank) + " called shrink().", {place_.rank}});
+  guarded([&] {
+    if (!vote->shrink) return false;
+    throw Failure(Cause::kAborted, name_rank(place_.rank) + " called shrink().", {place_.rank});
+  });
   advance(now);
 }
 
@@ -26,7 +28,7 @@ void Engine::check_heartbeats(TimePoint now) {
   fail({Cause::kDeadline,
         name_ranks(silent) + " answered no heartbeat of " + name_rank(place_.rank) + " for " +
             format_seconds(liveness_.silence) +
-            ". Look for a frozen process or a broken network there.",
+            " (the heartbeat timeout). Look for a frozen process or a broken network there.",
         silent});
 }
 
@@ -34,7 +36,7 @@ bool Engine::hold_council(TimePoint now) {
   Council& council = parts_->council;
   const std::optional<Decision> decision = council.advance(now);
   if (!decision) {
-    if (Vote* vote = council.hopeless()) expire(*vote, Duration(), now);
+    if (Vote* vote = council.hopeless()) end_overdue(*vote, Duration(), now);
     return false;
   }
   const std::vector<int> absent = (RankSet(place_.size, true) - decision->members).ranks();
@@ -58,6 +60,28 @@ bool Engine::hold_council(TimePoint now) {
 
 void Engine::regroup(const RankSet& members) {
   parts_->council.give_up_all(failure_);
+  const Place old_place = place_;
+  Links old_links(links_.size());
+  try {
+    keep_only(members);
+  } catch (const std::bad_alloc&) {
+    // The links are shared out by now, so this rank ends them all, and the others see it leave.
+    place_ = old_place;
+    links_ = std::move(old_links);
+    outcasts_.clear();
+    for (Peer& peer : peers_) peer.gone = true;
+    failure_ = voted_out_ = out_of_memory_;
+    return;
+  }
+  issued_ = completed_ = 0;
+  fewest_issued_by_leavers_ = UINT64_MAX;
+  inquiry_.reset();
+  queried_ = false;
+  looming_.reset();
+  failure_.reset();
+}
+
+void Engine::keep_only(const RankSet& members) {
   survivors_ = members.ranks();
   const auto rank = std::ranges::find(survivors_, place_.rank) - survivors_.begin();
   place_ = {static_cast<int>(rank), members.count(), place_.epoch + 1};
@@ -70,19 +94,13 @@ void Engine::regroup(const RankSet& members) {
     peers.emplace_back().rounds_decided = peers_[old_rank].rounds_decided;
   }
   peers[rank].gone = true;
-  peers_ = std::move(peers);
   outcasts_.emplace_back(std::exchange(links_, std::move(kept)), parts_->mailbox).tend();
-  parts_ = std::make_unique<Parts>(*this, parts_->schedule.topology().among(survivors_),
-                                   Mailbox(links_, parts_->mailbox, survivors_),
-                                   parts_->council.round());
+  auto parts = std::make_unique<Parts>(*this, parts_->schedule.topology().among(survivors_),
+                                       Mailbox(links_, parts_->mailbox, survivors_),
+                                       parts_->council.round());
   sweeper_.regroup(survivors_, place_.rank);
-
-  issued_ = completed_ = 0;
-  fewest_issued_by_leavers_ = UINT64_MAX;
-  inquiry_.reset();
-  queried_ = false;
-  looming_.reset();
-  failure_.reset();
+  parts_ = std::move(parts);
+  peers_ = std::move(peers);
 }
 
 }  // namespace pgsdk

@@ -40,7 +40,8 @@ ssize_t send_envelope(int socket, std::string_view bytes, std::optional<int> enc
   return sendmsg(socket, &envelope.header, MSG_DONTWAIT | MSG_NOSIGNAL);
 }
 
-ssize_t receive_envelope(int socket, std::span<char> bytes, std::optional<Descriptor>* enclosure) {
+ssize_t receive_envelope(int socket, std::span<char> bytes, std::optional<Descriptor>* enclosure,
+                         bool* lost) {
   Envelope envelope(bytes.data(), bytes.size(), enclosure != nullptr);
   const ssize_t count = recvmsg(socket, &envelope.header, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
   if (count > 0 && enclosure != nullptr &&
@@ -49,6 +50,8 @@ ssize_t receive_envelope(int socket, std::span<char> bytes, std::optional<Descri
     int fd = -1;
     std::memcpy(&fd, CMSG_DATA(&envelope.rights()), sizeof(fd));
     enclosure->emplace(fd);
+  } else if (count > 0 && enclosure != nullptr && lost != nullptr) {
+    *lost |= (envelope.header.msg_flags & MSG_CTRUNC) != 0;
   }
   return count;
 }

@@ -13,7 +13,9 @@ namespace pgsdk {
 
 // Both return what `sendmsg` and `recvmsg` do. With no enclosure, any socket will do.
 ssize_t send_envelope(int socket, std::string_view bytes, std::optional<int> enclosure);
-// A descriptor that comes along is dropped if `enclosure` is null.
-ssize_t receive_envelope(int socket, std::span<char> bytes, std::optional<Descriptor>* enclosure);
+// A descriptor that comes along is dropped if `enclosure` is null, or if the process has no room
+// for it, which sets `lost`.
+ssize_t receive_envelope(int socket, std::span<char> bytes, std::optional<Descriptor>* enclosure,
+                         bool* lost = nullptr);
 
 }  // namespace pgsdk

@@ -58,7 +58,7 @@ Address address_of(const Contact& contact, bool local) {
   addrinfo* found = nullptr;
   if (getaddrinfo(contact.address.c_str(), std::to_string(contact.port).c_str(), &hints, &found) !=
       0) {
-    throw std::system_error(EINVAL, std::generic_category(), "reading its address");
+    throw SystemError(EINVAL, "reading its address");
   }
   address.length = found->ai_addrlen;
   std::memcpy(&address.storage, found->ai_addr, address.length);
@@ -150,7 +150,8 @@ bool Handshake::take_step() {
       message = receive(sizeof(Answer));
       if (!message) return false;
       answer_ = static_cast<Answer>(message->front());
-      return answer_ <= Answer::kNoMemory ? stop(State::kDone, {}) : stop(State::kFailed, stranger);
+      return answer_ <= Answer::kNoDescriptors ? stop(State::kDone, {})
+                                               : stop(State::kFailed, stranger);
     case Step::kHearGreeting: {
       message = receive(greeting().size() + kNonceBytes);
       if (!message) return false;
@@ -204,7 +205,8 @@ std::optional<std::string> Handshake::receive(size_t count) {
   std::string part(count - heard_.size(), '\0');
   const bool takes_memory = local_ && step_ == Step::kHearGreeting && !received_;
   const auto no_fork = hold_off_fork();
-  const ssize_t length = receive_envelope(socket_.get(), part, takes_memory ? &received_ : nullptr);
+  const ssize_t length =
+      receive_envelope(socket_.get(), part, takes_memory ? &received_ : nullptr, &lost_memory_);
   if (length <= 0) {
     if (length == 0 || errno != EAGAIN) stop_on(length == 0 ? ECONNRESET : errno);
     return std::nullopt;
@@ -224,7 +226,7 @@ bool Handshake::stop(State state, std::string trouble) {
 bool Handshake::stop_on(int error) {
   const State other = error == ECONNREFUSED ? State::kNoListener : State::kFailed;
   const bool passing = error == ECONNRESET || error == EPIPE || error == ETOOMANYREFS;
-  return stop(passing ? State::kHungUp : other, std::generic_category().message(error));
+  return stop(passing ? State::kHungUp : other, describe_errno(error));
 }
 
 }  // namespace pgsdk

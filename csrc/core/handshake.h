@@ -22,6 +22,11 @@ namespace pgsdk {
 // Tells apart the groups that share a key. The root's is all zeros.
 using GroupId = std::array<char, 16>;
 
+// A member's rank when its group was made. Connections go by it for good, while a shrink changes
+// the ranks, plain ints, that the engine and its errors use.
+enum class InitialRank : uint16_t {};
+constexpr int index_of(InitialRank rank) { return static_cast<int>(rank); }
+
 // Where a member's switchboard listens.
 struct Contact {
   std::string name;     // random; its Unix listener is named after it
@@ -35,20 +40,21 @@ struct Request {
 
   Purpose purpose = Purpose::kStatus;
   uint8_t lane = 0;      // of a TCP link
-  uint16_t rank = 0;     // the caller's, when the group was made
+  InitialRank rank{};    // the caller's
   uint32_t attempt = 0;  // pairs the two lanes
   GroupId group{};
 };
 static_assert(sizeof(Request) == 24);
 
 enum class Answer : uint8_t {
-  kPresent,   // the group is there; a link is accepted
-  kParked,    // the group is not made yet, and the link is kept for it
-  kAbsent,    // the group is not made yet
-  kCrossed,   // the listener's own call is under way, and goes first
-  kClosed,    // the group has closed
-  kRefused,   // these two ranks have had their link
-  kNoMemory,  // no usable shared memory came with the request
+  kPresent,        // the group is there; a link is accepted
+  kParked,         // the group is not made yet, and the link is kept for it
+  kAbsent,         // the group is not made yet
+  kCrossed,        // the listener's own call is under way, and goes first
+  kClosed,         // the group has closed
+  kRefused,        // these two ranks have had their link
+  kNoMemory,       // no usable shared memory came with the request
+  kNoDescriptors,  // the listener has none left for the link
 };
 
 // One end of a call. Nothing here blocks.
@@ -83,6 +89,8 @@ class Handshake {
   Descriptor& socket() { return socket_; }
   // What the listener was passed.
   std::optional<Descriptor>& memory() { return received_; }
+  // Whether it was passed some, but had no descriptor left to take it.
+  bool lost_memory() const { return lost_memory_; }
 
  private:
   enum class Step : uint8_t { kGreet, kHearChallenge, kHearAnswer, kHearGreeting, kHearRequest };
@@ -108,6 +116,7 @@ class Handshake {
   Answer answer_ = Answer::kAbsent;
   const Descriptor* to_pass_ = nullptr;
   std::optional<Descriptor> received_;
+  bool lost_memory_ = false;
 };
 
 }  // namespace pgsdk

@@ -78,7 +78,7 @@ Inquiry::Inquiry(Place place, const Links& links, const Collective* collective, 
 
 void Inquiry::about_deadline(const Operation& operation, Duration waited,
                              std::vector<int> awaited) {
-  overdue_ = {operation.describe() + " did not finish within " + format_seconds(waited),
+  overdue_ = {operation.describe() + " did not finish " + within_timeout(waited),
               operation.type == Operation::Type::kCollective, std::move(awaited)};
 }
 

@@ -14,8 +14,7 @@ const Transfer* as_transfer(const Operation& operation) {
   return is ? static_cast<const Transfer*>(&operation) : nullptr;
 }
 
-void summarize(Record& record, const Operation& operation) {
-  const Summary summary = operation.summary();
+void summarize(Record& record, const Operation& operation, const Summary& summary) {
   record.name = summary.name;
   record.dtype = summary.dtype;
   record.bytes = summary.bytes;
@@ -42,7 +41,7 @@ void Journal::configure(std::string identity, size_t capacity) {
 
 Record Journal::draft(const Operation& operation, TimePoint now) const {
   Record record;
-  summarize(record, operation);
+  summarize(record, operation, operation.summary());
   if (operation.type == Operation::Type::kCollective) {
     record.sequence = static_cast<int64_t>(issued_);
   }
@@ -71,9 +70,14 @@ uint8_t Journal::total_for(const char* name) {
   return static_cast<uint8_t>(found - totals_.begin());
 }
 
-[[gnu::flatten]] void Journal::begin(Operation& operation, TimePoint now) {
+[[gnu::flatten]] void Journal::begin(Operation& operation, TimePoint now) noexcept try {
+  // All that allocates comes before any count changes.
+  waits_.mark(now, true);
+  const Summary summary = operation.summary();
+  const uint8_t total = total_for(summary.name);
+  if (transfers_.empty()) transfers_.resize(place_.size);
   Record& record = next_slot();
-  summarize(record, operation);
+  summarize(record, operation, summary);
   record.serial = operation.serial = ++serial_;
   record.sequence = Record::kNone;
   if (operation.type == Operation::Type::kCollective) {
@@ -83,23 +87,21 @@ uint8_t Journal::total_for(const char* name) {
   record.start = now;
   record.end = kNever;
   record.failed = false;
-  record.total = total_for(record.name);
-  if (record.peer != Record::kNone) {
-    if (transfers_.empty()) transfers_.resize(place_.size);
-    ++transfers_[record.peer];
-  }
+  record.total = total;
+  if (record.peer != Record::kNone) ++transfers_[record.peer];
   ++pending_;
-  waits_.mark(now, true);
+} catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): see the header
 }
 
 void Journal::end(const Operations& operations) {
   const TimePoint now = Clock::now();
   for (const auto& operation : operations) {
-    if (operation->serial == 0) continue;  // the engine's own
-    Record& slot = ring_[(operation->serial - 1) & (capacity_ - 1)];
-    if (slot.serial == operation->serial) {
+    const uint64_t serial = std::exchange(operation->serial, 0);
+    if (serial == 0) continue;
+    Record& slot = ring_[(serial - 1) & (capacity_ - 1)];
+    if (slot.serial == serial) {
       end(slot, *operation, now);
-    } else if (auto node = overtaken_.extract(operation->serial)) {
+    } else if (auto node = overtaken_.extract(serial)) {
       end(node.mapped(), *operation, now);
     }
   }
@@ -111,7 +113,7 @@ void Journal::end(Record& record, const Operation& operation, TimePoint now) {
   if (record.peer != Record::kNone) --transfers_[record.peer];
   // Only now does a recv know its source, or an object its size.
   if (record.dtype.empty() || (!record.collective() && record.peer == Record::kNone))
-    summarize(record, operation);
+    summarize(record, operation, operation.summary());
   record.end = now;
   Total& total = totals_[record.total];
   total.time += now - record.start;
@@ -128,9 +130,9 @@ void Journal::end(Record& record, const Operation& operation, TimePoint now) {
 
 void Journal::note_change(const Engine& engine) {
   if (engine.place().epoch != place_.epoch) {
+    waits_.keep(engine.survivors());
     place_ = engine.place();
     issued_ = 0;
-    waits_.keep(engine.survivors());
     post(Kind::kShrunk);
   }
   if (std::exchange(failure_, engine.failure()) != failure_ && failure_) post(Kind::kFailed);
@@ -146,8 +148,9 @@ std::vector<int> Journal::awaited(const Engine& engine) const {
   return peers;
 }
 
-void Journal::sample(const Engine& engine, TimePoint now) {
+void Journal::sample(const Engine& engine, TimePoint now) noexcept try {
   if (pending_ > 0) waits_.sample(now, awaited(engine));
+} catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): it is only a sample
 }
 
 void Journal::close() {

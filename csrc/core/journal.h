@@ -27,18 +27,19 @@ class Journal {
   void configure(std::string identity, size_t capacity);
   // The record that an operation would get if it were submitted now.
   Record draft(const Operation& operation, TimePoint now) const;
-  // After the engine has taken the operation.
-  void begin(Operation& operation, TimePoint now);
+  // After the engine has taken the operation. With no memory left, it goes unrecorded.
+  void begin(Operation& operation, TimePoint now) noexcept;
   // After each use of the engine, and before its ended operations are taken away.
-  void follow(Engine& engine) {
+  void follow(Engine& engine) noexcept try {
     if (!engine.ended().empty()) end(engine.ended());
     if (engine.failure() != failure_ || engine.place().epoch != place_.epoch) note_change(engine);
+  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): the next call catches up
   }
   void sample_if_due(const Engine& engine, TimePoint now) {
     if (waits_.due(now)) sample(engine, now);
   }
   // Before a long sleep, all of which will be charged to those who are awaited now.
-  void sample(const Engine& engine, TimePoint now);
+  void sample(const Engine& engine, TimePoint now) noexcept;
   void close();
 
   // With the `count` latest records, and the `count` oldest pending collectives and transfers.

@@ -23,10 +23,10 @@ bool all_acknowledged(int socket) {
 
 class LazyLink final : public Link {
  public:
-  LazyLink(std::shared_ptr<Line> line, int peer, bool needed)
+  LazyLink(std::shared_ptr<Line> line, InitialRank peer, bool needed)
       : line_(std::move(line)),
         peer_(peer),
-        present_rank_(peer),
+        present_rank_(index_of(peer)),
         // It must be known before the link is. Shared memory's is the smaller, so it suits both.
         max_body_((line_->shares_memory(peer) ? shm_max_body : tcp_max_body)(line_->size())),
         needed_(needed),
@@ -45,11 +45,7 @@ class LazyLink final : public Link {
   void send(Lane lane, const Head& head, Bytes body) override { real_->send(lane, head, body); }
 
   std::optional<Frame> peek(Lane lane) override {
-    try {
-      if (real_ || (lane == Lane::kMail ? look() : ask())) return real_->peek(lane);
-    } catch (const ProtocolError& error) {
-      throw ProtocolError(present_rank_, error.what());
-    }
+    if (real_ || (lane == Lane::kMail ? look() : ask())) return real_->peek(lane);
     if (lane != Lane::kMail || farewells_.empty()) return std::nullopt;
     return Frame{farewells_.back(), {}};
   }
@@ -110,7 +106,11 @@ class LazyLink final : public Link {
     events.push_back({doorbell, POLLIN, 0});
   }
 
-  void renumber(int peer) override { present_rank_ = peer; }
+  void renumber(int peer) override {
+    present_rank_ = peer;
+    if (real_) real_->renumber(peer);
+  }
+
   bool dormant() const override { return dormant_; }
 
   void need() override {
@@ -151,8 +151,8 @@ class LazyLink final : public Link {
     if (stage != Stage::kArrived) return false;
     try {
       connect();
-    } catch (const std::runtime_error& error) {
-      give_reason(error.what());
+    } catch (const std::exception& error) {
+      give_reason(describe_exception(error));
       return false;
     }
     // A link only wakes a sleeper for what has been asked of it in vain.
@@ -167,8 +167,9 @@ class LazyLink final : public Link {
     if (!shared) tcp_mail_ = second.get();
     const auto no_fork = hold_off_fork();
     real_ = shared
-                ? make_shm_link(line_->rank(), peer_, line_->size(), std::move(first), second.get())
-                : make_tcp_link(peer_, line_->size(), std::move(first), std::move(second));
+                ? make_shm_link(present_rank_, line_->rank() < peer_, line_->size(),
+                                std::move(first), second.get())
+                : make_tcp_link(present_rank_, line_->size(), std::move(first), std::move(second));
   }
 
   void fail() {
@@ -180,16 +181,19 @@ class LazyLink final : public Link {
 
   void give_reason(const std::string& reason) {
     const Contact& contact = line_->contact(peer_);
+    // Each reason that comes of a limit names it, and then no address is to blame.
+    const bool limited = reason.find("ulimit") != std::string::npos;
+    trouble_ =
+        "cannot be linked to, at port " + std::to_string(contact.port) + " of " + contact.address +
+        ": " + reason + "." +
+        (limited ? "" : " If that is the wrong address, set PGSDK_INTERFACE or PGSDK_HOST there.");
     failed_ = true;
-    trouble_ = "cannot be linked to, at port " + std::to_string(contact.port) + " of " +
-               contact.address + ": " + reason +
-               ". If that is the wrong address, set PGSDK_HOST there.";
   }
 
   std::shared_ptr<Line> line_;
   std::unique_ptr<Link> real_;
   int tcp_mail_ = -1;  // the real link owns it
-  int peer_;           // its rank when the group was made
+  InitialRank peer_;
   int present_rank_;
   size_t max_body_;
   bool needed_;
@@ -207,7 +211,8 @@ Links make_lazy_links(const std::shared_ptr<Line>& line, const std::vector<int>&
   Links links(line->size());
   for (int peer = 0; peer < line->size(); ++peer) {
     const bool needed = std::ranges::find(partners, peer) != partners.end();
-    if (peer != line->rank()) links[peer] = std::make_unique<LazyLink>(line, peer, needed);
+    const auto initial = static_cast<InitialRank>(peer);
+    if (initial != line->rank()) links[peer] = std::make_unique<LazyLink>(line, initial, needed);
   }
   return links;
 }

@@ -17,11 +17,12 @@ Line::Line(std::shared_ptr<Switchboard> board, const GroupId& id, std::vector<in
     : board_(std::move(board)),
       id_(id),
       seats_(std::move(seats)),
-      rank_(static_cast<int>(std::ranges::find(seats_, board_->own_seat_) - seats_.begin())),
+      rank_(
+          static_cast<InitialRank>(std::ranges::find(seats_, board_->own_seat_) - seats_.begin())),
       doorbell_(make_eventfd()),
       slots_(seats_.size()) {
-  if (rank_ == size()) refuse("this rank is not among the group's members.");
-  slots_[rank_].stage = Stage::kOver;
+  if (!has(rank_)) refuse("this rank is not among the group's members.");
+  slot(rank_).stage = Stage::kOver;
   const std::scoped_lock lock(board_->mutex_);
   board_->add(*this);
 }
@@ -32,16 +33,16 @@ Line::~Line() {
   board_->remove(*this);
 }
 
-void Line::open(int peer, TimePoint start) {
+void Line::open(InitialRank peer, TimePoint start) {
   const std::scoped_lock lock(board_->mutex_);
   if (stage(peer) != Stage::kDormant) return;
   if (start != kNever) board_->dial(*this, peer, Request::Purpose::kLink, start);
-  slots_[peer].stage = Stage::kOpening;
+  slot(peer).stage = Stage::kOpening;
 }
 
-Wires Line::take(int peer) {
+Wires Line::take(InitialRank peer) {
   const std::scoped_lock lock(board_->mutex_);
-  Slot& slot = slots_[peer];
+  Slot& slot = this->slot(peer);
   if (!slot.wires) refuse("the link has not arrived.");
   Wires wires = std::move(*slot.wires);
   slot.wires.reset();
@@ -49,28 +50,28 @@ Wires Line::take(int peer) {
   return wires;
 }
 
-bool Line::seal(int peer) {
+bool Line::seal(InitialRank peer) {
   const std::scoped_lock lock(board_->mutex_);
-  if (stage(peer) == Stage::kDormant) slots_[peer].stage = Stage::kSealed;
+  if (stage(peer) == Stage::kDormant) slot(peer).stage = Stage::kSealed;
   return stage(peer) == Stage::kSealed;
 }
 
-void Line::give_up(int peer) {
+void Line::give_up(InitialRank peer) {
   if (board_->generation_ != fork_generation()) return;
   const std::scoped_lock lock(board_->mutex_);
   if (stage(peer) == Stage::kOpening) board_->cancel_link(*this, peer);
-  if (stage(peer) != Stage::kSealed) slots_[peer].stage = Stage::kOver;
-  slots_[peer].wires.reset();
+  if (stage(peer) != Stage::kSealed) slot(peer).stage = Stage::kOver;
+  slot(peer).wires.reset();
 }
 
-std::string Line::trouble(int peer) const {
+std::string Line::trouble(InitialRank peer) const {
   const std::scoped_lock lock(board_->mutex_);
-  return slots_[peer].trouble;
+  return slots_[index_of(peer)].trouble;
 }
 
-void Line::probe(int peer) {
+void Line::probe(InitialRank peer) {
   const std::scoped_lock lock(board_->mutex_);
-  Slot& slot = slots_[peer];
+  Slot& slot = this->slot(peer);
   if (slot.probing || gone(peer)) return;
   const TimePoint start = std::max(Clock::now(), slot.next_probe);
   board_->dial(*this, peer, Request::Purpose::kProbe, start);
@@ -91,16 +92,16 @@ void Line::set_status(std::function<std::string()> status) {
   status_ = std::move(status);
 }
 
-void Line::arrive(int peer, Wires wires, Standing standing) {
-  slots_[peer].wires.emplace(std::move(wires));
-  slots_[peer].standing = standing;
-  slots_[peer].stage = Stage::kArrived;
+void Line::arrive(InitialRank peer, Wires wires, Standing standing) {
+  slot(peer).wires.emplace(std::move(wires));
+  slot(peer).standing = standing;
+  slot(peer).stage = Stage::kArrived;
   ring();
 }
 
-void Line::fail(int peer, std::string trouble) {
-  slots_[peer].trouble = std::move(trouble);
-  slots_[peer].stage = Stage::kFailed;
+void Line::fail(InitialRank peer, std::string trouble) {
+  slot(peer).trouble = std::move(trouble);
+  slot(peer).stage = Stage::kFailed;
   ring();
 }
 

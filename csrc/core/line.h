@@ -11,8 +11,7 @@
 
 namespace pgsdk {
 
-// One group's use of a switchboard. Its end tells callers that the group has closed. Ranks are
-// those that the group was made with. Thread-safe.
+// One group's use of a switchboard. Its end tells callers that the group has closed. Thread-safe.
 class Line {
  public:
   enum class Stage : uint8_t {
@@ -33,26 +32,28 @@ class Line {
   ~Line();
 
   const std::shared_ptr<Switchboard>& board() const { return board_; }
-  int rank() const { return rank_; }
+  InitialRank rank() const { return rank_; }
   int size() const { return static_cast<int>(seats_.size()); }
-  int seat(int rank) const { return seats_.at(rank); }
-  const Contact& contact(int rank) const { return board_->contacts_.at(seat(rank)); }
-  bool shares_memory(int peer) const { return contact(peer).host == contact(rank_).host; }
+  bool has(InitialRank rank) const { return index_of(rank) < size(); }
+  const Contact& contact(InitialRank rank) const {
+    return board_->contacts_.at(seats_.at(index_of(rank)));
+  }
+  bool shares_memory(InitialRank peer) const { return contact(peer).host == contact(rank_).host; }
 
-  Stage stage(int peer) const { return slots_[peer].stage; }
+  Stage stage(InitialRank peer) const { return slots_[index_of(peer)].stage; }
   // Calls the peer at `start`, unless it has called by then. Only the first use counts.
-  void open(int peer, TimePoint start);
-  Wires take(int peer);
+  void open(InitialRank peer, TimePoint start);
+  Wires take(InitialRank peer);
   // Refuses the link from now on. False if it is not dormant.
-  bool seal(int peer);
-  void give_up(int peer);
+  bool seal(InitialRank peer);
+  void give_up(InitialRank peer);
   // Why it has failed.
-  std::string trouble(int peer) const;
+  std::string trouble(InitialRank peer) const;
 
-  Standing standing(int peer) const { return slots_[peer].standing; }
-  bool gone(int peer) const { return standing(peer) >= Standing::kClosed; }
+  Standing standing(InitialRank peer) const { return slots_[index_of(peer)].standing; }
+  bool gone(InitialRank peer) const { return standing(peer) >= Standing::kClosed; }
   // Asks the peer anew. The answer shows in `standing`.
-  void probe(int peer);
+  void probe(InitialRank peer);
 
   // Readable from when a link arrives or fails, until `hush`.
   int doorbell() const { return doorbell_.get(); }
@@ -73,15 +74,16 @@ class Line {
     std::string trouble;
   };
 
+  Slot& slot(InitialRank peer) { return slots_[index_of(peer)]; }
   // With the lock held.
-  void arrive(int peer, Wires wires, Standing standing);
-  void fail(int peer, std::string trouble);
+  void arrive(InitialRank peer, Wires wires, Standing standing);
+  void fail(InitialRank peer, std::string trouble);
   void ring();
 
   const std::shared_ptr<Switchboard> board_;
   const GroupId id_;
   const std::vector<int> seats_;
-  const int rank_;
+  const InitialRank rank_;
   const Descriptor doorbell_;
   std::vector<Slot> slots_;
   std::atomic<bool> rung_ = false;

@@ -14,7 +14,7 @@
 namespace pgsdk {
 
 // Raised whenever anything that travels between ranks changes its form or meaning.
-inline constexpr int kProtocolVersion = 4;
+inline constexpr int kProtocolVersion = 5;
 
 // Each lane is a bounded, ordered queue of frames. A collective's frames wait in theirs until that
 // collective runs. Mail is always taken at once, so nothing can be stuck behind it.
@@ -100,7 +100,7 @@ class Link {
   virtual bool finish() { return true; }
   // Adds what to sleep on, to be woken by mail and, if asked, by the collective lane.
   virtual void arm(bool /*collective*/, std::vector<pollfd>& /*events*/) {}
-  // After a shrink, for its errors.
+  // After a shrink: the rank that its errors name from now on.
   virtual void renumber(int /*peer*/) {}
 
   // A link may open on demand: by can_send, lend, a peek at the collective lane, or the peer's

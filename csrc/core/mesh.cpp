@@ -27,9 +27,14 @@ Mesh::Mesh(const std::shared_ptr<Switchboard>& board, int size)
 Mesh::Mesh(const std::shared_ptr<Switchboard>& board, const GroupId& id, std::vector<int> seats,
            TimePoint patience)
     : line_(std::make_shared<Line>(board, id, std::move(seats))) {
-  for (int rank = 0; rank < line_->size(); ++rank) hosts_.push_back(line_->contact(rank).host);
-  partners_ = Topology(line_->size(), hosts_).partners(line_->rank());
-  for (const int peer : partners_) line_->open(peer, peer < line_->rank() ? TimePoint() : patience);
+  for (int rank = 0; rank < line_->size(); ++rank) {
+    hosts_.push_back(line_->contact(static_cast<InitialRank>(rank)).host);
+  }
+  partners_ = Topology(line_->size(), hosts_).partners(index_of(line_->rank()));
+  for (const int partner : partners_) {
+    const auto peer = static_cast<InitialRank>(partner);
+    line_->open(peer, peer < line_->rank() ? TimePoint() : patience);
+  }
 }
 
 Mesh Mesh::derive(const GroupId& id, std::vector<int> seats) const {
@@ -44,21 +49,26 @@ Line& Mesh::line() const {
 std::vector<std::pair<int, std::string>> Mesh::missing() {
   line().hush();
   std::vector<std::pair<int, std::string>> missing;
-  for (const int peer : partners_) {
+  for (const int partner : partners_) {
+    const auto peer = static_cast<InitialRank>(partner);
     if (line_->stage(peer) != Line::Stage::kArrived)
-      missing.emplace_back(peer, line_->trouble(peer));
+      missing.emplace_back(partner, line_->trouble(peer));
   }
   return missing;
 }
 
 std::shared_ptr<Communicator> Mesh::start(std::string name, bool crowded, Liveness liveness) {
-  const int rank = line().rank();
-  auto communicator = Communicator::create(std::move(name), rank, make_lazy_links(line_, partners_),
-                                           crowded, liveness, hosts_);
-  line_->set_status([weak = std::weak_ptr(communicator)] {
+  const Place place{index_of(line().rank()), line_->size()};
+  // Links that are made and then dropped are gone for good, so the mesh is closed meanwhile.
+  const std::shared_ptr<Line> line = line_;
+  const auto make_links = [&] { return make_lazy_links(std::exchange(line_, nullptr), partners_); };
+  auto communicator =
+      Communicator::create(std::move(name), place, make_links, crowded, liveness, hosts_);
+  line->set_status([weak = std::weak_ptr(communicator)] {
     const auto alive = weak.lock();
     return alive ? alive->status() : std::string();
   });
+  line_ = line;
   return communicator;
 }
 

@@ -24,7 +24,7 @@ class Mesh {
   // Readable once `missing` has news.
   int doorbell() const { return line().doorbell(); }
 
-  // Only once.
+  // Only once, unless it failed for want of a thread or a descriptor.
   std::shared_ptr<Communicator> start(std::string name, bool crowded, Liveness liveness);
   // The line ends once the communicator, if one was started, has closed too.
   void close() { line_.reset(); }

@@ -1,8 +1,8 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <mutex>
-#include <thread>
 #include <vector>
 
 #include "core/operation.h"
@@ -21,23 +21,25 @@ class Notifier {
   Notifier& operator=(const Notifier&) = delete;
   ~Notifier();
 
-  // The thread that should report an operation that the calling thread watches.
+  // The thread that should report an operation that the calling thread watches. It is started now,
+  // while there is a caller to tell that it cannot be: that throws a Failure.
   int next_watcher();
-  void post(std::shared_ptr<Operation> operation);
-  // Waits until all that was posted is done with, and ends the threads.
-  void drain();
+  // Takes the operation, unless threads or memory have run out.
+  bool post(std::shared_ptr<Operation>& operation) noexcept;
+  // Waits until all that was posted is done with, and ends the threads. A callback that outlasts
+  // `limit`, or its operation's timeout, is left to go on. `interrupt` may throw to end the wait.
+  void drain(TimePoint limit, const std::function<void()>& interrupt);
 
  private:
   static constexpr int kThreads = 4;
-  struct Queue;
+  class Queue;
+  using Queues = std::vector<std::shared_ptr<Queue>>;
 
-  static void serve(const std::shared_ptr<Queue>& queue, int index);
-  static void guard(const std::shared_ptr<Queue>& queue);
-  std::vector<std::thread> stop();
+  Queue& queue_at(int index);
+  Queues stop();
 
   std::mutex mutex_;
-  std::vector<std::shared_ptr<Queue>> queues_;
-  std::vector<std::thread> threads_;  // started on first use
+  Queues queues_;  // made on first use
 };
 
 }  // namespace pgsdk

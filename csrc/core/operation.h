@@ -8,7 +8,9 @@
 #include "core/array.h"
 #include "core/clock.h"
 #include "core/failure.h"
+#include "core/hazards.h"
 #include "core/limits.h"
+#include "core/local_work.h"
 
 namespace pgsdk {
 
@@ -38,8 +40,8 @@ inline void check_one_for_each_rank(const char* what, size_t count, int size) {
 
 using SharedFailure = std::shared_ptr<const Failure>;
 
-// The owner of an operation's memory. It is called and destroyed with no lock held, and never on
-// the progress thread, so it may block.
+// The owner of an operation's memory. It is notified and destroyed with no lock held, and never on
+// the progress thread, so it may block then.
 class Attachment {
  public:
   Attachment() = default;
@@ -48,6 +50,10 @@ class Attachment {
   virtual ~Attachment() = default;
   // Called once the operation has ended, if it is watched.
   virtual void notify(const SharedFailure& failure) = 0;
+  // Keeps the memory from being freed while the operation is pending. Neither may block. `unpin`
+  // says whether the program tried to free some.
+  virtual void pin() {}
+  virtual bool unpin() noexcept { return false; }
 };
 
 // An operation in brief, cheap enough to take each time. The shape lives as long as the operation.
@@ -74,6 +80,8 @@ struct Sides {
 class Operation {
  public:
   enum class Type : uint8_t { kCollective, kSend, kRecv, kVote };
+  // What the timeout counts from. The last two are how torch's backends count.
+  enum class Countdown : uint8_t { kFromCall, kFromTurn, kFromWait };
 
   Operation(Type type, Place place) : type(type), epoch(place.epoch) {}
   Operation(const Operation&) = delete;
@@ -83,35 +91,54 @@ class Operation {
   // The call as its user would write it.
   virtual std::string describe() const = 0;
   virtual Summary summary() const = 0;
+  // Adds the memory of the program's that it reads or writes.
+  void list_accesses(Accesses& accesses) const;
+  // Whether the earlier operations on its memory are out of the way.
+  bool is_free_to_start() const { return !use || use->is_free_to_start(); }
+  // Does a chunk of `before`. False once there is none left.
+  bool prepare_some() const { return before && before->advance(); }
   // Its arrays, if it can run again once they point at other memory that does not overlap.
   virtual Sides sides() { return {}; }
   // Lets one that has succeeded be submitted again. Only for its sole owner.
   virtual void renew() {
     done_.store(false, std::memory_order_relaxed);  // submitting it publishes this
-    serial = 0;
+    deadline = kNever;
   }
 
   // Acquire: pairs with `end`, and makes the outputs and the failure visible.
   bool done() const { return done_.load(std::memory_order_acquire); }
   // Null after success. Only once done.
   const SharedFailure& failure() const { return failure_; }
-  void end(SharedFailure failure) {
+  void end(SharedFailure failure) noexcept {
     failure_ = std::move(failure);
+    if (std::exchange(pinned, false) && attachment->unpin()) blame_freed_memory();
+    if (use || before || after) drop_extras();
     done_.store(true, std::memory_order_release);  // pairs with `done`
   }
 
   const Type type;
   const uint64_t epoch;  // of the membership that it was made for
   Duration timeout{};
+  Countdown countdown = Countdown::kFromCall;
   TimePoint deadline = kNever;
   std::unique_ptr<Attachment> attachment;
-  uint64_t serial = 0;  // of its record in the journal, if it has one
-  int watcher = -1;     // which notifier thread reports the end, if any
+  bool pinned = false;
+  std::unique_ptr<LocalWork> before;  // stages its inputs
+  std::unique_ptr<LocalWork> after;   // of a collective that has succeeded
+  std::shared_ptr<Hazards::Use> use;  // null while few operations are pending, and none conflict
+  uint64_t serial = 0;                // of its record in the journal, until that has its end
+  int watcher = -1;                   // which notifier thread reports the end, if any
 
  private:
+  virtual void list_own_accesses(Accesses& /*accesses*/) const {}
+  void blame_freed_memory() noexcept;
+  void drop_extras() noexcept;
+
   std::atomic<bool> done_ = false;
   SharedFailure failure_;
 };
+
+[[noreturn]] void refuse_unwritten(const Operation& writer);
 
 using Operations = std::vector<std::shared_ptr<Operation>>;
 

@@ -16,12 +16,38 @@ struct Extent {
 };
 
 Extent extent_of(const Array& array, bool written) {
-  size_t bytes = array.contiguous() ? array.bytes : array.dtype.size;
-  for (size_t d = 0; d < array.strides.size(); ++d) {
-    bytes += (array.shape[d] - 1) * array.strides[d] * array.dtype.size;
-  }
   const auto begin = reinterpret_cast<uintptr_t>(array.data);
-  return {begin, begin + bytes, &array, written};
+  return {begin, begin + bytes_spanned(array), &array, written};
+}
+
+// The array's widest step, in bytes. Zero if it is contiguous.
+size_t pitch_of(const Array& array) {
+  size_t pitch = 0;
+  for (size_t d = 0; d < array.strides.size(); ++d) {
+    if (array.shape[d] > 1) pitch = std::max<size_t>(pitch, array.strides[d] * array.dtype.size);
+  }
+  return pitch;
+}
+
+// How far the array reaches within each `pitch` bytes.
+size_t width_of(const Array& array, size_t pitch) {
+  size_t width = array.contiguous() ? array.bytes : array.dtype.size;
+  for (size_t d = 0; d < array.strides.size(); ++d) {
+    const size_t step = array.strides[d] * array.dtype.size;
+    if (pitch == 0 || step % pitch != 0) width += (array.shape[d] - 1) * step;
+  }
+  return width;
+}
+
+// A quick proof for views such as the columns of a matrix, which saves visiting their elements.
+bool take_other_columns(const Array& first, const Array& second) {
+  const size_t pitch = std::max(pitch_of(first), pitch_of(second));
+  if (pitch == 0) return false;
+  const auto column = [&](const Array& array) {
+    return reinterpret_cast<uintptr_t>(array.data) % pitch;
+  };
+  const size_t distance = (column(second) + pitch - column(first)) % pitch;
+  return distance >= width_of(first, pitch) && pitch - distance >= width_of(second, pitch);
 }
 
 // True if each stride steps over everything that the smaller ones reach.
@@ -73,6 +99,16 @@ bool elements_collide(std::span<Extent> cluster, uintptr_t end) {
 }
 
 }  // namespace
+
+size_t bytes_spanned(const Array& array) { return width_of(array, 0); }
+
+bool share_a_byte(const Array& written, const Array& other) {
+  const Extent first = extent_of(written, true);
+  const Extent second = extent_of(other, false);
+  if (first.end <= second.begin || second.end <= first.begin) return false;
+  if (first.begin == second.begin || (written.contiguous() && other.contiguous())) return true;
+  return !take_other_columns(written, other) && overlaps({&written, 1}, {&other, 1});
+}
 
 bool overlaps(std::span<const Array> written, std::span<const Array> read, const Array* ignored) {
   if (written.size() == 1 && read.size() <= 1 && written[0].contiguous()) {

@@ -10,5 +10,9 @@ namespace pgsdk {
 // views that interleave, such as the columns of a matrix, do not overlap. `ignored` is skipped.
 bool overlaps(std::span<const Array> written, std::span<const Array> read = {},
               const Array* ignored = nullptr);
+// The same for two arrays, of which `written` does not overlap itself.
+bool share_a_byte(const Array& written, const Array& other);
+// From the array's first byte to its last, gaps included.
+size_t bytes_spanned(const Array& array);
 
 }  // namespace pgsdk

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdlib>
 #include <cstring>
 #include <string>
 
@@ -75,7 +76,7 @@ std::span<std::byte> Parcel::allocate(Segment& segment, size_t bytes) {
   void* memory = nullptr;
   if (posix_memalign(&memory, unit, std::max(padded, kAlignment)) != 0) throw std::bad_alloc();
   if (unit == kHugePage) madvise(memory, round_down(bytes, unit), MADV_HUGEPAGE);
-  segment.memory.reset(static_cast<std::byte*>(memory));
+  segment.memory.reset(static_cast<std::byte*>(memory), std::free);
   segment.bytes = bytes;
   add_to_wire(memory, padded);
   return {segment.memory.get(), padded};

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstdlib>
 #include <memory>
 #include <span>
 #include <string_view>
@@ -22,11 +21,8 @@ inline constexpr size_t kMaxParcelBytes = size_t{1} << 40U;
 // the segments. Each of these last starts at a multiple of 16, so no chunk ends inside an element.
 class Parcel {
  public:
-  struct Free {
-    void operator()(void* memory) const { std::free(memory); }  // NOLINT(*-no-malloc)
-  };
   struct Segment {
-    std::unique_ptr<std::byte, Free> memory;
+    std::shared_ptr<std::byte> memory;  // shared, as a recv that is cancelled passes its parcel on
     size_t bytes = 0;
   };
 
@@ -45,8 +41,9 @@ class Parcel {
   // These are for a complete parcel. Only a copy, or one that has arrived, owns its segments.
   std::shared_ptr<Parcel> copy() const;
   Cursor wire() const { return {wire_.data(), 0, wire_bytes_}; }
+  std::span<const Array> arrays() const { return wire_; }
   std::string_view manifest() const;
-  std::span<Segment> segments() { return segments_; }
+  std::span<const Segment> segments() const { return segments_; }
 
  private:
   struct Prefix {

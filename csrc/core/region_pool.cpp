@@ -15,25 +15,40 @@ constexpr size_t kPage = Region::kHeaderBytes;
 
 RegionPool::Block::~Block() {
   if (region_->inherited()) return;
-  if (const std::shared_ptr<RegionPool> pool = pool_.lock()) pool->release(*this);
+  try {
+    if (const std::shared_ptr<RegionPool> pool = pool_.lock()) pool->release(*this);
+  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): it is not used again
+  }
+}
+
+void RegionPool::Slab::add_gap(size_t offset, size_t length) {
+  if (length == 0) return;
+  gaps.emplace(offset, length);
+  by_length.emplace(length, offset);
+}
+
+void RegionPool::Slab::remove_gap(size_t offset, size_t length) {
+  gaps.erase(offset);
+  by_length.erase({length, offset});
 }
 
 std::unique_ptr<RegionPool::Block> RegionPool::allocate(size_t bytes) {
   bytes = round_up(std::max<size_t>(bytes, 1), kPage);
   const std::scoped_lock lock(mutex_);
-  const auto fits = [&](const auto& gap) { return gap.second >= bytes; };
-  auto slab = std::ranges::find_if(
-      slabs_, [&](const Slab& each) { return std::ranges::any_of(each.gaps, fits); });
+  auto slab = std::ranges::find_if(slabs_, [&](const Slab& each) {
+    return !each.by_length.empty() && each.by_length.rbegin()->first >= bytes;
+  });
   if (slab == slabs_.end()) {
     slabs_.remove_if([](const Slab& each) { return each.blocks == 0; });
     size_t held = 0;
     for (const Slab& each : slabs_) held += each.region->bytes();
     const size_t room = std::max({bytes, kLeastRegionBytes, round_down(held / 2, kPage)});
-    slab = slabs_.insert(slabs_.end(), {std::make_shared<Region>(kPage + room), {{kPage, room}}});
+    slab = slabs_.insert(slabs_.end(), {std::make_shared<Region>(kPage + room)});
+    slab->add_gap(kPage, room);
   }
-  const auto [offset, length] = *std::ranges::find_if(slab->gaps, fits);
-  slab->gaps.erase(offset);
-  if (length > bytes) slab->gaps.emplace(offset + bytes, length - bytes);
+  const auto [length, offset] = *slab->by_length.lower_bound({bytes, 0});
+  slab->remove_gap(offset, length);
+  slab->add_gap(offset + bytes, length - bytes);
   ++slab->blocks;
   return std::make_unique<Block>(weak_from_this(), slab->region, offset, bytes);
 }
@@ -41,16 +56,19 @@ std::unique_ptr<RegionPool::Block> RegionPool::allocate(size_t bytes) {
 void RegionPool::release(const Block& block) {
   const std::scoped_lock lock(mutex_);
   const auto slab = std::ranges::find(slabs_, block.region_, &Slab::region);
-  auto& gaps = slab->gaps;
-  const auto merge_with_next = [&](auto gap) {
-    const auto next = std::next(gap);
-    if (next == gaps.end() || gap->first + gap->second != next->first) return;
-    gap->second += next->second;
-    gaps.erase(next);
-  };
-  const auto freed = gaps.emplace(block.offset_, block.bytes_).first;
-  merge_with_next(freed);
-  if (freed != gaps.begin()) merge_with_next(std::prev(freed));
+  size_t begin = block.offset_;
+  size_t end = begin + block.bytes_;
+  if (const auto next = slab->gaps.find(end); next != slab->gaps.end()) {
+    end += next->second;
+    slab->remove_gap(next->first, next->second);
+  }
+  if (const auto next = slab->gaps.lower_bound(begin); next != slab->gaps.begin()) {
+    if (const auto [offset, length] = *std::prev(next); offset + length == begin) {
+      begin = offset;
+      slab->remove_gap(offset, length);
+    }
+  }
+  slab->add_gap(begin, end - begin);
   if (--slab->blocks > 0) return;
   slabs_.remove_if([&](const Slab& each) { return each.blocks == 0 && &each != &*slab; });
 }

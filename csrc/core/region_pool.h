@@ -4,6 +4,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 
 #include "core/region.h"
 
@@ -42,8 +43,12 @@ class RegionPool : public std::enable_shared_from_this<RegionPool> {
  private:
   struct Slab {
     std::shared_ptr<Region> region;
-    std::map<size_t, size_t> gaps;  // from offset to length
+    std::map<size_t, size_t> gaps{};                  // from offset to length
+    std::set<std::pair<size_t, size_t>> by_length{};  // the same gaps, as length and offset
     size_t blocks = 0;
+
+    void add_gap(size_t offset, size_t length);
+    void remove_gap(size_t offset, size_t length);
   };
 
   void release(const Block& block);

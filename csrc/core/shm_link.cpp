@@ -212,11 +212,12 @@ class LaneEnd {
     const size_t limit = loan.region == 0 ? kMaxFetch : kMaxChunk;
     if (loan.length > limit) throw oversized_frame(peer, loan.length, limit);
     if (loan.region == 0) return {slot.head, {}, true, loan.length};
-    const std::optional<Bytes> body = socket.borrow(loan.region, loan.offset, loan.length);
+    const std::optional<Bytes> body = socket.borrow(peer, loan.region, loan.offset, loan.length);
     if (!body && !recalled()) {
-      throw ProtocolError(peer,
-                          "memory that could not be mapped here, where descriptors or address "
-                          "space may have run out");
+      throw ProtocolError(
+          peer,
+          "memory that could not be mapped here, where descriptors (ulimit -n) or address "
+          "space (ulimit -v, sysctl vm.max_map_count) may have run out");
     }
     return {slot.head, body.value_or(Bytes()), true};
   }
@@ -303,7 +304,7 @@ class ShmLink final : public Link {
   ShmLink(int peer, size_t side, Geometry geometry, Descriptor socket, int memory_fd)
       : peer_(peer),
         max_body_(geometry.buffer_bytes),
-        socket_(peer, std::move(socket)),
+        socket_(std::move(socket)),
         mapping_(memory_fd, geometry.segment_bytes(), Mapping::Use::kLink),
         own_alarm_(&control().alarms[side]),
         peer_alarm_(&control().alarms[1 - side]),
@@ -379,6 +380,7 @@ class ShmLink final : public Link {
     return core == sched_getcpu() + 1 ? Rivalry::kSameCore : Rivalry::kNone;
   }
 
+  void renumber(int peer) override { peer_ = peer; }
   void refresh() override { socket_.drain(); }
   bool ended(Lane /*lane*/) const override { return socket_.ended(); }
 
@@ -411,14 +413,14 @@ class ShmLink final : public Link {
 size_t shm_segment_bytes(int size) { return Geometry(size).segment_bytes(); }
 size_t shm_max_body(int size) { return Geometry(size).buffer_bytes; }
 
-std::unique_ptr<Link> make_shm_link(int rank, int peer, int size, Descriptor socket,
+std::unique_ptr<Link> make_shm_link(int peer, bool first, int size, Descriptor socket,
                                     int memory_fd) {
   struct stat file{};
   checked(fstat(memory_fd, &file), "inspecting shared memory");
   if (std::cmp_not_equal(file.st_size, shm_segment_bytes(size))) {
     throw Failure(Cause::kPeer, "a peer shared memory of the wrong size.", {peer});
   }
-  return std::make_unique<ShmLink>(peer, rank < peer ? 0 : 1, Geometry(size), std::move(socket),
+  return std::make_unique<ShmLink>(peer, first ? 0 : 1, Geometry(size), std::move(socket),
                                    memory_fd);
 }
 

@@ -13,6 +13,8 @@ size_t shm_segment_bytes(int size);
 size_t shm_max_body(int size);
 
 // `socket` is a Unix socket to the peer: a byte on it wakes the peer, and its end is a death.
-std::unique_ptr<Link> make_shm_link(int rank, int peer, int size, Descriptor socket, int memory_fd);
+// Just one of the two ends is the `first`.
+std::unique_ptr<Link> make_shm_link(int peer, bool first, int size, Descriptor socket,
+                                    int memory_fd);
 
 }  // namespace pgsdk

@@ -64,14 +64,15 @@ bool ShmSocket::share(const Region& region) {
   return true;
 }
 
-std::optional<Bytes> ShmSocket::borrow(uint64_t region, uint64_t offset, uint64_t length) {
+std::optional<Bytes> ShmSocket::borrow(int peer, uint64_t region, uint64_t offset,
+                                       uint64_t length) {
   while (!borrowed_.contains(region)) {
     if (!drain()) return std::nullopt;
     took_ring_ = true;
   }
   const Mapping& mapping = *borrowed_.at(region);
   if (offset > mapping.size() || length > mapping.size() - offset) {
-    throw ProtocolError(peer_, "a loan that lies outside its memory");
+    throw ProtocolError(peer, "a loan that lies outside its memory");
   }
   return Bytes(mapping.data() + offset, length);
 }

@@ -15,7 +15,7 @@ namespace pgsdk {
 // it carries the files of the regions that either side lends from. Not thread-safe.
 class ShmSocket {
  public:
-  ShmSocket(int peer, Descriptor socket) : peer_(peer), socket_(std::move(socket)) {}
+  explicit ShmSocket(Descriptor socket) : socket_(std::move(socket)) {}
 
   int fd() const { return socket_.get(); }
   bool ended() const { return ended_; }
@@ -30,12 +30,11 @@ class ShmSocket {
   bool share(const Region& region);
   // Bytes in one of the peer's regions, or nothing if that is gone. Throws if they are out of
   // bounds.
-  std::optional<Bytes> borrow(uint64_t region, uint64_t offset, uint64_t length);
+  std::optional<Bytes> borrow(int peer, uint64_t region, uint64_t offset, uint64_t length);
 
  private:
   void adopt(const Descriptor& file);
 
-  int peer_;
   Descriptor socket_;
   bool ended_ = false;
   bool took_ring_ = false;

@@ -38,7 +38,7 @@ Standing standing_after(const Dial& dial, Dial::State state) {
 
 }  // namespace
 
-Switchboard::Outgoing::Outgoing(Line& line, int peer, Request request, size_t memory_bytes,
+Switchboard::Outgoing::Outgoing(Line& line, InitialRank peer, Request request, size_t memory_bytes,
                                 TimePoint start)
     : line(line), peer(peer), dial(line.contact(peer), request, memory_bytes, start) {}
 
@@ -60,7 +60,8 @@ Switchboard::Switchboard(Descriptor tcp_listener, Descriptor unix_listener, std:
       wakeup_(make_eventfd()),
       key_(std::move(key)),
       contacts_(std::move(contacts)),
-      own_seat_(own_seat) {}
+      own_seat_(own_seat),
+      spare_(Descriptor::duplicate(wakeup_.get())) {}
 
 Switchboard::~Switchboard() {
   {
@@ -76,11 +77,11 @@ void Switchboard::add(Line& line) {
   if (closed_.contains(line.id_) || !lines_.emplace(line.id_, &line).second) {
     refuse("this group has been made before.");
   }
-  auto parked = parked_.lower_bound({line.id_, 0});
+  auto parked = parked_.lower_bound({line.id_, {}});
   for (; parked != parked_.end() && parked->first.first == line.id_;
        parked = parked_.erase(parked)) {
-    const int peer = parked->first.second;
-    if (peer >= line.size() || peer == line.rank()) continue;
+    const InitialRank peer = parked->first.second;
+    if (!line.has(peer) || peer == line.rank()) continue;
     line.arrive(peer, std::move(parked->second), Standing::kPresent);
   }
 }
@@ -88,21 +89,23 @@ void Switchboard::add(Line& line) {
 void Switchboard::remove(Line& line) {
   lines_.erase(line.id_);
   if (dials_.remove_if([&](const Outgoing& each) { return &each.line == &line; }) > 0) wake();
-  closed_.insert(closed_in_order_.emplace_back(line.id_));
+  try {
+    closed_.insert(closed_in_order_.emplace_back(line.id_));
+  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): it is forgotten early
+  }
   if (closed_in_order_.size() <= kMaxRemembered) return;
   closed_.erase(closed_in_order_.front());
   closed_in_order_.pop_front();
 }
 
-void Switchboard::dial(Line& line, int peer, Purpose purpose, TimePoint start) {
-  const Request request{
-      .purpose = purpose, .rank = static_cast<uint16_t>(line.rank()), .group = line.id_};
+void Switchboard::dial(Line& line, InitialRank peer, Purpose purpose, TimePoint start) {
+  const Request request{.purpose = purpose, .rank = line.rank(), .group = line.id_};
   const bool shares = purpose == Purpose::kLink && line.shares_memory(peer);
   dials_.emplace_back(line, peer, request, shares ? shm_segment_bytes(line.size()) : 0, start);
   wake();
 }
 
-void Switchboard::cancel_link(const Line& line, int peer) {
+void Switchboard::cancel_link(const Line& line, InitialRank peer) {
   dials_.remove_if([&](const Outgoing& each) {
     if (&each.line != &line || each.peer != peer || !each.dial.wants_link()) return false;
     if (each.dial.under_way()) wake();  // a socket stays open for as long as it is polled
@@ -114,29 +117,40 @@ void Switchboard::wake() const { eventfd_write(wakeup_.get(), 1); }
 
 void Switchboard::run() {
   std::vector<pollfd> events;
-  std::set<int> ready;
   std::unique_lock lock(mutex_);
   while (!stopping_) {
     const TimePoint now = Clock::now();
-    eventfd_t count = 0;
-    if (ready.contains(wakeup_.get())) eventfd_read(wakeup_.get(), &count);
-    while (!visitors_.empty() && now >= visitors_.front().due) visitors_.pop_front();
-    for (auto visitor = visitors_.begin(); visitor != visitors_.end();) {
-      visitor = ready.contains(visitor->call.socket().get()) ? attend(visitor) : std::next(visitor);
+    TimePoint until = now + kAcceptPause;
+    try {
+      std::set<int> ready;
+      for (const pollfd& event : std::exchange(events, {})) {
+        if (event.revents != 0) ready.insert(event.fd);
+      }
+      serve_ready(ready, now);
+      until = arm(events, now);
+    } catch (const std::exception&) {
+      // Memory has run out. Callers that are dropped call again.
+      visitors_.clear();
+      events.clear();
     }
-    for (const Descriptor* listener : {&unix_listener_, &tcp_listener_}) {
-      if (ready.contains(listener->get())) accept_from(*listener, now);
-    }
-    advance_dials(ready, now);
-    const TimePoint until = arm(events, now);
     lock.unlock();
     sleep_on(events, until);
-    ready.clear();
-    for (const pollfd& event : std::exchange(events, {})) {
-      if (event.revents != 0) ready.insert(event.fd);
-    }
     lock.lock();
   }
+}
+
+void Switchboard::serve_ready(const std::set<int>& ready, TimePoint now) {
+  eventfd_t count = 0;
+  if (ready.contains(wakeup_.get())) eventfd_read(wakeup_.get(), &count);
+  while (!visitors_.empty() && now >= visitors_.front().due) visitors_.pop_front();
+  for (auto visitor = visitors_.begin(); visitor != visitors_.end();) {
+    visitor = ready.contains(visitor->call.socket().get()) ? attend(visitor) : std::next(visitor);
+  }
+  for (const Descriptor* listener : {&unix_listener_, &tcp_listener_}) {
+    if (ready.contains(listener->get())) accept_from(*listener, now);
+  }
+  restore_spare();
+  advance_dials(ready, now);
 }
 
 // Lists what to sleep on, and says until when.
@@ -191,9 +205,9 @@ bool Switchboard::conclude(Outgoing& outgoing, Dial::State state, TimePoint now)
   if (state == Dial::State::kPending) return false;
   auto& [line, peer, dial] = outgoing;
   const Standing standing = standing_after(dial, state);
-  line.slots_[peer].standing = standing;
+  line.slot(peer).standing = standing;
   if (!dial.wants_link()) {
-    line.slots_[peer].probing = false;
+    line.slot(peer).probing = false;
     return true;
   }
   if (state != Dial::State::kAnswered) {
@@ -216,7 +230,10 @@ bool Switchboard::conclude(Outgoing& outgoing, Dial::State state, TimePoint now)
       line.fail(peer, "the connection broke as it was made");
       break;
     case Answer::kNoMemory:
-      line.fail(peer, "it got no usable shared memory, and may have run out of descriptors");
+      line.fail(peer, "it got no usable shared memory");
+      break;
+    case Answer::kNoDescriptors:
+      line.fail(peer, "it has run out of descriptors (see ulimit -n there)");
   }
   return true;
 }
@@ -224,19 +241,35 @@ bool Switchboard::conclude(Outgoing& outgoing, Dial::State state, TimePoint now)
 void Switchboard::accept_from(const Descriptor& listener, TimePoint now) {
   for (size_t count = 0; count < kMaxStrangers; ++count) {
     auto no_fork = hold_off_fork();
-    const int fd = accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC);
+    restore_spare();
+    const auto accept = [&] {
+      return accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC);
+    };
+    int fd = accept();
+    const int shortage = fd < 0 && (errno == EMFILE || errno == ENFILE) ? errno : 0;
+    if (shortage != 0 && spare_) {
+      spare_.reset();
+      fd = accept();
+    }
     if (fd < 0) {
       if (errno != EAGAIN && errno != ECONNABORTED) deaf_until_ = now + kAcceptPause;
-      return;
+      return restore_spare();
     }
     Descriptor socket(fd);
     no_fork.unlock();
     const bool local = &listener == &unix_listener_;
-    visitors_.push_back(
-        {Handshake(key_, contacts_[own_seat_].name, local, std::move(socket)), now + kVisitTime});
+    visitors_.push_back({Handshake(key_, contacts_[own_seat_].name, local, std::move(socket)),
+                         now + kVisitTime, shortage});
     attend(std::prev(visitors_.end()));
     if (visitors_.size() > kMaxStrangers + ((kLaneCount + 1) * contacts_.size()))
       visitors_.pop_front();
+  }
+}
+
+void Switchboard::restore_spare() {
+  try {
+    if (!spare_) spare_.emplace(Descriptor::duplicate(wakeup_.get()));
+  } catch (const SystemError&) {  // NOLINT(bugprone-empty-catch): there is still none to spare
   }
 }
 
@@ -247,18 +280,22 @@ Switchboard::Visitors::iterator Switchboard::attend(Visitors::iterator visitor) 
   try {
     const Handshake::State state = visitor->call.advance();
     if (state == Handshake::State::kUnderWay) return std::next(visitor);
-    if (state == Handshake::State::kDone && !serve(visitor->call)) return std::next(visitor);
+    if (state == Handshake::State::kDone && !serve(*visitor)) return std::next(visitor);
   } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): the caller sees the end
   }
   return visitors_.erase(visitor);
 }
 
 // False if it is one lane of a link, and must wait for the other.
-bool Switchboard::serve(Handshake& call) {
+bool Switchboard::serve(Visitor& visitor) {
+  Handshake& call = visitor.call;
   const Request& request = call.request();
   if (request.purpose == Purpose::kStatus) report_status(call);
   if (request.purpose == Purpose::kProbe) call.reply(standing_of(request.group));
   if (request.purpose != Purpose::kLink) return true;
+  if (visitor.shortage != 0 || call.lost_memory()) {
+    return turn_away(call, visitor.shortage != 0 ? visitor.shortage : EMFILE), true;
+  }
   if (!call.local()) return pair_lanes(call);
   std::optional<Descriptor>& memory = call.memory();
   const Answer answer = memory && is_sealed(*memory) ? judge_link(request) : Answer::kNoMemory;
@@ -287,13 +324,25 @@ bool Switchboard::pair_lanes(Handshake& call) {
   return true;
 }
 
+// Both ends learn that the link has failed, and why.
+void Switchboard::turn_away(Handshake& call, int shortage) {
+  const Request& request = call.request();
+  const Answer answer = judge_link(request);
+  call.reply(answer == Answer::kPresent || answer == Answer::kParked ? Answer::kNoDescriptors
+                                                                     : answer);
+  if (answer != Answer::kPresent) return;
+  Line& line = *lines_.at(request.group);
+  cancel_link(line, request.rank);
+  line.fail(request.rank, SystemError(shortage, "accepting its call").what());
+}
+
 Answer Switchboard::standing_of(const GroupId& group) const {
   if (lines_.contains(group)) return Answer::kPresent;
   return closed_.contains(group) ? Answer::kClosed : Answer::kAbsent;
 }
 
 Answer Switchboard::judge_link(const Request& request) const {
-  const int peer = request.rank;
+  const InitialRank peer = request.rank;
   const Answer standing = standing_of(request.group);
   if (standing == Answer::kAbsent && parked_.contains({request.group, peer})) {
     return Answer::kRefused;
@@ -301,7 +350,7 @@ Answer Switchboard::judge_link(const Request& request) const {
   if (standing == Answer::kAbsent && parked_.size() < kMaxParked) return Answer::kParked;
   if (standing != Answer::kPresent) return standing;
   const Line& line = *lines_.at(request.group);
-  const Stage stage = peer < line.size() ? line.stage(peer) : Stage::kOver;
+  const Stage stage = line.has(peer) ? line.stage(peer) : Stage::kOver;
   if (stage == Stage::kSealed) return Answer::kClosed;
   if (stage != Stage::kDormant && stage != Stage::kOpening) return Answer::kRefused;
   const bool calling = std::ranges::any_of(dials_, [&](const Outgoing& each) {

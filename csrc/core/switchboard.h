@@ -39,15 +39,16 @@ class Switchboard {
   struct Visitor {
     Handshake call;
     TimePoint due;
+    int shortage = 0;  // the errno, if it was accepted only by giving up the spare descriptor
   };
   // One link and one probe go to a member at a time, so that members never crowd each other out.
   using Turn = std::pair<const Contact*, bool>;
   struct Outgoing {
-    Outgoing(Line& line, int peer, Request request, size_t memory_bytes, TimePoint start);
+    Outgoing(Line& line, InitialRank peer, Request request, size_t memory_bytes, TimePoint start);
     Turn turn() const { return {&dial.callee(), dial.wants_link()}; }
 
     Line& line;
-    int peer;
+    InitialRank peer;
     Dial dial;
   };
   using Visitors = std::list<Visitor>;
@@ -59,16 +60,19 @@ class Switchboard {
   // All of these but `run` are called with the lock held.
   void add(Line& line);
   void remove(Line& line);
-  void dial(Line& line, int peer, Request::Purpose purpose, TimePoint start);
-  void cancel_link(const Line& line, int peer);
+  void dial(Line& line, InitialRank peer, Request::Purpose purpose, TimePoint start);
+  void cancel_link(const Line& line, InitialRank peer);
   void wake() const;
 
   void run();
+  void serve_ready(const std::set<int>& ready, TimePoint now);
   TimePoint arm(std::vector<pollfd>& events, TimePoint now);
   void accept_from(const Descriptor& listener, TimePoint now);
+  void restore_spare();
   Visitors::iterator attend(Visitors::iterator visitor);
-  bool serve(Handshake& call);
+  bool serve(Visitor& visitor);
   bool pair_lanes(Handshake& call);
+  void turn_away(Handshake& call, int shortage);
   Answer standing_of(const GroupId& group) const;
   Answer judge_link(const Request& request) const;
   void admit(const Request& request, Answer answer, Wires wires);
@@ -88,11 +92,13 @@ class Switchboard {
 
   std::mutex mutex_;
   std::map<GroupId, Line*> lines_;
-  std::map<std::pair<GroupId, int>, Wires> parked_;
+  std::map<std::pair<GroupId, InitialRank>, Wires> parked_;
   std::set<GroupId> closed_;
   std::deque<GroupId> closed_in_order_;
   Visitors visitors_;  // callers that have no answer yet, the oldest first
   std::list<Outgoing> dials_;
+  // Given up when no descriptor is left, so that a caller can be accepted and told of that.
+  std::optional<Descriptor> spare_;
   TimePoint deaf_until_;
   bool stopping_ = false;
   std::thread thread_;  // starts with the first line

@@ -1,11 +1,14 @@
 #include "core/tap.h"
 
+#include <algorithm>
 #include <utility>
 
 namespace pgsdk {
 namespace {
 
 constexpr Duration kFlushTime = std::chrono::seconds(2);
+constexpr Duration kLeastFlushTime = std::chrono::milliseconds(250);
+constexpr Duration kFlushInterval = std::chrono::milliseconds(50);
 
 }  // namespace
 
@@ -25,11 +28,25 @@ void Tap::before(const Record& record) {
   if (call) (*call)(record);
 }
 
-void Tap::post(Event event) {
+std::vector<Tap::Event> Tap::room_for_last_events() {
+  std::vector<Event> events;
+  events.reserve(2);
+  return events;
+}
+
+void Tap::post(Event event) noexcept {
   const std::scoped_lock lock(mutex_);
   if (event.kind == Event::Kind::kEnded) {
     if (!wants_ends_) return;
     if (events_.size() >= kMaxBacklog) {
+      ++missed_;
+      return;
+    }
+  }
+  if (event.kind != Event::Kind::kClosed && events_.size() + 2 > events_.capacity()) {
+    try {
+      events_.reserve(2 * events_.capacity());
+    } catch (const std::bad_alloc&) {
       ++missed_;
       return;
     }
@@ -44,8 +61,9 @@ std::vector<Tap::Event> Tap::take() {
   std::unique_lock lock(mutex_);
   listener_ = std::this_thread::get_id();
   posted_.wait(lock, [&] { return !events_.empty(); });
+  std::vector<Event> taken = std::exchange(events_, room_for_last_events());
   taken_ = count_;
-  return std::exchange(events_, {});
+  return taken;
 }
 
 void Tap::finish() {
@@ -54,11 +72,19 @@ void Tap::finish() {
   dealt_with_.notify_all();
 }
 
-void Tap::flush() {
+void Tap::flush(TimePoint limit, const std::function<void()>& interrupt) {
   std::unique_lock lock(mutex_);
-  if (listener_ == std::this_thread::get_id()) return;
+  if (listener_ == std::this_thread::get_id() || stuck_at_ == done_) return;
+  const TimePoint now = Clock::now();
+  limit = std::clamp(limit, now + kLeastFlushTime, now + kFlushTime);
   const uint64_t posted = count_;
-  dealt_with_.wait_for(lock, kFlushTime, [&] { return done_ >= posted; });
+  while (!dealt_with_.wait_for(lock, kFlushInterval, [&] { return done_ >= posted; })) {
+    stuck_at_ = done_;
+    if (Clock::now() >= limit) return;
+    lock.unlock();
+    if (interrupt) interrupt();
+    lock.lock();
+  }
 }
 
 }  // namespace pgsdk

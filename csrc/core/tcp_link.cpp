@@ -47,9 +47,8 @@ struct FrameBuffer {
 // Frames over one socket.
 class FrameSocket {
  public:
-  FrameSocket(int peer, Descriptor socket, size_t max_body)
-      : peer_(peer),
-        socket_(std::move(socket)),
+  FrameSocket(Descriptor socket, size_t max_body)
+      : socket_(std::move(socket)),
         in_(max_body + (2 * sizeof(WireHeader))),
         out_(max_body + sizeof(WireHeader)),
         max_body_(max_body) {}
@@ -78,14 +77,14 @@ class FrameSocket {
     return written > 0;
   }
 
-  std::optional<Frame> peek() {
+  std::optional<Frame> peek(int peer) {
     starved_ = true;
     while (in_.size() < frame_size()) {
       if (!read()) return std::nullopt;
     }
     starved_ = false;
     const WireHeader front = header();
-    if (front.body_size > max_body_) throw oversized_frame(peer_, front.body_size, max_body_);
+    if (front.body_size > max_body_) throw oversized_frame(peer, front.body_size, max_body_);
     return Frame{
         front.head,
         {diverted_ != nullptr ? diverted_ : in_.front() + sizeof(WireHeader), front.body_size}};
@@ -183,7 +182,6 @@ class FrameSocket {
     return count > 0;
   }
 
-  int peer_;
   Descriptor socket_;
   FrameBuffer in_;
   FrameBuffer out_;
@@ -199,14 +197,16 @@ class FrameSocket {
 class TcpLink final : public Link {
  public:
   TcpLink(int peer, size_t max_body, Descriptor collective, Descriptor mail)
-      : max_body_(max_body),
-        collective_(peer, std::move(collective), max_body),
-        mail_(peer, std::move(mail), max_body) {}
+      : peer_(peer),
+        max_body_(max_body),
+        collective_(std::move(collective), max_body),
+        mail_(std::move(mail), max_body) {}
 
   size_t max_body() const override { return max_body_; }
   bool can_send(Lane lane, size_t /*body_size*/) override { return flushed(lane); }
   void send(Lane lane, const Head& head, Bytes body) override { of(lane).send(head, body); }
-  std::optional<Frame> peek(Lane lane) override { return of(lane).peek(); }
+  std::optional<Frame> peek(Lane lane) override { return of(lane).peek(peer_); }
+  void renumber(int peer) override { peer_ = peer; }
   void aim(Lane lane, uint32_t kind, std::span<std::byte> target) override {
     of(lane).aim(kind, target);
   }
@@ -241,6 +241,7 @@ class TcpLink final : public Link {
   FrameSocket& of(Lane lane) { return lane == Lane::kMail ? mail_ : collective_; }
   const FrameSocket& of(Lane lane) const { return lane == Lane::kMail ? mail_ : collective_; }
 
+  int peer_;
   size_t max_body_;
   FrameSocket collective_;
   FrameSocket mail_;

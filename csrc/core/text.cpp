@@ -35,6 +35,10 @@ std::string format_seconds(Duration duration) {
   return text.data();
 }
 
+std::string within_timeout(Duration timeout) {
+  return "within " + format_seconds(timeout) + " (its timeout)";
+}
+
 std::string printable(std::string_view text) {
   std::string clean(text);
   for (char& letter : clean) {

@@ -17,6 +17,8 @@ std::string name_rank(int rank);
 std::string format_shape(std::span<const int64_t> shape);
 // "1.5 s"
 std::string format_seconds(Duration duration);
+// "within 1.5 s (its timeout)". torch's callers look for that last word.
+std::string within_timeout(Duration timeout);
 // Text from a peer, with whatever a terminal would act on replaced. Newlines stay.
 std::string printable(std::string_view text);
 

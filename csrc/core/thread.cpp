@@ -5,9 +5,11 @@
 #include <csignal>
 #include <utility>
 
+#include "core/resources.h"
+
 namespace pgsdk {
 
-std::thread start_thread(const char* name, std::function<void()> body) {
+std::thread start_thread(const char* name, std::function<void()> body) try {
   return std::thread([name, body = std::move(body)] {
     sigset_t signals;
     sigfillset(&signals);
@@ -16,6 +18,8 @@ std::thread start_thread(const char* name, std::function<void()> body) {
     pthread_setname_np(pthread_self(), name);
     body();
   });
+} catch (const std::system_error& error) {
+  throw SystemError(error.code().value(), "starting a thread");
 }
 
 }  // namespace pgsdk

@@ -77,20 +77,33 @@ Sides Transfer::sides() {
   return type == Type::kSend ? Sides{{}, {&array, 1}} : Sides{{&array, 1}, {}};
 }
 
+void Transfer::list_own_accesses(Accesses& accesses) const {
+  if (!parcel) return add_accesses({&array, 1}, type == Type::kRecv, accesses);
+  if (type == Type::kSend) add_accesses(parcel->arrays(), false, accesses);
+}
+
 void Transfer::renew() {
   Operation::renew();
   peer = asked_peer_;
   cursor = Cursor(array);
-  in_company = lent = false;
+  offered = accepted = copied_aside = in_company = lent = false;
 }
 
 bool Transfer::take(Bytes bytes) {
-  if (parcel) {
-    parcel->write(peer, bytes);
-    return parcel->complete();
+  parcel ? parcel->write(peer, bytes) : cursor.write(bytes);
+  return has_all();
+}
+
+void Transfer::take_over(const Transfer& other) {
+  Cursor arrived(&other.array, 0, other.array.bytes - other.cursor.remaining());
+  std::vector<std::byte> scratch(std::min(arrived.remaining(), kMaxChunk));
+  while (arrived.remaining() > 0) {
+    cursor.write(arrived.read(std::min(arrived.remaining(), kMaxChunk), scratch.data()));
   }
-  cursor.write(bytes);
-  return cursor.remaining() == 0;
+  parcel = other.parcel;
+  peer = other.peer;
+  offer = other.offer;
+  spoiled = other.spoiled;
 }
 
 }  // namespace pgsdk

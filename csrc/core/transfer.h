@@ -5,6 +5,7 @@
 #include <string>
 
 #include "core/array.h"
+#include "core/match_queue.h"
 #include "core/operation.h"
 #include "core/parcel.h"
 
@@ -13,7 +14,7 @@ namespace pgsdk {
 // A send or a recv of one array, or of one parcel. The constructor refuses bad arguments.
 class Transfer final : public Operation {
  public:
-  static constexpr int kAnyPeer = -1;
+  static constexpr int kAnyPeer = pgsdk::kAnyPeer;
   // Parcels have the tags below zero: first the legs of collectives' deliveries, and then objects.
   static int32_t leg_tag(int origin) { return -1 - origin; }
   static bool is_leg(int32_t tag) { return tag < 0 && tag >= -kMaxRanks; }
@@ -30,18 +31,27 @@ class Transfer final : public Operation {
   void renew() override;
   // Takes a recv's next bytes. True if they were the last.
   bool take(Bytes bytes);
+  // Goes on with the message that `other`, a recv of the same layout, has got some or all of.
+  void take_over(const Transfer& other);
+  bool has_all() const { return parcel ? parcel->complete() : cursor.remaining() == 0; }
 
   Array array;  // empty for a parcel
-  const std::shared_ptr<Parcel> parcel;
+  std::shared_ptr<Parcel> parcel;
   const int32_t tag;
   int peer;  // of a recv from any rank, set by the match
   Cursor cursor;
-  size_t pending_index = 0;  // in the courier's list
-  bool in_company = false;   // other transfers were pending when a send began
-  bool lent = false;         // the peer reads some of a send where it lies
-  bool spoiled = false;      // a recv's sender has taken back some of what it lent, and has failed
+  size_t pending_index = 0;    // in the courier's list
+  int64_t place_in_queue = 0;  // of a recv that waits for its send
+  uint64_t offer = 0;          // that a recv has accepted
+  bool offered = false;        // a send
+  bool accepted = false;       // a send, by its recv
+  bool copied_aside = false;   // a send, whose tensor a later operation writes
+  bool in_company = false;     // other transfers were pending when a send began
+  bool lent = false;           // the peer reads some of a send where it lies
+  bool spoiled = false;  // a recv's sender has taken back some of what it lent, and has failed
 
  private:
+  void list_own_accesses(Accesses& accesses) const override;
   void check_peer(Place place, std::optional<int64_t> other) const;
 
   const int asked_peer_ = peer;

@@ -25,20 +25,19 @@ DType dtype_on_device(const at::Tensor& tensor) {
   return dtype;
 }
 
-// Gives each storage a range of addresses of its own, which is all that it takes to find overlaps.
+// Meta tensors have no addresses, so each of their storages gets a range that no memory has.
 class Outlines {
  public:
   Array of(const at::Tensor& tensor, bool written = false) {
-    check_plain_memory(tensor);
+    Array array = outline_of(tensor);
     if (written && (tensor.is_conj() || tensor.is_neg())) refuse_unresolved_output();
-    if (tensor.numel() == 0) return {nullptr, dtype_on_device(tensor), tensor.sizes()};
+    if (!tensor.is_meta() || array.bytes == 0) return array;
     const auto [entry, added] =
-        numbers_.try_emplace(tensor.storage().unsafeGetStorageImpl(), numbers_.size() + 1);
-    const uintptr_t address =
-        (entry->second << kStorageBits) + (tensor.storage_offset() * tensor.itemsize());
-    // NOLINTNEXTLINE(performance-no-int-to-ptr): never followed
-    return {reinterpret_cast<void*>(address), dtype_on_device(tensor), tensor.sizes(),
-            tensor.is_contiguous() ? at::IntArrayRef() : tensor.strides()};
+        numbers_.try_emplace(tensor.storage().unsafeGetStorageImpl(), numbers_.size());
+    const uintptr_t address = kPastAllMemory + (entry->second << kStorageBits) +
+                              (tensor.storage_offset() * tensor.itemsize());
+    array.data = reinterpret_cast<std::byte*>(address);  // NOLINT(*-int-to-ptr): never followed
+    return array;
   }
 
   Arrays of(const TensorVector& tensors, bool written = false) {
@@ -49,6 +48,7 @@ class Outlines {
   }
 
  private:
+  static constexpr uintptr_t kPastAllMemory = uintptr_t{1} << 62U;
   static constexpr unsigned kStorageBits = 42;
 
   std::unordered_map<const void*, uintptr_t> numbers_;
@@ -80,6 +80,13 @@ void add_part(const Call& call, Arrays outputs, Arrays inputs, Collective& to) {
 }
 
 }  // namespace
+
+Array outline_of(const at::Tensor& tensor) {
+  check_plain_memory(tensor);
+  if (tensor.numel() == 0) return {nullptr, dtype_on_device(tensor), tensor.sizes()};
+  return {tensor.is_meta() ? nullptr : tensor.mutable_data_ptr(), dtype_on_device(tensor),
+          tensor.sizes(), tensor.is_contiguous() ? at::IntArrayRef() : tensor.strides()};
+}
 
 const char* method_of(Kind kind) {
   static constexpr std::array kNames = {"allreduce",      "broadcast", "reduce",  "allgather",

@@ -30,6 +30,9 @@ enum class Kind : uint8_t {
 // The method's name, in a group and in a backend.
 const char* method_of(Kind kind);
 
+// Where a tensor lies, on whatever device. The address is not to be followed.
+Array outline_of(const at::Tensor& tensor);
+
 struct Call {
   // An operation in place has only outputs.
   struct Part {
@@ -48,6 +51,7 @@ struct Call {
   int64_t tag = 0;
   std::optional<Splits> splits = std::nullopt;  // of an alltoall of two tensors
   bool restore = false;
+  at::Tensor factor = {};  // if defined, what the inputs of a sum are multiplied by
 
   bool is_transfer() const { return kind == Kind::kSend || kind == Kind::kRecv; }
   // Refuses tensors on several devices.
@@ -55,7 +59,7 @@ struct Call {
   TensorVector outputs() const;
 
   // The call as the native backend would take it, so with the same refusals, digest and words.
-  // Its addresses are made up, and it must move no data.
+  // It must move no data.
   std::shared_ptr<Collective> as_collective(Place place) const;
   std::shared_ptr<Transfer> as_transfer(Place place) const;
 };

@@ -15,6 +15,7 @@ namespace pgsdk::backends {
 namespace {
 
 constexpr std::chrono::milliseconds kSignalInterval(50);
+constexpr int kTriesToFail = 100;
 // How long `close` waits for the backends to close. After a failure, one may never return.
 constexpr std::chrono::seconds kClosingTime(10);
 constexpr std::chrono::milliseconds kShortClosingTime(500);
@@ -106,20 +107,40 @@ std::shared_ptr<Job> Dispatcher::submit(Call call, Duration timeout, const Submi
     if (failure_) throw Failure(*failure_);
   }
   if (unfinished_ >= kMaxPendingOperations) refuse_more_operations();
-  if (job->call.is_transfer()) {
-    submit_transfer(*job, submit);
-  } else {
-    submit_collective(*job, submit);
+  try {
+    job->call.is_transfer() ? submit_transfer(*job, submit) : submit_collective(*job, submit);
+  } catch (...) {
+    const std::scoped_lock lock(mutex_);
+    job->use.reset();
+    throw;
   }
   try {
     admit(job);
-  } catch (const std::system_error& error) {
+  } catch (const std::exception& error) {
     // The other ranks have heard of the call by now.
-    fail({Cause::kPeer,
-          name_rank(place_.rank) + " could not start a thread: " + error.what(),
-          {place_.rank}});
+    fail(own_fault(place_.rank, error));
+    const SharedFailure failure = communicator_->failure();
+    finish(*job, failure);
   }
   return job;
+}
+
+// Transfers run beside collectives and each other, so they must keep apart in memory.
+void Dispatcher::claim_memory(Job& job) {
+  Accesses accesses;
+  if (!job.device.is_meta()) job.outline->list_accesses(accesses);
+  const std::scoped_lock lock(mutex_);
+  for (const auto& use : hazards_.conflicts(accesses, job.call.is_transfer())) {
+    refuse("a tensor shares memory with " + use->operation().describe() +
+           ", which is still pending on the backend \"" + job.backend +
+           "\". Wait for that first, or pass another tensor.");
+  }
+  job.use = hazards_.add(*job.outline, accesses);
+}
+
+void Dispatcher::check_readable(std::span<const Access> accesses) {
+  const std::scoped_lock lock(mutex_);
+  for (const auto& use : hazards_.conflicts(accesses, true)) refuse_unwritten(use->operation());
 }
 
 void Dispatcher::submit_collective(Job& job, const Submit& submit) {
@@ -132,6 +153,7 @@ void Dispatcher::submit_collective(Job& job, const Submit& submit) {
   job.pin();
   job.backend = route.backend;
   job.outline = outline;
+  claim_memory(job);
   // Making a backend blocks until all ranks do, so the first call always sees that they are there.
   if (route.checked || !route.used) job.check = outline;
   if (job.call.kind != Kind::kBarrier) outline->check_only();
@@ -150,6 +172,7 @@ void Dispatcher::submit_transfer(Job& job, const Submit& submit) {
   job.pin();
   job.backend = route.backend;
   job.outline = outline;
+  claim_memory(job);
   job.source = outline->peer;
   if (!route.checked) {
     outline->attachment = std::make_unique<Tensors>();
@@ -210,12 +233,27 @@ Dispatcher::Worker& Dispatcher::worker_for(const Job& job) {
 // Detached, as a backend may never return.
 void Dispatcher::spawn(const char* name, std::function<void()> body) {
   start_thread(name, [self = shared_from_this(), body = std::move(body)] {
-    body();
+    try {
+      body();
+    } catch (const std::exception& error) {
+      self->give_up_on(error);
+    }
     const std::scoped_lock lock(self->mutex_);
     --self->threads_;
     self->changed_.notify_all();
   }).detach();
   ++threads_;
+}
+
+// For a thread that cannot go on. Others would wait for it in vain.
+void Dispatcher::give_up_on(const std::exception& error) noexcept {
+  for (int tries = 0; tries < kTriesToFail; ++tries) {
+    try {
+      return fail(own_fault(place_.rank, error));
+    } catch (const std::exception&) {
+      std::this_thread::sleep_for(kSignalInterval);  // memory may come free
+    }
+  }
 }
 
 void Dispatcher::take_header(const std::shared_ptr<Job>& job) {
@@ -248,6 +286,7 @@ void Dispatcher::finish(Job& job, const SharedFailure& failure) {
 
 void Dispatcher::end(Job& job, const SharedFailure& failure) {
   if (job.done) return;
+  job.unpin();
   job.failure = failure;
   job.done = true;
   --unfinished_;
@@ -256,9 +295,13 @@ void Dispatcher::end(Job& job, const SharedFailure& failure) {
 
 void Dispatcher::make_ready(Job& job) {
   changed_.notify_all();
+  // From here on it is the device's streams that keep order, as in torch.
+  job.use.reset();
+  job.unpin();
   if (job.ready.exchange(true) || !job.promise) return;
   job.promise->stream = job.stream;
-  notifier_.post(std::make_shared<Notice>(place_, job));
+  std::shared_ptr<Operation> notice = std::make_shared<Notice>(place_, job);
+  if (!notifier_.post(notice)) throw std::bad_alloc();
 }
 
 std::shared_ptr<Promise> Dispatcher::promise(Job& job) {
@@ -269,8 +312,8 @@ std::shared_ptr<Promise> Dispatcher::promise(Job& job) {
   made->results = job.results;
   std::unique_lock lock(mutex_);
   if (job.promise) return job.promise;
+  if (!job.ready) job.watcher = notifier_.next_watcher();
   job.promise = made;
-  job.watcher = notifier_.next_watcher();
   if (!job.ready) return made;
   made->stream = job.stream;
   const SharedFailure failure = job.failure;
@@ -325,13 +368,13 @@ void Dispatcher::close(std::optional<Duration> patience) {
     const SharedFailure failure = communicator_->failure();
     stop(failure ? failure : named(Cause::kClosed, "it has been closed."));
   };
+  const TimePoint due = patience ? Clock::now() + *patience : kNever;
   std::unique_lock lock(mutex_);
   closing_ = true;
   if (!monitored_) return;
   bool drained = false;
   try {
-    drained = await(lock, changed_, patience ? Clock::now() + *patience : kNever,
-                    [&] { return unfinished_ == 0; });
+    drained = await(lock, changed_, due, [&] { return unfinished_ == 0; });
   } catch (...) {
     give_up();
     throw;
@@ -343,10 +386,12 @@ void Dispatcher::close(std::optional<Duration> patience) {
     give_up();
   }
   lock.lock();
-  const Duration time = failure_ ? Duration(kShortClosingTime) : Duration(kClosingTime);
-  await(lock, changed_, Clock::now() + time, [&] { return threads_ == 0; });
+  const TimePoint now = Clock::now();
+  const TimePoint limit =
+      std::clamp(failure_ ? now : due, now + kShortClosingTime, now + kClosingTime);
+  await(lock, changed_, limit, [&] { return threads_ == 0; });
   lock.unlock();
-  notifier_.drain();
+  notifier_.drain(due, check_signals);
 }
 
 }  // namespace pgsdk::backends

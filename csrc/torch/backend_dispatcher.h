@@ -46,6 +46,8 @@ class Dispatcher : public std::enable_shared_from_this<Dispatcher> {
   void wait(const std::shared_ptr<Job>& job, std::optional<Duration> timeout);
   bool poll(const std::shared_ptr<Job>& job);
   std::shared_ptr<Promise> promise(Job& job);
+  // Refuses memory that a pending job is yet to write. It may be called with the GIL.
+  void check_readable(std::span<const Access> accesses);
 
   // The group has another membership now.
   void retire();
@@ -72,9 +74,11 @@ class Dispatcher : public std::enable_shared_from_this<Dispatcher> {
   Route& route_for(const Job& job);
   void submit_collective(Job& job, const Submit& submit);
   void submit_transfer(Job& job, const Submit& submit);
+  void claim_memory(Job& job);
   void admit(const std::shared_ptr<Job>& job);
   Worker& worker_for(const Job& job);
   void spawn(const char* name, std::function<void()> body);
+  void give_up_on(const std::exception& error) noexcept;
   void take_header(const std::shared_ptr<Job>& job);
   void finish(Job& job, const SharedFailure& failure);
   void end(Job& job, const SharedFailure& failure);
@@ -108,6 +112,7 @@ class Dispatcher : public std::enable_shared_from_this<Dispatcher> {
   std::mutex mutex_;  // no tensor or Python object is ever dropped under it
   std::condition_variable changed_;
   std::condition_variable monitor_woken_;
+  Hazards hazards_;
   std::list<std::shared_ptr<Job>> pending_;  // the monitor takes out those that are done
   std::atomic<size_t> unfinished_ = 0;
   std::map<Channel, Worker> workers_;

@@ -44,10 +44,19 @@ void Job::pin() {
   // `tensor.data = ...` would otherwise change what a pending job works on.
   for (auto& [outputs, inputs] : call.parts) {
     for (TensorVector* side : {&outputs, &inputs}) {
-      for (at::Tensor& tensor : *side) tensor = tensor.variable_data();
+      for (at::Tensor& tensor : *side) {
+        tensor = tensor.variable_data();
+        if (tensor.numel() == 0) continue;
+        pins_.push_back(nullptr);  // first, so that no pin is lost
+        pins_.back() = pin_storage(tensor.storage());
+      }
     }
   }
   if (has_streams(device)) called_.emplace(device.type()).record(current_stream(device));
+}
+
+void Job::unpin() {
+  for (const Pin pin : std::exchange(pins_, {})) pgsdk::unpin(pin);
 }
 
 std::string Job::describe() const {

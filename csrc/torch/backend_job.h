@@ -7,6 +7,7 @@
 #include <mutex>
 
 #include "torch/backend_carrier.h"
+#include "torch/storage_pins.h"
 
 namespace pgsdk::backends {
 
@@ -37,10 +38,15 @@ struct Header {
 class Job {
  public:
   Job(Call call, Duration timeout);
+  Job(const Job&) = delete;
+  Job& operator=(const Job&) = delete;
+  ~Job() { unpin(); }
 
   std::string describe() const;
   // Fixes the memory that it works on, and its place in the caller's stream. Once validated.
   void pin();
+  // Lets the program resize the tensors again. It may be repeated.
+  void unpin();
   // These two only once it is launched.
   bool device_has_finished() const { return !launched_ || launched_->query(); }
   // Makes the calling thread's current stream wait for what was launched.
@@ -77,8 +83,10 @@ class Job {
   std::optional<c10::Stream> stream;
   std::shared_ptr<Promise> promise;
   int watcher = -1;
+  std::shared_ptr<Hazards::Use> use;  // until it is ready
 
  private:
+  std::vector<Pin> pins_;
   std::optional<c10::Event> called_;
   std::optional<c10::Event> launched_;
 };

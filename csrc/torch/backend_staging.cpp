@@ -7,7 +7,7 @@
 namespace pgsdk::backends {
 
 Staging::Staging(const Call& call, int rank, int size, bool on_device, TimePoint deadline)
-    : size_(size), on_device_(on_device) {
+    : size_(size), on_device_(on_device), factor_(call.factor) {
   const Kind kind = call.kind;
   Step step{kind, {}, {}, call.op, static_cast<int>(call.peer.value_or(-1)), deadline};
   if (kind == Kind::kAllreduce || kind == Kind::kBroadcast || kind == Kind::kReduce) {
@@ -26,7 +26,8 @@ Staging::Staging(const Call& call, int rank, int size, bool on_device, TimePoint
                                 : Side{flatten(outputs, sample, Use::kWrite), {}};
     }
     if (kind != Kind::kRecv) {
-      step.input = wide_input ? wide(inputs, sample, Use::kRead, splits.input)
+      step.input = wide_input ? wide(inputs, sample, factor_.defined() ? Use::kScratch : Use::kRead,
+                                     splits.input)
                               : Side{flatten(inputs, sample, Use::kRead), {}};
     }
     // With these alone, one rank's tensors may be empty while another's are not.
@@ -93,7 +94,13 @@ Side Staging::wide(const TensorVector& tensors, const at::Tensor& sample, Use us
 }
 
 void Staging::copy_in() const {
-  for (const auto& [theirs, ours] : copies_in_) ours.copy_(theirs, true);
+  for (const auto& [theirs, ours] : copies_in_)
+    ours.copy_(theirs, !factor_.defined() || on_device_);
+  if (!factor_.defined()) return;
+  for (const Step& step : steps_) {
+    const at::Tensor& terms = step.input.whole.defined() ? step.input.whole : step.output.whole;
+    terms.mul_(on_device_ ? factor_ : factor_.cpu());
+  }
 }
 
 void Staging::copy_out() const {

@@ -31,6 +31,7 @@ class Staging {
 
   int size_;
   bool on_device_;
+  at::Tensor factor_;
   std::vector<Step> steps_;
   std::vector<Copy> copies_in_;
   std::vector<Copy> copies_out_;

@@ -159,7 +159,8 @@ void Dispatcher::blame_backend(const Job& job, const std::exception& error) {
     std::this_thread::sleep_for(kMonitorInterval);
   }
   const auto* of_torch = dynamic_cast<const c10::Error*>(&error);
-  const std::string why = of_torch != nullptr ? of_torch->what_without_backtrace() : error.what();
+  const std::string why =
+      of_torch != nullptr ? of_torch->what_without_backtrace() : describe_exception(error);
   fail({Cause::kPeer,
         job.describe() + " failed in the backend \"" + job.backend + "\" on " +
             name_rank(place_.rank) + ": " + printable(why.substr(0, kMostErrorBytes)),
@@ -249,7 +250,7 @@ void Dispatcher::fail_overdue(const Job& job, Duration waited) {
     why = "With options={\"check\": True}, this error would name the ranks that are missing.";
   }
   fail({Cause::kDeadline,
-        job.describe() + " did not finish within " + format_seconds(waited) + " on the backend \"" +
+        job.describe() + " did not finish " + within_timeout(waited) + " on the backend \"" +
             job.backend + "\". " + why,
         ranks});
 }

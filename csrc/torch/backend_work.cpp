@@ -23,6 +23,13 @@ void BackendWork::finish_within(std::optional<Duration> timeout) {
   if (const SharedFailure known = failure()) throw Failure(*known);
 }
 
+void BackendWork::cancel() {
+  if (job_->call.kind != Kind::kRecv || !job_->check) return;
+  const WithoutGil released;
+  dispatcher_->communicator()->withdraw(static_cast<Transfer&>(*job_->check), cancelled_recv());
+  dispatcher_->poll(job_);
+}
+
 std::string BackendWork::describe() const {
   return job_->outline->describe() + (!job_->done ? ", pending"
                                       : failure() ? ", failed"
@@ -50,7 +57,7 @@ std::vector<at::Tensor> BackendWork::result() {
   return job_->results;
 }
 
-c10::intrusive_ptr<c10::ivalue::Future> BackendWork::getFuture() {
+c10::intrusive_ptr<c10::ivalue::Future> BackendWork::watch() {
   const WithoutGil released;
   return dispatcher_->promise(*job_)->future;
 }

@@ -11,6 +11,9 @@ class BackendWork final : public Work {
   BackendWork(std::shared_ptr<Dispatcher> dispatcher, std::shared_ptr<Job> job, c10d::OpType type);
 
   void finish_within(std::optional<Duration> timeout) override;
+  // Only a recv that nothing has matched can be withdrawn.
+  void cancel() override;
+  c10::intrusive_ptr<c10::ivalue::Future> watch() override;
   SharedFailure failure() const override { return job_->done ? job_->failure : nullptr; }
   std::string describe() const override;
 
@@ -19,7 +22,6 @@ class BackendWork final : public Work {
   void synchronize() override;
   int sourceRank() const override;
   std::vector<at::Tensor> result() override;
-  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
 
  private:
   std::shared_ptr<Dispatcher> dispatcher_;

@@ -6,10 +6,11 @@
 
 namespace pgsdk {
 
-// Releases the GIL if this thread holds it.
+// Releases the GIL if this thread holds it, and it is `worthwhile`.
 class WithoutGil {
  public:
-  WithoutGil() : state_(PyGILState_Check() != 0 ? PyEval_SaveThread() : nullptr) {}
+  explicit WithoutGil(bool worthwhile = true)
+      : state_(worthwhile && PyGILState_Check() != 0 ? PyEval_SaveThread() : nullptr) {}
   WithoutGil(const WithoutGil&) = delete;
   WithoutGil& operator=(const WithoutGil&) = delete;
 

@@ -1,5 +1,6 @@
 #include "torch/group.h"
 
+#include <ATen/ops/scalar_tensor.h>
 #include <torch/csrc/utils/pybind.h>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
@@ -17,7 +18,7 @@ using TensorVector = std::vector<at::Tensor>;
 using Result = c10::intrusive_ptr<c10d::Work>;
 
 template <typename Options>
-Session::Timeout timeout_of(const Options& options) {
+CallOptions timeout_of(const Options& options) {
   return timeout_from_torch(options.timeout);
 }
 
@@ -28,18 +29,15 @@ ReduceOp op_of(const Options& options) {
 
 bool premultiplies(const c10d::ReduceOp& op) { return op.op_ == c10d::ReduceOp::PREMUL_SUM; }
 
-// Scaled copies, so that a call that fails or is refused leaves its tensors as they were.
-TensorVector premultiplied(at::TensorList tensors, const c10d::ReduceOp& op) {
+// What PREMUL_SUM multiplies these tensors by.
+at::Tensor factor_for(at::TensorList tensors, const c10d::ReduceOp& op) {
   const auto* factor = static_cast<const c10d::NCCLPreMulSumSupplement*>(op.supplement_.get());
   if (factor == nullptr) refuse("PREMUL_SUM has no factor.");
-  const c10::NoGradGuard no_grad;
-  TensorVector scaled;
-  for (const at::Tensor& tensor : tensors) {
-    if (!tensor.is_floating_point()) refuse("PREMUL_SUM needs floating-point tensors.");
-    scaled.push_back(factor->tensor_factor.defined() ? tensor * factor->tensor_factor.reshape({})
-                                                     : tensor * factor->double_factor);
+  if (!std::ranges::all_of(tensors, &at::Tensor::is_floating_point)) {
+    refuse("PREMUL_SUM needs floating-point tensors.");
   }
-  return scaled;
+  if (factor->tensor_factor.defined()) return factor->tensor_factor.detach().reshape({});
+  return at::scalar_tensor(factor->double_factor, at::kDouble);
 }
 
 // A list of one tensor would otherwise be taken for a wide tensor, and cut up.
@@ -134,7 +132,7 @@ class NativeBackend final : public c10d::Backend {
   void enableCollectivesTiming() override {}  // the journal times every operation
 
   void setTimeout(std::chrono::milliseconds timeout) override {
-    const Session::Timeout checked = timeout_from_torch(timeout);
+    const std::optional<Duration> checked = timeout_from_torch(timeout);
     if (!checked) refuse("timeout must be above zero.");
     session_->set_timeout(*checked);
   }
@@ -173,21 +171,11 @@ class NativeBackend final : public c10d::Backend {
   }
 
   Result allreduce(TensorVector& tensors, const c10d::AllreduceOptions& options) override {
-    if (premultiplies(options.reduceOp) && !tensors.empty() && !tensors[0].is_cpu()) {
-      // A device has no room for a copy for each rank.
-      const c10::NoGradGuard no_grad;
-      const TensorVector scaled = premultiplied(tensors, options.reduceOp);
-      for (size_t i = 0; i < tensors.size(); ++i) tensors[i].copy_(scaled[i]);
-      return session_->allreduce(tensors, ReduceOp::kSum, timeout_of(options));
-    }
     if (premultiplies(options.reduceOp)) {
-      // Each rank sums all the scaled copies into its tensor.
-      std::vector<TensorVector> terms;
-      for (const at::Tensor& scaled : premultiplied(tensors, options.reduceOp)) {
-        terms.emplace_back(session_->size(), scaled);
-      }
-      return session_->reduce_scatter(tensors, as_lists(terms, session_->size()), ReduceOp::kSum,
-                                      timeout_of(options));
+      const at::Tensor factor = factor_for(tensors, options.reduceOp);
+      CallOptions scaled = timeout_of(options);
+      scaled.factor = &factor;
+      return session_->allreduce(tensors, ReduceOp::kSum, scaled);
     }
     return session_->allreduce(tensors, op_of(options), timeout_of(options));
   }
@@ -275,15 +263,15 @@ class NativeBackend final : public c10d::Backend {
   }
 
   Result send(TensorVector& tensors, int dst, int tag) override {
-    return session_->send(tensors, dst, tag, std::nullopt);
+    return session_->send(tensors, dst, tag, {});
   }
 
   Result recv(TensorVector& tensors, int src, int tag) override {
-    return session_->recv(tensors, src, tag, std::nullopt);
+    return session_->recv(tensors, src, tag, {});
   }
 
   Result recvAnysource(TensorVector& tensors, int tag) override {
-    return session_->recv(tensors, std::nullopt, tag, std::nullopt);
+    return session_->recv(tensors, std::nullopt, tag, {});
   }
 
  private:
@@ -292,10 +280,10 @@ class NativeBackend final : public c10d::Backend {
     if (!premultiplies(options.reduceOp)) {
       return session_->reduce_scatter(outputs, wides, op_of(options), timeout_of(options));
     }
-    std::vector<TensorVector> scaled;
-    for (const at::TensorList wide : wides) scaled.push_back(premultiplied(wide, options.reduceOp));
-    const std::vector<at::TensorList> lists(scaled.begin(), scaled.end());
-    return session_->reduce_scatter(outputs, lists, ReduceOp::kSum, timeout_of(options));
+    const at::Tensor factor = factor_for(outputs, options.reduceOp);
+    CallOptions scaled = timeout_of(options);
+    scaled.factor = &factor;
+    return session_->reduce_scatter(outputs, wides, ReduceOp::kSum, scaled);
   }
 
   // Needs the GIL.

@@ -17,6 +17,8 @@ namespace pgsdk::manifest {
 
 inline constexpr uint8_t kVersion = 1;
 inline constexpr int kMaxDepth = 256;
+// From this many bytes on, a copy takes longer than it does to hand the GIL to another thread.
+inline constexpr size_t kLeastBulk = 4 * kMiB;
 
 enum class Code : uint8_t {
   kNone,
@@ -37,11 +39,12 @@ enum class Code : uint8_t {
 };
 inline constexpr uint8_t kShared = 0x80;  // added to a code
 
-// `kept` keeps the tensors' memory alive.
-std::shared_ptr<Parcel> encode(pybind11::handle object, Tensors& kept);
+// `kept` keeps the tensors' memory alive. `check_readable` gets those that are read at once.
+using ReadCheck = c10::function_ref<void(const at::Tensor&)>;
+std::shared_ptr<Parcel> encode(pybind11::handle object, Tensors& kept, ReadCheck check_readable);
 
-// Takes the segments out of a parcel that has arrived, as flat tensors of bytes.
-std::vector<at::Tensor> take_segments(Parcel& parcel);
+// The segments of a parcel that has arrived, as flat tensors of bytes.
+std::vector<at::Tensor> segments_of(const Parcel& parcel);
 // Trusts nothing in the manifest. `allowed` is the receiver's `allow_pickle`.
 pybind11::object decode(std::string_view manifest, std::vector<at::Tensor> segments, int origin,
                         pybind11::handle allowed);

@@ -8,6 +8,7 @@
 #include <unordered_map>
 
 #include "core/text.h"
+#include "torch/gil.h"
 #include "torch/manifest.h"
 
 namespace py = pybind11;
@@ -136,9 +137,13 @@ class Decoder {
 
   Value string(Code code, std::string_view bytes) const {
     const size_t weight = 1 + (bytes.size() / kBytesPerWeight);
-    if (code == Code::kBytes)
-      return {owned(PyBytes_FromStringAndSize(bytes.data(), static_cast<Py_ssize_t>(bytes.size()))),
-              weight};
+    if (code == Code::kBytes) {
+      py::object made =
+          owned(PyBytes_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(bytes.size())));
+      const WithoutGil released(bytes.size() >= kLeastBulk);
+      bytes.copy(PyBytes_AS_STRING(made.ptr()), bytes.size());
+      return {std::move(made), weight};
+    }
     PyObject* text =
         PyUnicode_DecodeUTF8(bytes.data(), static_cast<Py_ssize_t>(bytes.size()), "surrogatepass");
     if (text == nullptr && forgive(PyExc_UnicodeError)) reject("has text that is not UTF-8");
@@ -266,11 +271,13 @@ class Decoder {
 
 }  // namespace
 
-std::vector<at::Tensor> take_segments(Parcel& parcel) {
+std::vector<at::Tensor> segments_of(const Parcel& parcel) {
+  using Share = std::shared_ptr<std::byte>;
   std::vector<at::Tensor> tensors;
-  for (Parcel::Segment& segment : parcel.segments()) {
-    void* const memory = segment.memory.release();
-    c10::DataPtr data(memory, memory, [](void* freed) { Parcel::Free()(freed); }, at::kCPU);
+  for (const Parcel::Segment& segment : parcel.segments()) {
+    c10::DataPtr data(
+        segment.memory.get(), new Share(segment.memory),
+        [](void* share) { delete static_cast<Share*>(share); }, at::kCPU);
     c10::Storage storage(c10::Storage::use_byte_size_t(), segment.bytes, std::move(data),
                          c10::GetCPUAllocator(), /*resizable=*/true);
     tensors.push_back(at::detail::make_tensor<c10::TensorImpl>(

@@ -6,6 +6,7 @@
 #include <tuple>
 #include <unordered_map>
 
+#include "torch/gil.h"
 #include "torch/manifest.h"
 
 namespace py = pybind11;
@@ -25,11 +26,12 @@ bool is_plain_tensor(PyObject* value) {
 
 class Encoder {
  public:
-  explicit Encoder(Tensors& kept) : kept_(kept) {}
+  Encoder(Tensors& kept, ReadCheck check_readable) : kept_(kept), check_readable_(check_readable) {}
 
   std::shared_ptr<Parcel> run(PyObject* object) {
     manifest_ += static_cast<char>(kVersion);
     value(object, 0, true);
+    const WithoutGil released(manifest_.size() >= kLeastBulk);
     return std::make_shared<Parcel>(manifest_, std::move(segments_));
   }
 
@@ -58,6 +60,7 @@ class Encoder {
              " bytes outside tensors. Send it in parts.");
     }
     counted(kind, length);
+    const WithoutGil released(length >= kLeastBulk);  // strings cannot change meanwhile
     manifest_.append(data, length);
   }
 
@@ -115,6 +118,10 @@ class Encoder {
       return string(Code::kBytes, PyBytes_AS_STRING(object), PyBytes_GET_SIZE(object));
     }
     if (is_plain_tensor(object)) return tensor(THPVariable_Unpack(object));
+    // Taking a sparse tensor apart reads it.
+    if (THPVariable_CheckExact(object) && THPVariable_Unpack(object).is_sparse()) {
+      check_readable_(THPVariable_Unpack(object));
+    }
     if (++depth > kMaxDepth) {
       refuse("the object is nested deeper than the limit of " + std::to_string(kMaxDepth) + ".");
     }
@@ -159,25 +166,39 @@ class Encoder {
     check_unchanged(count, taken);
   }
 
+  at::Tensor copy_to_cpu(const at::Tensor& tensor) const {
+    check_readable_(tensor);
+    const WithoutGil released;
+    return tensor.cpu();
+  }
+
+  // Zero, unless the tensor's bytes are not those of its memory. Then it tells how they differ.
+  static int signs_of(const at::Tensor& tensor) {
+    const int signs = (tensor.is_conj() ? 1 : 0) + (tensor.is_neg() ? 2 : 0);
+    return signs == 0 ? 0 : signs + (4 * static_cast<int>(tensor.scalar_type()));
+  }
+
   // A tensor that fills its memory travels as that memory, once, however many views it has.
   size_t segment_of(const at::Tensor& tensor, bool dense) {
     const size_t index = segments_.size();
     if (dense && tensor.numel() > 0 && tensor.has_storage()) {
-      const auto [entry, fresh] =
-          memories_.try_emplace({tensor.storage().unsafeGetStorageImpl(),
-                                 tensor.storage_offset() * tensor.itemsize(), tensor.nbytes()},
-                                index, tensor.storage());
+      const auto [entry, fresh] = memories_.try_emplace(
+          {tensor.storage().unsafeGetStorageImpl(), tensor.storage_offset() * tensor.itemsize(),
+           tensor.nbytes(), signs_of(tensor)},
+          index, tensor.storage());
       if (!fresh) return entry->second.first;
     }
-    Array array = kept_.input(tensor.is_cpu() ? tensor : tensor.cpu());
+    at::Tensor source = tensor.is_cpu() ? tensor : copy_to_cpu(tensor);
+    // What is staged is packed in row-major order, which must be that of its memory.
+    if (dense && (source.is_conj() || source.is_neg()))
+      source = source.as_strided({source.numel()}, {1});
+    Array array = kept_.input(source);
     if (dense) array.strides.clear();
     segments_.push_back(std::move(array));
     return index;
   }
 
-  void tensor(const at::Tensor& given) {
-    const at::Tensor tensor =
-        given.is_conj() || given.is_neg() ? given.resolve_conj().resolve_neg() : given;
+  void tensor(const at::Tensor& tensor) {
     const bool dense = tensor.numel() > 0 && tensor.is_non_overlapping_and_dense();
     counted(Code::kTensor, static_cast<uint64_t>(tensor.scalar_type()));
     number(static_cast<uint64_t>(tensor.device().type()));
@@ -191,18 +212,20 @@ class Encoder {
   }
 
   Tensors& kept_;
+  ReadCheck check_readable_;
   std::string manifest_;
   Arrays segments_;
   std::unordered_map<PyObject*, Seen> seen_;
   size_t finished_ = 0;
-  // By storage, offset and length: the segment, and the storage, so that none takes its address.
-  std::map<std::tuple<const void*, size_t, size_t>, std::pair<size_t, c10::Storage>> memories_;
+  // By storage, offset, length and signs: the segment, and the storage, so that none takes its
+  // address.
+  std::map<std::tuple<const void*, size_t, size_t, int>, std::pair<size_t, c10::Storage>> memories_;
 };
 
 }  // namespace
 
-std::shared_ptr<Parcel> encode(py::handle object, Tensors& kept) {
-  return Encoder(kept).run(object.ptr());
+std::shared_ptr<Parcel> encode(py::handle object, Tensors& kept, ReadCheck check_readable) {
+  return Encoder(kept, check_readable).run(object.ptr());
 }
 
 }  // namespace pgsdk::manifest

@@ -44,18 +44,33 @@ void bind_session(py::module_& module) {
 
   py::class_<Connection>(module, "Communicator")
       .def("failure", [](Connection& self) { return error_or_none(self.communicator->failure()); })
-      .def("abort", [](Connection& self, const std::string& how) { self.communicator->abort(how); })
+      // Without the GIL, as failing an operation may restore its tensors.
+      .def("abort",
+           [](Connection& self, const std::string& how) {
+             const WithoutGil released;
+             self.communicator->abort(how);
+           })
+      .def("issued", [](Connection& self) { return self.communicator->issued(); })
+      .def("place",
+           [](Connection& self) {
+             const Place place = self.communicator->place();
+             return std::pair(place.rank, place.size);
+           })
       .def("empty_like",
            [](Connection& self, const at::Tensor& model) {
              return shared_empty(*self.communicator, model.sizes(), model.scalar_type());
            })
       .def("retire",
-           [](Connection& self, const std::string& how) { self.communicator->retire(how); })
-      .def("shrink",
+           [](Connection& self, const std::string& how) {
+             const WithoutGil released;
+             self.communicator->retire(how);
+           })
+      .def("enter_shrunk", [](Connection& self) { self.communicator->enter_shrunk(); })
+      .def("vote_to_shrink",
            [](Connection& self, int minimum, double timeout) {
              const WithoutGil released;
-             return self.communicator->shrink(minimum, duration_from_seconds(timeout),
-                                              check_signals);
+             return self.communicator->vote_to_shrink(minimum, duration_from_seconds(timeout),
+                                                      check_signals);
            })
       .def("close", [](Connection& self, std::optional<double> patience) {
         const WithoutGil released;
@@ -104,6 +119,12 @@ void bind_work(py::module_& module) {
           "exception",
           [](Work& self) { return error_or_none(self.isCompleted() ? self.failure() : nullptr); },
           "The error that the operation ended with, or None. It does not wait.")
+      .def("_cancel", &Work::cancel)
+      .def("_call_at_end",
+           [](Work& self, py::object callback) {
+             self.watch()->addCallback([held = std::make_shared<Held>(std::move(callback))](
+                                           c10::ivalue::Future&) { held->call("__call__"); });
+           })
       .def("__repr__", [](const Work& self) { return "<pgsdk.Work " + self.describe() + ">"; });
   add_work_methods(work);
 }
@@ -127,8 +148,8 @@ PYBIND11_MODULE(_pgsdk_native, module) {
       .def("_serve", &Group::serve)
       .def("_allgather_natively",
            [](Group& self, const at::Tensor& output, const at::Tensor& input, double timeout) {
-             return self.session().allgather_natively({at::TensorList(output)}, input,
-                                                      duration_from_seconds(timeout));
+             return self.session().allgather_natively(
+                 {at::TensorList(output)}, input, std::optional(duration_from_seconds(timeout)));
            })
       .def("_follow_membership", &Group::follow_membership);
   add_group_methods(group);

@@ -5,6 +5,7 @@
 #include "core/collective.h"
 #include "core/delivery.h"
 #include "core/transfer.h"
+#include "torch/gil.h"
 #include "torch/manifest.h"
 
 namespace py = pybind11;
@@ -74,7 +75,7 @@ class Objects final : public Outcome {
   }
 
   bool gathered = false;           // if set, the result is a list
-  const Transfer* recv = nullptr;  // if set, it knows the origin
+  const Transfer* recv = nullptr;  // if set, it knows the origin and has the parcel
 
  private:
   struct Entry {
@@ -86,9 +87,10 @@ class Objects final : public Outcome {
 
   c10::IValue rebuilt(Entry& entry) const {
     if (!entry.object.isNone()) return entry.object;
-    if (!entry.segments) entry.segments = manifest::take_segments(*entry.parcel);
+    const Parcel& parcel = recv != nullptr ? *recv->parcel : *entry.parcel;
+    if (!entry.segments) entry.segments = manifest::segments_of(parcel);
     const py::object made =
-        manifest::decode(entry.parcel->manifest(), *entry.segments,
+        manifest::decode(parcel.manifest(), *entry.segments,
                          recv != nullptr ? recv->peer : entry.origin, borrowed(allowed_));
     // Decoding may let another thread in, and both must give the same object.
     if (entry.object.isNone()) entry.object = held(made);
@@ -106,8 +108,13 @@ Objects& expect_objects(Tensors& kept, PyObject* allow_pickle) {
 
 constexpr const char* kPackedName = "pgsdk.packed";
 
-std::shared_ptr<Parcel> parcel_of(PyObject* object, Tensors& kept) {
-  if (PyCapsule_IsValid(object, kPackedName) == 0) return manifest::encode(object, kept);
+std::shared_ptr<Parcel> encode(Session& session, py::handle object, Tensors& kept) {
+  return manifest::encode(object, kept,
+                          [&](const at::Tensor& read) { session.check_readable(read); });
+}
+
+std::shared_ptr<Parcel> parcel_of(Session& session, PyObject* object, Tensors& kept) {
+  if (PyCapsule_IsValid(object, kPackedName) == 0) return encode(session, object, kept);
   return *static_cast<std::shared_ptr<Parcel>*>(PyCapsule_GetPointer(object, kPackedName));
 }
 
@@ -116,9 +123,9 @@ int32_t tag_in(const Arguments& in, size_t index) {
 }
 
 // With no root, every rank is an origin.
-std::shared_ptr<Operation> share_objects(const char* name, std::optional<int64_t> root,
-                                         const Arguments& in, size_t allow_pickle, Place place,
-                                         Tensors& kept) {
+std::shared_ptr<Operation> share_objects(Session& session, const char* name,
+                                         std::optional<int64_t> root, const Arguments& in,
+                                         size_t allow_pickle, Place place, Tensors& kept) {
   if (root) place.check("root", *root);
   Objects& objects = expect_objects(kept, in.raw(allow_pickle));
   objects.gathered = !root;
@@ -126,7 +133,7 @@ std::shared_ptr<Operation> share_objects(const char* name, std::optional<int64_t
   for (int origin = 0; origin < place.size; ++origin) {
     if (root && origin != root) continue;
     if (origin == place.rank) {
-      parcels[origin] = manifest::encode(in.required(0), kept);
+      parcels[origin] = encode(session, in.required(0), kept);
       objects.add_own(in.raw(0));
     } else {
       parcels[origin] = std::make_shared<Parcel>();
@@ -143,7 +150,14 @@ std::shared_ptr<Operation> share_objects(const char* name, std::optional<int64_t
 // times.
 py::object pack_object(py::handle object) {
   Tensors kept;
-  auto copy = std::make_unique<std::shared_ptr<Parcel>>(manifest::encode(object, kept)->copy());
+  const std::shared_ptr<Parcel> parcel = manifest::encode(object, kept, [](const at::Tensor&) {});
+  auto copy = std::make_unique<std::shared_ptr<Parcel>>();
+  {
+    const WithoutGil released(parcel->bytes() >= manifest::kLeastBulk);
+    while (kept.before && kept.before->advance()) {
+    }
+    *copy = parcel->copy();
+  }
   return py::capsule(copy.release(), kPackedName,
                      [](void* parcel) { delete static_cast<std::shared_ptr<Parcel>*>(parcel); });
 }
@@ -160,13 +174,13 @@ void bind_objects(py::module_& module) {
 
 WorkPointer BroadcastObject::call(Session& session, const Arguments& in) {
   return session.issue(c10d::OpType::BROADCAST, in.timeout(2), [&](Place place, Tensors& kept) {
-    return share_objects(kName, in.integer(1), in, 3, place, kept);
+    return share_objects(session, kName, in.integer(1), in, 3, place, kept);
   });
 }
 
 WorkPointer AllgatherObject::call(Session& session, const Arguments& in) {
   return session.issue(c10d::OpType::ALLGATHER, in.timeout(1), [&](Place place, Tensors& kept) {
-    return share_objects(kName, std::nullopt, in, 2, place, kept);
+    return share_objects(session, kName, std::nullopt, in, 2, place, kept);
   });
 }
 
@@ -175,7 +189,7 @@ WorkPointer SendObject::call(Session& session, const Arguments& in) {
     const int64_t dst = in.integer(1);
     expect_objects(kept, nullptr).add_own(Py_None);
     return std::make_shared<Transfer>(Operation::Type::kSend, place,
-                                      parcel_of(in.required(0), kept), dst, tag_in(in, 2));
+                                      parcel_of(session, in.required(0), kept), dst, tag_in(in, 2));
   });
 }
 
@@ -185,7 +199,7 @@ WorkPointer RecvObject::call(Session& session, const Arguments& in) {
         std::make_shared<Transfer>(Operation::Type::kRecv, place, std::make_shared<Parcel>(),
                                    in.optional_integer(0), tag_in(in, 1));
     Objects& objects = expect_objects(kept, in.raw(3));
-    objects.add(recv->parcel, recv->peer);
+    objects.add(nullptr, recv->peer);
     objects.recv = recv.get();
     return recv;
   });

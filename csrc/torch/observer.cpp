@@ -69,7 +69,7 @@ void bind_observer(py::module_& module) {
       .def("finish", [](Observer& self) { self.communicator->tap().finish(); })
       .def("flush", [](Observer& self) {
         const WithoutGil released;
-        self.communicator->tap().flush();
+        self.communicator->tap().flush(kNever, check_signals);
       });
 }
 

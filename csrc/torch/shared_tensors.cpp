@@ -6,12 +6,15 @@
 #include <system_error>
 
 #include "core/chunks.h"
+#include "torch/storage_pins.h"
 
 namespace pgsdk {
 namespace {
 
 void free_block(void* block) {
-  const std::unique_ptr<RegionPool::Block> owned(static_cast<RegionPool::Block*>(block));
+  free_once_unpinned(block, [](void* unpinned) {
+    const std::unique_ptr<RegionPool::Block> owned(static_cast<RegionPool::Block*>(unpinned));
+  });
 }
 
 }  // namespace

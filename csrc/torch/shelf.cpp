@@ -44,7 +44,9 @@ bool all_fit(std::span<const Array> arrays, at::TensorList tensors) {
 }
 
 [[gnu::flatten]] void Shelf::drop(WorkPointer work) {
-  if (work.use_count() > 1 || work->operation_.use_count() > 1 || work->has_future_) return;
+  if (work.use_count() > 1 || work->operation_.use_count() > 1 || work->has_future_ ||
+      work->cancelled_)
+    return;
   // Acquire: pairs with the release of each other reference, whose owner may have used the Work.
   std::atomic_thread_fence(std::memory_order_acquire);
   const std::shared_ptr<Shelf> shelf = work->shelf_.lock();

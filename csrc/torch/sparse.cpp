@@ -25,6 +25,7 @@ class SparseSum final : public Outcome {
  public:
   SparseSum(at::Tensor tensor, ReduceOp op, int rank)
       : tensor_(std::move(tensor)), op_(op), rank_(rank), given_values_(tensor_._values()) {
+    const WithoutGil released;
     const at::NoGradGuard no_grad;
     const bool rounds = accumulator_of(tensor_.scalar_type()) != tensor_.scalar_type();
     const at::Tensor own = rounds ? tensor_ : tensor_.coalesce();
@@ -61,7 +62,7 @@ class SparseSum final : public Outcome {
                          std::to_string(indices.size(0)) + " sparse dimensions. Check its indices.",
                      {origin});
     };
-    const std::vector<at::Tensor> segments = manifest::take_segments(*parcels[origin]);
+    const std::vector<at::Tensor> segments = manifest::segments_of(*parcels[origin]);
     if (segments.size() != 2) throw misfit();
     std::vector<int64_t> shape = values.sizes().vec();
     shape[0] = segments[0].numel() / (indices.size(0) * indices.element_size());
@@ -136,9 +137,10 @@ void check_summable(const at::Tensor& tensor, ReduceOp op) {
 }  // namespace
 
 WorkPointer allreduce_sparse(Session& session, const at::Tensor& tensor, ReduceOp op,
-                             Session::Timeout timeout) {
+                             Session::Options options) {
   check_summable(tensor, op);
   const auto make = [&](Place place, Tensors& kept) {
+    if (!tensor.is_coalesced() || !tensor.is_cpu()) session.check_readable(tensor._values());
     auto sum = std::make_unique<SparseSum>(tensor, op, place.rank);
     const Arrays own = kept.inputs({sum->indices, sum->values});
     for (int origin = 0; origin < place.size; ++origin) {
@@ -152,9 +154,11 @@ WorkPointer allreduce_sparse(Session& session, const at::Tensor& tensor, ReduceO
     collective->delivery = std::make_unique<Delivery>(place, sum->parcels);
     kept.add_result(tensor);
     kept.outcome = std::move(sum);
+    session.note_sparse_output(tensor, collective);
     return collective;
   };
-  WorkPointer work = session.issue(c10d::OpType::_ALLREDUCE_SPARSE, timeout, make);
+  session.communicator()->prepare_to_watch();
+  WorkPointer work = session.issue(c10d::OpType::_ALLREDUCE_SPARSE, options, make);
   work->getFuture();  // so that the sum is written even if nobody waits
   return work;
 }

@@ -6,6 +6,8 @@
 #include <string>
 
 #include "core/failure.h"
+#include "core/overlap.h"
+#include "torch/input_kernels.h"
 #include "torch/shared_tensors.h"
 
 namespace pgsdk {
@@ -62,6 +64,11 @@ void check_backed(const at::Tensor& tensor) {
   }
 }
 
+LocalWork& made_on_demand(std::unique_ptr<LocalWork>& work) {
+  if (!work) work = std::make_unique<LocalWork>();
+  return *work;
+}
+
 }  // namespace
 
 const DType& dtype_of(at::ScalarType type) {
@@ -99,24 +106,28 @@ void check_plain_memory(const at::Tensor& tensor) {
   if (tensor.numel() > 0) check_backed(tensor);
 }
 
-Array Tensors::view(const at::Tensor& tensor, bool written) {
+// Its memory as it is, whatever the conjugate and negative bits say.
+Array Tensors::view(const at::Tensor& tensor) {
   check_plain_memory(tensor);
   if (!tensor.is_cpu()) refuse_two_devices(at::kCPU, tensor.device());
-  if (tensor.is_conj() || tensor.is_neg()) {
-    if (!written) return view(tensor.resolve_conj().resolve_neg(), false);
-    refuse_unresolved_output();
-  }
   const DType& dtype = dtype_of(tensor.scalar_type());
   if (tensor.numel() == 0) return {nullptr, dtype, tensor.sizes()};
   Array array(nullptr, dtype, tensor.sizes(),
               tensor.is_contiguous() ? at::IntArrayRef() : tensor.strides());
-  bind(array, tensor, written);
+  bind(array, tensor);
+  return array;
+}
+
+Array Tensors::written_view(const at::Tensor& tensor) {
+  Array array = view(tensor);
+  if (tensor.is_conj() || tensor.is_neg()) refuse_unresolved_output();
   return array;
 }
 
 // True if the array has moved.
-bool Tensors::bind(Array& array, const at::Tensor& tensor, bool written) {
-  void* data = written ? tensor.mutable_data_ptr() : const_cast<void*>(tensor.const_data_ptr());
+bool Tensors::bind(Array& array, const at::Tensor& tensor) {
+  // For an input too, as a lazy clone's memory would otherwise move at its next use.
+  void* data = tensor.mutable_data_ptr();
   storages_.push_back(tensor.unsafeGetTensorImpl()->unsafe_storage());
   array.region = region_of(storages_.back());
   return std::exchange(array.data, static_cast<std::byte*>(data)) != data;
@@ -139,26 +150,76 @@ bool Tensors::rebind(const Sides& sides, at::TensorList outputs, at::TensorList 
   for (size_t i = 0; i < outputs.size(); ++i) {
     check_backed(outputs[i]);
     outputs_.push_back(outputs[i]);
-    moved |= bind(sides.outputs[i], outputs[i], true);
+    moved |= bind(sides.outputs[i], outputs[i]);
   }
   for (size_t i = 0; i < inputs.size(); ++i) {
     check_backed(inputs[i]);
-    moved |= bind(sides.inputs[i], inputs[i], false);
+    moved |= bind(sides.inputs[i], inputs[i]);
   }
   return moved;
 }
 
-Array Tensors::input(const at::Tensor& tensor) { return view(tensor, false); }
+bool Tensors::still_backs(const at::Tensor& tensor, const Array& array) {
+  const size_t end = (tensor.storage_offset() * tensor.itemsize()) + bytes_spanned(array);
+  return array.bytes == 0 ||
+         (tensor.storage().nbytes() >= end && tensor.const_data_ptr() == array.data);
+}
+
+Array Tensors::input(const at::Tensor& tensor, std::optional<double> factor) {
+  Array array = view(tensor);
+  if (!factor && !tensor.is_conj() && !tensor.is_neg()) return array;
+  LocalWork& work = made_on_demand(before);
+  const Array& staged = work.allocate(array.dtype, array.shape);
+  work.add({std::move(array)}, staged, resolving_kernel(tensor, factor.value_or(1)));
+  return staged;
+}
 
 Array Tensors::output(const at::Tensor& tensor) {
   outputs_.push_back(tensor);
-  return view(tensor, true);
+  return written_view(tensor);
 }
 
-Arrays Tensors::inputs(at::TensorList tensors) {
+void Tensors::scale(at::TensorList tensors, double factor) {
+  for (const at::Tensor& tensor : tensors) {
+    const Array array = written_view(tensor);
+    made_on_demand(before).add({array}, array, resolving_kernel(tensor, factor));
+  }
+}
+
+void Tensors::add_copies(const Staged& staged) {
+  const auto add = [&](const LocalCopy& copy, std::unique_ptr<LocalWork>& to) {
+    Arrays sources = inputs(copy.sources);
+    Array target = written_view(copy.target);
+    for (const Array& source : sources) {
+      if (source.dtype == target.dtype && source.bytes == target.bytes) continue;
+      refuse("the tensors must have one dtype and size, but got " + source.describe() + " and " +
+             target.describe() + ".");
+    }
+    LocalWork::Kernel kernel;
+    if (sources.size() > 1) kernel = Reducer(target.dtype, copy.op);
+    made_on_demand(to).add(std::move(sources), std::move(target), std::move(kernel));
+  };
+  for (const LocalCopy& copy : staged.before) add(copy, before);
+  for (const LocalCopy& copy : staged.after) add(copy, after);
+  if (!staged.results.empty()) outputs_.assign(staged.results.begin(), staged.results.end());
+}
+
+void Tensors::pin() {
+  pins_.reserve(storages_.size());
+  for (const c10::Storage& storage : storages_) pins_.push_back(pin_memory(storage));
+}
+
+bool Tensors::unpin() noexcept {
+  bool freed = false;
+  for (const Pin pin : pins_) freed |= pgsdk::unpin(pin);
+  pins_.clear();
+  return freed;
+}
+
+Arrays Tensors::inputs(at::TensorList tensors, std::optional<double> factor) {
   Arrays arrays;
   arrays.reserve(tensors.size());
-  for (const at::Tensor& tensor : tensors) arrays.push_back(input(tensor));
+  for (const at::Tensor& tensor : tensors) arrays.push_back(input(tensor, factor));
   return arrays;
 }
 
@@ -173,12 +234,12 @@ Arrays Tensors::outputs(at::TensorList tensors) {
 
 void Tensors::notify(const SharedFailure& failure) {
   if (notified_.exchange(true)) return;
-  if (failure) {
-    future->setError(std::make_exception_ptr(*failure));
-  } else if (outcome) {
-    outcome->complete(*future, results());
-  } else {
+  try {
+    if (failure) return future->setError(std::make_exception_ptr(*failure));
+    if (outcome) return outcome->complete(*future, results());
     future->markCompleted(vote != nullptr ? c10::IValue(vote->agreed) : c10::IValue(results()));
+  } catch (const std::exception&) {
+    if (!future->completed()) future->setError(std::current_exception());
   }
 }
 

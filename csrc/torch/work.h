@@ -34,7 +34,11 @@ class Work : public c10d::Work {
   Work(std::shared_ptr<Communicator> communicator, std::shared_ptr<Operation> operation,
        c10d::OpType type);
 
+  using GroupTimeout = std::shared_ptr<const std::atomic<Duration>>;
+
   void submit(Duration timeout);
+  // Before `submit`. See `CallOptions::timed_as_in_torch`.
+  void time_as_in_torch(GroupTimeout group_timeout);
   // Has it go to `shelf` once it is dropped, for the next call of that form.
   void keep_for(std::weak_ptr<Shelf> shelf, const Form& form) {
     shelf_ = std::move(shelf);
@@ -43,6 +47,11 @@ class Work : public c10d::Work {
 
   // Throws the operation's failure.
   virtual void finish_within(std::optional<Duration> timeout);
+  // Withdraws a recv whose result nobody has asked for, so that the next recv gets its message.
+  // It does nothing to other operations. Needs the GIL.
+  virtual void cancel();
+  // The future, for one who only wants to hear of the end, and may yet `cancel`.
+  virtual c10::intrusive_ptr<c10::ivalue::Future> watch();
   // Null while pending, and after success.
   virtual SharedFailure failure() const;
   Outcome* outcome() const { return tensors().outcome.get(); }
@@ -63,14 +72,21 @@ class Work : public c10d::Work {
  private:
   friend class Shelf;
 
+  void block(std::optional<Duration> timeout);
+
   Tensors& tensors() const { return static_cast<Tensors&>(*operation_->attachment); }
 
   std::shared_ptr<Communicator> communicator_;
   std::shared_ptr<Operation> operation_;
   std::atomic<bool> has_future_ = false;
+  std::atomic<bool> result_seen_ = false;
+  std::atomic<bool> cancelled_ = false;
+  GroupTimeout group_timeout_;  // if it is timed as in torch
   std::weak_ptr<Shelf> shelf_;
   Form form_;
 };
+
+SharedFailure cancelled_recv();
 
 using WorkPointer = c10::intrusive_ptr<Work>;
 

@@ -15,7 +15,9 @@ using Group = std::vector<std::shared_ptr<Communicator>>;
 Group make_group(Random& random, int size) {
   Group group;
   for (Links& links : random_mesh(random, size)) {
-    group.push_back(Communicator::create("test", group.size(), std::move(links), random.one_in(2)));
+    const Place place{static_cast<int>(group.size()), size};
+    const auto take = [&] { return std::move(links); };
+    group.push_back(Communicator::create("test", place, take, random.one_in(2)));
   }
   return group;
 }

@@ -198,8 +198,8 @@ TEST(garbage_in_shared_memory_ends_cleanly, 400) {
   auto [near, far] = socket_pair(false);
   const size_t bytes = shm_segment_bytes(kMaxRanks);
   const Descriptor memory = memory_file(bytes);
-  const auto forger = make_shm_link(1, 0, kMaxRanks, std::move(far), memory.get());
-  Target target(random, make_shm_link(0, 1, kMaxRanks, std::move(near), memory.get()));
+  const auto forger = make_shm_link(0, false, kMaxRanks, std::move(far), memory.get());
+  Target target(random, make_shm_link(1, true, kMaxRanks, std::move(near), memory.get()));
   for (int left = random.between(1, 12); left > 0; --left, target.run()) {
     const Lane lane = random.pick({Lane::kCollective, Lane::kMail});
     const Head head = odd_head(random);

@@ -194,7 +194,7 @@ class Job {
     } else if (worker.state == kAgreeing) {
       if (static_cast<const Vote*>(ended)->agreed) worker.commits.push_back(worker.tensor[0]);
       worker.state = worker.commits.size() == kSteps ? kFinished : kReducing;
-      if (worker.state == kFinished) worker.engine->leave();
+      if (worker.state == kFinished) worker.engine->leave({});
     } else {
       // Whoever is in a new membership has committed exactly the steps that the others have.
       for (const Worker& other : workers_) {

@@ -93,7 +93,7 @@ bool Simulator::act(Rank& rank) {
   }
   rank.closing |= rank.closes_on_failure && rank.engine->failure();
   if (!rank.closing || std::exchange(rank.left, true)) return false;
-  rank.engine->leave();
+  rank.engine->leave(now());
   return true;
 }
 

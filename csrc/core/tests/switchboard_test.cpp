@@ -101,7 +101,7 @@ void until(const Condition& condition) {
   }
 }
 
-Line::Stage settled(const Line& line, int peer) {
+Line::Stage settled(const Line& line, InitialRank peer) {
   until([&] { return line.stage(peer) > Line::Stage::kOpening; });
   return line.stage(peer);
 }
@@ -126,7 +126,8 @@ TEST(calls_that_cross_give_one_link, 10) {
   for (int number = 0; number < 20; ++number) {
     const std::array lines = {family.line(0, number), family.line(1, number)};
     const TimePoint start = Clock::now() + 200us;
-    for (const int rank : {0, 1}) lines[rank]->open(1 - rank, start + 1us * random.below(60));
+    for (const int rank : {0, 1})
+      lines[rank]->open(static_cast<InitialRank>(1 - rank), start + 1us * random.below(60));
     check_joined(*lines[0], *lines[1]);
   }
 }
@@ -134,26 +135,26 @@ TEST(calls_that_cross_give_one_link, 10) {
 TEST(a_link_waits_for_its_group_and_is_refused_after_it, 6) {
   Family family(random, 2);
   const int seat = random.below(2);
-  const int peer = 1 - seat;
+  const auto peer = static_cast<InitialRank>(1 - seat);
   const auto probed = [&](Line& line, Line::Standing expected) {
     until([&] { return line.probe(peer), line.standing(peer) == expected; });
   };
-  family.line(peer, 9);  // a switchboard answers from its first line on
+  family.line(1 - seat, 9);  // a switchboard answers from its first line on
   const auto early = family.line(seat, 0);
   early->open(peer, Clock::now());
   CHECK(settled(*early, peer) == Line::Stage::kArrived);
   CHECK(early->standing(peer) == Line::Standing::kAbsent);
-  auto late = family.line(peer, 0);
+  auto late = family.line(1 - seat, 0);
   check_joined(*early, *late);
   probed(*early, Line::Standing::kPresent);
   late.reset();
   probed(*early, Line::Standing::kClosed);
 
-  late = family.line(peer, 1);
-  CHECK(late->seal(seat));
-  family.line(peer, 2);
+  late = family.line(1 - seat, 1);
+  CHECK(late->seal(early->rank()));
+  family.line(1 - seat, 2);
   for (const int number : {1, 2, 3}) {
-    if (number == 3) late.reset(), family.boards[peer].reset();
+    if (number == 3) late.reset(), family.boards[1 - seat].reset();
     const auto line = family.line(seat, number);
     line->open(peer, Clock::now());
     CHECK(settled(*line, peer) == Line::Stage::kFailed);
@@ -165,7 +166,8 @@ TEST(a_link_waits_for_its_group_and_is_refused_after_it, 6) {
 TEST(a_caller_without_the_key_or_sealed_memory_gets_no_link, 4) {
   const Family family(random, 2);
   const auto line = family.line(0, 0);
-  const Request request{.purpose = Request::Purpose::kLink, .rank = 1, .group = Family::id_of(0)};
+  const Request request{
+      .purpose = Request::Purpose::kLink, .rank = InitialRank{1}, .group = Family::id_of(0)};
   const auto call = [&](const std::string& key, bool local, const Descriptor* memory) {
     Handshake handshake(key, family.contacts[0], local, request, memory);
     until([&] { return handshake.advance() != Handshake::State::kUnderWay; });
@@ -176,7 +178,7 @@ TEST(a_caller_without_the_key_or_sealed_memory_gets_no_link, 4) {
   CHECK(call("a guess", true, &unsealed).state() == Handshake::State::kHungUp);
   CHECK(call(kKey, true, &unsealed).answer() == Answer::kNoMemory);
   CHECK(call(kKey, true, nullptr).answer() == Answer::kNoMemory);
-  CHECK(line->stage(1) == Line::Stage::kDormant);
+  CHECK(line->stage(request.rank) == Line::Stage::kDormant);
 }
 
 // Each rank makes its subgroups in an order of its own, and leaves its work to the progress

@@ -97,8 +97,8 @@ std::array<std::unique_ptr<Link>, 2> link_pair(Transport transport, int rank, in
   auto [near, far] = socket_pair(small_buffers);
   if (transport == Transport::kShm) {
     const Descriptor memory = memory_file(shm_segment_bytes(nominal_size));
-    return {make_shm_link(rank, peer, nominal_size, std::move(near), memory.get()),
-            make_shm_link(peer, rank, nominal_size, std::move(far), memory.get())};
+    return {make_shm_link(peer, true, nominal_size, std::move(near), memory.get()),
+            make_shm_link(rank, false, nominal_size, std::move(far), memory.get())};
   }
   auto [near_mail, far_mail] = socket_pair(small_buffers);
   return {make_tcp_link(peer, nominal_size, std::move(near), std::move(near_mail)),

@@ -1,0 +1,30 @@
+// Errors of the system. One that comes of a limit names that limit.
+#pragma once
+
+#include <exception>
+#include <string>
+#include <system_error>
+
+namespace pgsdk {
+
+class SystemError : public std::system_error {
+ public:
+  // `doing` is what failed, such as "making a socket".
+  SystemError(int error, const std::string& doing);
+
+  const char* what() const noexcept override { return text_.what(); }
+
+ private:
+  std::runtime_error text_;  // not a string, as copying an exception must not throw
+};
+
+// Throws SystemError from errno if `result` is negative.
+int checked(int result, const char* doing);
+// Whether `error` says that descriptors, memory or threads have run out.
+bool is_exhaustion(int error);
+// The words for `error`, with the limit to look at if it is one of those.
+std::string describe_errno(int error);
+// What any exception says. A failed allocation gets the words of ENOMEM.
+std::string describe_exception(const std::exception& error);
+
+}  // namespace pgsdk

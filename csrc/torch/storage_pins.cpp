@@ -1,0 +1,103 @@
+#include "torch/storage_pins.h"
+
+#include <c10/core/CPUAllocator.h>
+#include <c10/util/flat_hash_map.h>
+#include <pthread.h>
+
+#include <mutex>
+
+#include "torch/shared_tensors.h"
+
+namespace pgsdk {
+namespace {
+
+struct Pinned {
+  size_t count = 0;
+  c10::StorageImpl* unresizable = nullptr;  // if it was resizable before
+  c10::DeleterFnPtr postponed = nullptr;
+};
+
+// A pin is the address of a storage, or else the context that its memory's deleter gets.
+struct Pins {
+  std::mutex mutex;
+  ska::flat_hash_map<Pin, Pinned> pinned;
+  const c10::DeleterFnPtr default_deleter = c10::GetDefaultCPUAllocator()->raw_deleter();
+};
+
+Pins& pins();
+
+// The operations stay in the parent.
+void unpin_all_in_child() {
+  for (const auto& [pin, pinned] : pins().pinned) {
+    if (pinned.unresizable != nullptr) pinned.unresizable->set_resizable(true);
+  }
+  pins().pinned.clear();
+  pins().mutex.unlock();
+}
+
+Pins& pins() {
+  // Never destroyed: tensors may be freed after the static destructors.
+  static Pins& all = []() -> Pins& {
+    pthread_atfork([] { pins().mutex.lock(); }, [] { pins().mutex.unlock(); }, unpin_all_in_child);
+    return *new Pins;
+  }();
+  return all;
+}
+
+// Stands in for the default deleter for good, as swapping back could race with a resize.
+void free_default_memory(void* context) { free_once_unpinned(context, pins().default_deleter); }
+
+}  // namespace
+
+Pin pin_memory(const c10::Storage& storage) {
+  Pins& all = pins();
+  c10::DataPtr& memory = storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
+  std::unique_lock lock(all.mutex);
+  if (memory.get_deleter() != free_default_memory &&
+      !memory.compare_exchange_deleter(all.default_deleter, free_default_memory) &&
+      region_of(storage) == nullptr) {
+    lock.unlock();
+    return pin_storage(storage);
+  }
+  ++all.pinned[memory.get_context()].count;
+  return memory.get_context();
+}
+
+Pin pin_storage(const c10::Storage& storage) {
+  c10::StorageImpl* const impl = storage.unsafeGetStorageImpl();
+  const std::scoped_lock lock(pins().mutex);
+  Pinned& pinned = pins().pinned[impl];
+  ++pinned.count;
+  if (impl->resizable()) {
+    impl->set_resizable(false);
+    pinned.unresizable = impl;
+  }
+  return impl;
+}
+
+// NOLINTNEXTLINE(bugprone-exception-escape): a storage that was resizable may be so again
+bool unpin(Pin pin) noexcept {
+  Pins& all = pins();
+  std::unique_lock lock(all.mutex);
+  const auto entry = all.pinned.find(pin);
+  if (entry == all.pinned.end()) return false;  // in a forked child
+  const Pinned pinned = entry->second;
+  if (--entry->second.count > 0) return pinned.postponed != nullptr;
+  all.pinned.erase(entry);
+  if (pinned.unresizable != nullptr) pinned.unresizable->set_resizable(true);
+  lock.unlock();
+  if (pinned.postponed != nullptr) pinned.postponed(const_cast<void*>(pin));
+  return pinned.postponed != nullptr;
+}
+
+void free_once_unpinned(void* context, c10::DeleterFnPtr deleter) {
+  std::unique_lock lock(pins().mutex);
+  if (const auto entry = pins().pinned.find(context); entry != pins().pinned.end()) {
+    entry->second.postponed = deleter;
+    return;
+  }
+  lock.unlock();
+  deleter(context);
+}
+
+}  // namespace pgsdk
