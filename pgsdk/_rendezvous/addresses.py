@@ -37,17 +37,17 @@ def own_address(store: dist.Store, settings: Settings, deadline: Deadline) -> tu
         return (_of_interface(settings.interfaces),)
     host, port = server_host(store), server_port(store)
     targets = [] if host is None else _resolve_if_known(host, deadline)
-    found = [source for target in targets if (source := source_towards(target))]
+    route = next(filter(None, map(source_towards, targets)), None)
     # Others may know the store's host by any of its addresses, and so this rank too.
-    in_doubt = (host is not None and not found) or (port is not None and _served_everywhere(port))
-    loopback = [address for address in found if is_loopback(address)]
-    if loopback and not in_doubt and is_confined(store):
-        return (loopback[0],)
-    found += _of_own_name(deadline)
+    in_doubt = (host is not None and not route) or (port is not None and _served_everywhere(port))
+    if route and is_loopback(route) and not in_doubt and is_confined(store):
+        return (route,)
+    found = [route, _of_own_name(deadline)]
     if in_doubt:
         found += [address for _, address in _interface_addresses()]
-    usable = dict.fromkeys(each for each in found if not is_loopback(each) and _is_usable(each))
-    return tuple(usable)[:MAX_ADDRESSES] or (loopback[0] if loopback else "127.0.0.1",)
+    usable = [each for each in found if each and not is_loopback(each) and _is_usable(each)]
+    fallback = route if route and is_loopback(route) else "127.0.0.1"
+    return tuple(dict.fromkeys(usable))[:MAX_ADDRESSES] or (fallback,)
 
 
 def is_elsewhere(host: str, deadline: Deadline) -> bool:
@@ -110,15 +110,15 @@ def _of_interface(wanted: Interfaces) -> str:
     )
 
 
-def _of_own_name(deadline: Deadline) -> list[str]:
-    """Those of this host's addresses that its name stands for. Gloo uses the first."""
+def _of_own_name(deadline: Deadline) -> str | None:
+    """The address of this host's that its name stands for, which is the one that Gloo uses."""
     errand, patience = Errand(lambda: _look_up(socket.gethostname())), Deadline(_OWN_NAME_SECONDS)
     while not errand.wait(min(deadline.next_wait(), patience.remaining())):
         if patience.expired() or deadline.expired():
-            return []
+            return None
     with contextlib.suppress(socket.gaierror, UnicodeError):
-        return [address for address in errand.result() if source_towards(address) == address]
-    return []
+        return next((each for each in errand.result() if source_towards(each) == each), None)
+    return None
 
 
 def _resolve_if_known(host: str, deadline: Deadline) -> list[str]:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from pgsdk._deadline import Deadline
-from pgsdk._errors import Error, StoreError
+from pgsdk._errors import AbortedError, Error, StoreError
 from pgsdk._fields import Malformed
 from pgsdk._rendezvous.presence import Presence
 from pgsdk._rendezvous.records import RELEASING, Claim, Member
@@ -34,7 +34,7 @@ class ClaimKey:
         self._store: Any = store  # torch's stubs take only str.
         self._secret = secret
         self._deleting = threading.Lock()
-        self._retired = False
+        self._retired = self._withdrawn = False
         self._unanswered: set[object] = set()
 
     def swap(self, expected: bytes, desired: bytes, deadline: Deadline) -> bytes:
@@ -43,12 +43,14 @@ class ClaimKey:
 
     def _ask(self, deadline: Deadline, request: Callable[[], T]) -> T:
         def call() -> T:
+            self._unanswered.add(token := object())
             try:
+                if self._withdrawn:  # Its caller gave up before this thread began.
+                    raise AbortedError("the attempt was withdrawn.")
                 return request()
             finally:
                 self._unanswered.discard(token)
 
-        self._unanswered.add(token := object())
         return within(deadline, "the store", call)
 
     def read(self, deadline: Deadline) -> bytes:
@@ -131,6 +133,7 @@ class ClaimKey:
             finally:
                 key.retire(anew.close)
 
+        self._withdrawn = True
         self.retire(presence.close)
         if claims:
             with contextlib.suppress(RuntimeError):

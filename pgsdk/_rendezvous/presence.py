@@ -107,13 +107,15 @@ class Presence:
             return _knock(other.unix)
         if not trusted or is_loopback(other.address):
             return None
-        codes = []
+        codes = {}
         for address in other.tcp.worth_trying():
-            if (code := _knock((address, other.port))) == 0:
-                return code
-            codes.append(code)
-        # A refusal may come from another host, so it counts only if the rest have no route.
-        return min(codes, key=lambda code: (code == errno.ENETUNREACH, code == errno.ECONNREFUSED))
+            codes[address] = _knock((address, other.port))
+            if codes[address] == 0:
+                return 0
+        # At a second choice another host may be refusing, which counts only if the rest fail too.
+        if codes.get(other.address) == errno.ECONNREFUSED:
+            return errno.ECONNREFUSED
+        return min(codes.values(), key=lambda c: (c == errno.ENETUNREACH, c == errno.ECONNREFUSED))
 
     def is_beside(self, other: Member) -> bool:
         own = self.member
