@@ -22,7 +22,11 @@ _BUILDS_KEPT = 4
 # Parsing headers costs more than most files do, so sources are compiled in a few large units. A
 # file goes to the first that it matches. What no small call passes through is optimized less.
 _UNITS = (
-    ("bindings.cpp", "-O1", r"torch/(backend_.*|call_forms|group|module|observer|profiling|sparse)\.cpp"),
+    (
+        "bindings.cpp",
+        "-O1",
+        r"torch/(backend_.*|call_forms|group|module|observer|profiling|sparse)\.cpp",
+    ),
     ("calls.cpp", "-O2", r"torch/.*\.cpp"),
     ("kernels.cpp", "-O3", r"core/(codec|copy|reducer)\.cpp"),
     ("core.cpp", "-O3", r"core/.*\.cpp"),

@@ -3,8 +3,9 @@
 import dataclasses
 import threading
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, NoReturn, overload
 
 import torch
@@ -12,18 +13,21 @@ import torch.distributed as dist
 from typing_extensions import Self
 
 from pgsdk import _stack, _subgroups, _work  # noqa: F401  (_work makes Work awaitable)
+from pgsdk._atomic import Step, at_once, to_the_end
 from pgsdk._backends.api import Choice
 from pgsdk._backends.routes import routes_of
-from pgsdk._closing import close_each
-from pgsdk._connection import Connection
+from pgsdk._closing import close_wholly
+from pgsdk._connection import Connection, making
 from pgsdk._deadline import Deadline, Timeout, to_seconds
 from pgsdk._dispatch import Dispatch
+from pgsdk._drafts import Draft
 from pgsdk._errors import AbortedError, ClosedError, Error, UsageError
 from pgsdk._handles import Handles
 from pgsdk._inside.observed import Observed
 from pgsdk._inside.watch import Watch
 from pgsdk._launchers import find_launch
 from pgsdk._lifetime import Lifetime
+from pgsdk._membership import Listener, Membership, Selection
 from pgsdk._native import Group, Session
 from pgsdk._settings import Settings, checked_integer, checked_place, checked_store
 
@@ -34,8 +38,8 @@ class ProcessGroup(Observed, Group):
     It returns once all ranks are connected. The store's prefix names this group alone until it is
     closed. With `rank=None`, ranks are given out on arrival. `timeout` bounds the rendezvous, and
     each operation that has none of its own. With a `secret`, or `PGSDK_SECRET`, only ranks that
-    know it can join. `options` takes `transport` ("auto" or "tcp"), `host` (the address to
-    listen on), `heartbeat_timeout` (after which a silent peer fails pending work) and
+    know it can join. `options` takes `transport` ("auto" or "tcp"), `host` or `interface`
+    (where to listen), `heartbeat_timeout` (after which a silent peer fails pending work) and
     `compression` ("bf16" or "int8", for large float32 sums between hosts).
 
     `backend` is a name, a factory, or a dict from device type to either. A single one serves the
@@ -57,23 +61,47 @@ class ProcessGroup(Observed, Group):
         place = checked_place(rank, size)
         settings = Settings.check(backend, timeout, secret, options)
         deadline = Deadline(settings.timeout)
-        self._take_up(Connection.join(checked_store(store), *place, settings, deadline), settings)
+        connection = None
+        try:
+            connection = Connection.join(checked_store(store), *place, settings, deadline)
+            with making(connection.name):
+                self._take_up(Membership.first_of(connection), settings)._begin()
+        except BaseException:
+            if connection is not None:
+                getattr(self, "_lifetime", connection).close(0)
+            raise
 
-    def _take_up(self, connection: Connection, settings: Settings) -> None:
-        """Makes a new object the group that runs over `connection`."""
-        self._settings, store = settings, connection.store
+    def _take_up(self, membership: Membership, settings: Settings) -> Self:
+        """Makes a new object the group of `membership`. Until `_begin`, it can be just dropped."""
+        connection, owner = membership.connection, weakref.ref(self)
+        self._settings = settings
         self._session = Session(connection.communicator, settings.timeout, settings.compression)
-        owner = weakref.ref(self)
-        super().__init__(store, self._session, lambda name, args: _call(owner(), name, args))
+        super().__init__(
+            connection.store, self._session, lambda name, args: _call(owner(), name, args)
+        )
+        # Held while the members change, and to build anything that must end with them.
+        self._lock = threading.RLock()
+        self._reconfiguring = threading.RLock()
+        self._latest_request = object()  # Replacing it cancels a reconfigure that is under way.
+        self._shrinking = weakref.WeakKeyDictionary[Membership, object]()  # and the call that does
+        self._unreturned: Membership | None = None  # entered by a shrink that then raised
         self._handles = Handles()
         self._dispatch = Dispatch(self, self._session, settings, ProcessGroup)
-        self._dispatch.follow(self, connection)
-        self._lifetime = Lifetime(self, connection, self._handles, self._dispatch)
-        self._watch = Watch()
-        self._watch.attach(self._session, connection)
+        at_once(self._dispatch.prepare(membership))
+        self._lifetime = Lifetime(membership, self._handles, self._dispatch)
+        self._watch = Watch(connection, self._lock)
         self._bridge = _stack.attach(self)
-        self._reconfiguring = threading.Lock()
-        self._latest_request = object()  # Replacing it cancels a reconfigure that is under way.
+        self._listener: Listener = self._bridge
+        return self
+
+    def _begin(self) -> None:
+        """The rest of making a group. It is harmless to repeat."""
+        self._lifetime.end_with(self)
+        self._watch.begin()
+
+    @property
+    def _membership(self) -> Membership:
+        return self._lifetime.membership
 
     @classmethod
     def from_env(
@@ -109,7 +137,9 @@ class ProcessGroup(Observed, Group):
         n-th call with the same `ranks` gives the same group. It has this group's settings, unless
         given its own, and lives on whatever happens to this group and its other ranks.
         """
-        return self._derive(_subgroups.by_ranks(self, ranks), self._inherit(backend, timeout))
+        parent = self._membership
+        selection = _subgroups.by_ranks(parent, ranks)
+        return self._derive(parent, {"": selection}, self._inherit(backend, timeout))[""]
 
     def split(
         self,
@@ -123,9 +153,15 @@ class ProcessGroup(Observed, Group):
 
         All ranks call it, as a collective. Members are ordered by `key`, then by their ranks here.
         """
-        settings = self._inherit(backend, timeout)
-        selection = _subgroups.by_color(self, color, key, settings.timeout)
-        return None if selection is None else self._derive(selection, settings)
+        parent, settings = self._membership, self._inherit(backend, timeout)
+
+        def build(_: str, draft: Draft) -> "ProcessGroup | None":
+            selection = _subgroups.by_color(self, parent, draft, color, key, settings)
+            if self._membership is not parent:
+                raise AbortedError("the group changed its members during this split().")
+            return selection and _build_subgroup(parent, draft, selection, settings)
+
+        return parent.drafts.finish({"": "split"}, build)[""]
 
     def grid(
         self,
@@ -138,13 +174,13 @@ class ProcessGroup(Observed, Group):
 
         All ranks call it alike. One size may be -1. Ranks are adjacent along the last axis.
         """
-        settings, selections = self._inherit(backend, timeout), _subgroups.by_axes(self, axes)
-        return {axis: self._derive(selection, settings) for axis, selection in selections.items()}
+        parent, settings = self._membership, self._inherit(backend, timeout)
+        return self._derive(parent, _subgroups.by_axes(parent, axes), settings)
 
     @property
     def parent_ranks(self) -> list[int] | None:
         """A subgroup's members, as the ranks that they had in its parent. None on other groups."""
-        ranks = self._lifetime.connection.parent_ranks
+        ranks = self._membership.parent_ranks
         return None if ranks is None else list(ranks)
 
     def _inherit(self, backend: object, timeout: Timeout | None) -> Settings:
@@ -156,11 +192,21 @@ class ProcessGroup(Observed, Group):
             return settings
         return dataclasses.replace(settings, backend=routes_of(backend))
 
-    def _derive(self, selection: _subgroups.Selection, settings: Settings) -> "ProcessGroup":
-        group = ProcessGroup.__new__(ProcessGroup)
-        group._take_up(self._lifetime.connection.derive(selection, settings), settings)
-        group._bridge.descend_from(self._bridge, selection.ranks)
-        return group
+    def _derive(
+        self,
+        parent: Membership,
+        selections: Mapping[str, Selection],
+        settings: Settings,
+        keep: Callable[["ProcessGroup"], None] = lambda _: None,
+    ) -> dict[str, "ProcessGroup"]:
+        """A subgroup for each selection, which `keep` gets too. If it raises, none has counted."""
+
+        def build(name: str, draft: Draft) -> "ProcessGroup":
+            keep(group := _build_subgroup(parent, draft, selections[name], settings))
+            return group
+
+        keys = {name: (each, repr(settings.backend)) for name, each in selections.items()}
+        return parent.drafts.finish(keys, build)
 
     def empty(self, *shape: int | Sequence[int], dtype: torch.dtype | None = None) -> torch.Tensor:
         """Like `torch.empty`, in memory that peers on this host read without a copy.
@@ -189,9 +235,13 @@ class ProcessGroup(Observed, Group):
 
     def _abort(self, how: str) -> None:
         """`how` tells the other ranks what this one did."""
-        self._latest_request = object()
-        self._lifetime.connection.communicator.abort(how)
-        self._bridge.abort_lent()
+
+        def abort() -> None:
+            self._latest_request = object()
+            self._lifetime.connection.communicator.abort(how)
+            self._listener.on_abort()
+
+        to_the_end(abort)
 
     def shrink(self, *, min_size: int | None = None, timeout: Timeout | None = None) -> list[int]:
         """Goes on with the ranks that call it too, in their order, and returns their old ranks.
@@ -202,13 +252,48 @@ class ProcessGroup(Observed, Group):
         minimum = 0 if min_size is None else checked_integer("min_size", min_size)
         if min_size is not None and not 1 <= minimum <= self.size():
             raise UsageError(f"min_size is {minimum}, but must be from 1 to {self.size()}.")
-        size, seconds = self.size(), self._seconds(timeout)
-        self._bridge.abort_lent()
-        survivors = self._lifetime.connection.shrink(minimum, seconds)
-        self._bridge.membership_changes(size, survivors)
-        self._follow_membership(self._lifetime.connection.store)
-        self._dispatch.follow(self, self._lifetime.connection)
-        return survivors
+        seconds, call = self._seconds(timeout), object()
+        old = self._membership
+        connection, communicator = old.connection, old.connection.communicator
+        # An interrupt can come after the switch. The retry must not start another vote then.
+        new = old if self._unreturned is old and not communicator.issued() else None
+        try:
+            if new is None:
+                if self._shrinking.setdefault(old, call) is not call:
+                    raise UsageError("a shrink is under way, and must end first.")
+                self._listener.on_abort()
+                new = old.shrunk(communicator.vote_to_shrink(minimum, seconds))
+                connection.renew_claim(new.seats)
+                with self._lock:
+                    if self._membership is not old:
+                        raise AbortedError("reconfigure() cut this shrink short.")
+                    self._switch(new, communicator.enter_shrunk)
+            self._unreturned = None
+            return [*new.old_ranks]
+        except BaseException:
+            if self._membership is new:
+                self._unreturned = new
+            elif self._shrinking.get(old) is call:
+                del self._shrinking[old]
+            raise
+
+    def _switch(self, new: Membership, *steps: Step) -> None:
+        """Swaps `new` in, together with the core's `steps`. The caller holds the lock.
+
+        All that can fail comes first, and ends only what was built on the old membership.
+        """
+        old = self._membership
+        self._listener.on_leave(old)
+        old.drafts.discard()
+        at_once(
+            *steps,
+            partial(self._follow_membership, new.connection.store),
+            self._dispatch.prepare(new),
+            partial(setattr, self._lifetime, "membership", new),
+        )
+        if self._lifetime.closed:  # `close` may have seen either.
+            self._lifetime.close(0)
+            raise ClosedError("the group has been closed.")
 
     @overload
     def reconfigure(
@@ -247,12 +332,24 @@ class ProcessGroup(Observed, Group):
         self.errored()  # Refuses a forked child.
         with self._reconfiguring:
             check()
-            self._bridge.abort_lent()
-            self._lifetime.abandon(store)
-            self._adopt(Connection.join(*arguments, deadline))
-            if self._latest_request is not request:
-                self._lifetime.connection.communicator.abort("called abort()")
+            connection = None
+            try:
+                self._retire()
+                self._lifetime.abandon(store)
+                connection = Connection.join(*arguments, deadline)
+                self._adopt(connection)
+                if self._latest_request is not request:
+                    connection.communicator.abort("called abort()")
+            except BaseException:
+                self._retire()
+                if connection is not None:
+                    connection.close(0)
+                raise
         return None
+
+    def _retire(self) -> None:
+        self._lifetime.retire()
+        self._listener.on_abort()
 
     def resync(self, *parts: object, root: int | None = None) -> None:
         """Brings DDP, ZeRO and other `parts` in step after `shrink` or `reconfigure`.
@@ -281,12 +378,11 @@ class ProcessGroup(Observed, Group):
 
     def _adopt(self, connection: Connection) -> Connection:
         """Carries on over `connection`, and returns the one before it."""
-        self._bridge.membership_changes(self.size())
-        self._session.replace(connection.communicator)
-        self._follow_membership(connection.store)
-        self._watch.attach(self._session, connection)
-        self._dispatch.follow(self, connection)
-        return self._lifetime.replace(connection)
+        with self._lock, making(connection.name):
+            old = self._lifetime.connection
+            replace = partial(self._session.replace, connection.communicator)
+            self._switch(Membership.first_of(connection), replace, self._watch.prepare(connection))
+        return old
 
     def _reconfigure_handle(self) -> str:
         return self._handles.own(self._lifetime.connection.address)
@@ -299,7 +395,7 @@ class ProcessGroup(Observed, Group):
         self._close(None)
 
     def _close(self, patience: float | None) -> None:
-        close_each([self._bridge.close_lent, self._lifetime.close], patience)
+        close_wholly([self._listener.on_close, self._lifetime.close], patience)
 
     def shutdown(self) -> None:
         """torch's name for `close`."""
@@ -322,8 +418,21 @@ class ProcessGroup(Observed, Group):
         raise UsageError("A ProcessGroup cannot be copied or pickled. Make one in each process.")
 
     def __repr__(self) -> str:
-        name = self._lifetime.connection.name
-        return f'<pgsdk.ProcessGroup "{name}", rank {self.rank()} of {self.size()}>'
+        own = self._membership
+        return f'<pgsdk.ProcessGroup "{own.connection.name}", rank {own.rank} of {own.size}>'
+
+
+def _build_subgroup(
+    parent: Membership, draft: Draft, selection: Selection, settings: Settings
+) -> ProcessGroup:
+    with making(parent.name_for(selection)):
+        membership = draft.once("membership", parent.derive, draft, selection, settings)
+        take_up = ProcessGroup.__new__(ProcessGroup)._take_up
+        group = draft.once("group", take_up, membership, settings)
+        # An earlier try may have had another timeout.
+        group._settings, group._session.timeout = settings, settings.timeout
+        group._begin()
+    return group
 
 
 def _call(group: ProcessGroup | None, method: str, arguments: tuple[Any, ...]) -> object:

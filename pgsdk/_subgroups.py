@@ -3,30 +3,22 @@
 import math
 import secrets
 from collections.abc import Iterable, Mapping, Set
-from typing import NamedTuple
 
 import torch
 
+from pgsdk._drafts import Draft
 from pgsdk._errors import MismatchError, UsageError
+from pgsdk._membership import Membership, Selection
 from pgsdk._native import Group
-from pgsdk._settings import checked_integer
+from pgsdk._settings import Settings, checked_integer
 
 _INT64 = range(-(1 << 63), 1 << 63)
 # Tells a `split` from another allgather of the same shape.
 _SPLIT_MARK = int.from_bytes(b"pg.split", "little")
 
 
-class Selection(NamedTuple):
-    """The members' n-th subgroups with equal selections are one group."""
-
-    ranks: tuple[int, ...]  # in the parent, in their new order
-    origin: str  # the kind of call that chose them
-    label: str = ""  # for the group's name
-    once: bool = False  # no later call gives this selection again
-
-
-def by_ranks(parent: Group, ranks: Iterable[int]) -> Selection:
-    own, size = parent.rank(), parent.size()
+def by_ranks(parent: Membership, ranks: Iterable[int]) -> Selection:
+    own, size = parent.rank, parent.size
     if isinstance(ranks, str | bytes | Set | Mapping) or not isinstance(ranks, Iterable):
         raise UsageError(f"ranks must be a list, in the new order, not {type(ranks).__name__}.")
     chosen: dict[int, None] = {}
@@ -41,16 +33,28 @@ def by_ranks(parent: Group, ranks: Iterable[int]) -> Selection:
     return Selection(tuple(chosen), "subgroup")
 
 
-def by_color(parent: Group, color: int | None, key: int | None, timeout: float) -> Selection | None:
-    own = parent.rank()
+def by_color(
+    group: Group, parent: Membership, draft: Draft, color: object, key: object, settings: Settings
+) -> Selection | None:
+    """It is a collective, so the retry of a failed call must use the answers to that one."""
+    own = parent.rank
     choice = [0, 0] if color is None else [1, _checked_int64("color", color)]
     order = own if key is None else _checked_int64("key", key)
-    row = [_SPLIT_MARK, *choice, order, secrets.randbits(63)]
-    table = torch.empty(parent.size(), len(row), dtype=torch.int64, device="cpu")
-    parent._allgather_natively(table, torch.tensor(row, device="cpu"), timeout).wait()
+    row = torch.tensor([_SPLIT_MARK, *choice, order, secrets.randbits(63)], device="cpu")
+    table = draft.once("table", row.new_empty, (parent.size, len(row)))
+    call = choice, order, settings.backend
+    if not draft.has("work"):
+        draft.forget("call")
+    first_call = draft.once("call", lambda: call)
+    draft.once("work", group._allgather_natively, table, row, settings.timeout).wait()
+    if call != first_call:
+        raise UsageError(
+            "An earlier split() was cut short after it had told the other ranks. Call it again "
+            "with the same color, key and backend."
+        )
     rows = table.tolist()
     if others := [rank for rank, other in enumerate(rows) if other[0] != _SPLIT_MARK]:
-        parent.abort()
+        group.abort()
         raise MismatchError(
             f"rank {own} called split(), but rank {others[0]} called allgather. "
             "Every rank must call split().",
@@ -59,12 +63,12 @@ def by_color(parent: Group, color: int | None, key: int | None, timeout: float) 
     if color is None:
         return None
     members = sorted((other[3], rank) for rank, other in enumerate(rows) if other[1:3] == choice)
-    return Selection(tuple(rank for _, rank in members), f"split {rows[0][4]}", once=True)
+    return Selection(tuple(rank for _, rank in members), f"split {rows[0][4]}")
 
 
-def by_axes(parent: Group, axes: Mapping[str, int]) -> dict[str, Selection]:
-    own, sizes = parent.rank(), sizes_of_axes("grid", axes, parent.size())
-    selections, stride = {}, parent.size()
+def by_axes(parent: Membership, axes: Mapping[str, int]) -> dict[str, Selection]:
+    own, sizes = parent.rank, sizes_of_axes("grid", axes, parent.size)
+    selections, stride = {}, parent.size
     for axis, size in sizes.items():
         stride //= size
         first = own - (own // stride % size) * stride
@@ -86,6 +90,9 @@ def sizes_of_axes(method: str, axes: Mapping[str, int], total: int) -> dict[str,
 
 
 def _checked_int64(name: str, value: object) -> int:
+    """A truth value counts as 0 or 1, as in `split(rank < 2)`."""
+    if isinstance(value, bool) or str(getattr(value, "dtype", "")).endswith("bool"):
+        return int(bool(value))
     if (number := checked_integer(name, value)) not in _INT64:
         raise UsageError(f"{name} is {number}, but must fit in 64 bits.")
     return number

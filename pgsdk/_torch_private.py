@@ -253,6 +253,7 @@ class Site(enum.Enum):
     MESH_INIT = "distributed.device_mesh", "DeviceMesh", "__init__"
     MESH_AXIS = "distributed.device_mesh", "DeviceMesh", "_init_one_process_group"
     MESH_FROM_GROUP = "distributed.device_mesh", "DeviceMesh", "from_group"
+    MESH_RESTORE = "distributed.device_mesh", "DeviceMesh", "__setstate__"
     DDP_REDUCER = "nn.parallel.distributed", "DistributedDataParallel", "_ddp_init_helper"
     DDP_HOOK = "nn.parallel.distributed", "DistributedDataParallel", "register_comm_hook"
     SAVE_ON_THREAD = (
@@ -309,6 +310,7 @@ class Asker(enum.IntEnum):
     DESTROY = enum.auto()  # the group to destroy, or None for all
     BATCH_NORM = enum.auto()  # the layer's group, or None
     ZERO = enum.auto()  # the optimizer
+    STAGE = enum.auto()  # the pipeline stage that is being made
     MESH = enum.auto()  # the mesh, or the group, that it works on
     MODEL = enum.auto()  # the module whose state is read or set, and a dict that lasts the call
     SAVE = enum.auto()  # a `Save`
@@ -361,6 +363,7 @@ _ASKERS: dict[str, dict[str, _Reader]] = {
     f"{_DISTRIBUTED}.optim.zero_redundancy_optimizer": _each(
         "__init__ consolidate_state_dict _broadcast_params_from_rank", Asker.ZERO, "self"
     ),
+    f"{_DISTRIBUTED}.pipelining.stage": _each("__init__", Asker.STAGE, "self"),
     f"{_DISTRIBUTED}.device_mesh": _each(
         "mesh get_rank _get_all_submeshes _create_unflatten_mesh", Asker.MESH, "self"
     ),
@@ -471,6 +474,36 @@ def axis_rows(layout: Any, rank_map: torch.Tensor) -> list[list[int]]:
     """The ranks of each group along an axis, from the arguments at `Site.MESH_AXIS`."""
     rows: torch.Tensor = _meshes._MeshLayout([layout]).remap_to_tensor(rank_map)
     return rows.flatten(1).tolist()
+
+
+def groups_of_mesh(mesh: Any) -> list[dist.ProcessGroup]:
+    """The groups along the axes of the mesh that `mesh` was cut from, or else of its own."""
+    return list(getattr(mesh._root_mesh or mesh, "_pg_registry", {}).values())
+
+
+# What cannot work without a mesh, an FSDP parameter group or a pipeline stage being up to date.
+MESH_METHODS = (
+    "get_coordinate",
+    "get_group",
+    "_is_current_rank_part_of_mesh",
+    "_sym_get_coordinate",
+)
+FSDP_METHODS = ("pre_forward", "pre_backward", "post_backward", "unshard")
+STAGE_METHODS = (
+    "backward_one_chunk",
+    "clear_runtime_states",
+    "forward_one_chunk",
+    "_resolve_peer_global_rank",
+)
+
+
+def fsdp_groups_on(mesh: dist.DeviceMesh) -> Iterator[Any]:
+    """FSDP2's parameter groups that are sharded or replicated over this very mesh."""
+    states = sys.modules.get("torch.distributed._composable_state")
+    for reference in list(states._module_state_mapping.data.values()) if states else ():
+        for group in getattr(reference(), "_fsdp_param_groups", ()):
+            if group.mesh_info.mesh is mesh:
+                yield group
 
 
 # DistributedDataParallel.

@@ -8,11 +8,13 @@ ROOT = Path(__file__).parents[1]
 LAYERS = {
     "tools": "__main__ _bench _commands testing __init__",
     "integrations": "torchft vllm _elastic _join _for_torch",
-    "group": "_group _lifetime _stack _inside _dispatch _launchers _handles _connection _subgroups",
+    "group": "_group _lifetime _stack _inside _dispatch _launchers _handles",
+    "membership": "_subgroups _membership _connection _drafts",
     "rendezvous": "_rendezvous _settings _backends",
     "core": "_work _fields _native _objects _build",
     "stores": "stores",
-    "basics": "_torch_private _threads _closing _deadline _limits _text _fork _errors _platform",
+    "basics": "_torch_private _threads _closing _atomic",
+    "leaves": "_deadline _limits _text _fork _errors _platform",
 }
 ORDER = " ".join(LAYERS.values()).split()
 

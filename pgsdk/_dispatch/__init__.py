@@ -4,9 +4,10 @@ from collections.abc import Callable
 
 import torch
 
+from pgsdk._atomic import Step, appending
 from pgsdk._closing import close_each
-from pgsdk._connection import Connection
 from pgsdk._dispatch.maker import Maker
+from pgsdk._membership import Membership
 from pgsdk._native import Dispatcher, Group, Session
 from pgsdk._settings import Settings
 
@@ -23,18 +24,19 @@ class Dispatch:
         usable = torch.backends.cuda.is_built()  # type: ignore[no-untyped-call]
         group._serve([each.device for each in settings.backend if each.device != "cuda" or usable])
 
-    def follow(self, group: Group, connection: Connection) -> None:
-        """Aborts the backends of the last membership. The new ones are made on first use."""
+    def prepare(self, membership: Membership) -> Step:
+        """Aborts the present backends, and gives the step that turns to `membership` once the
+        session has. Its backends are made on first use."""
         settings = self._settings
         routes = [
             (r.device, r.name, r.is_checked(settings.check_devices)) for r in settings.backend
         ]
-        maker = Maker(connection, settings, group.rank(), group.size(), self._new_group)
-        old = self._dispatchers
-        new = Dispatcher(self._session, connection.name, routes, maker)
-        for dispatcher in old:
+        maker = Maker(membership, settings, self._new_group)
+        for dispatcher in self._dispatchers:
             dispatcher.retire()
-        self._dispatchers = [new, *(each for each in old if each.has_threads())]
+        self._dispatchers = [each for each in self._dispatchers if each.has_threads()]
+        name = membership.connection.name
+        return appending(self._dispatchers, Dispatcher, self._session, name, routes, maker)
 
     def has_pending(self) -> bool:
         return any(dispatcher.has_pending() for dispatcher in self._dispatchers)

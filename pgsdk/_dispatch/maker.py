@@ -14,10 +14,10 @@ import torch.distributed as dist
 from pgsdk import _native, _torch_private
 from pgsdk._backends.api import Backend, BackendContext
 from pgsdk._backends.routes import Route, refuse_other_abi
-from pgsdk._connection import Connection
 from pgsdk._deadline import MAX_SECONDS
 from pgsdk._dispatch.keys import Keys
 from pgsdk._errors import AbortedError, UsageError
+from pgsdk._membership import Membership
 from pgsdk._settings import Settings
 from pgsdk.stores import PrefixStore
 from pgsdk.stores._introspect import prefix_name
@@ -67,18 +67,13 @@ class Made:
 
 class Maker:
     def __init__(
-        self,
-        connection: Connection,
-        settings: Settings,
-        rank: int,
-        size: int,
-        new_group: Callable[..., _native.Group],
+        self, membership: Membership, settings: Settings, new_group: Callable[..., _native.Group]
     ) -> None:
         self._new_group = new_group
-        self._store, self._host = connection.store, connection.address
-        self._unique_id = connection.unique_id
-        self._parent_ranks = connection.parent_ranks or range(size)
-        self._settings, self._rank = settings, rank
+        self._store, self._host = membership.connection.store, membership.connection.address
+        self._unique_id = membership.unique_id
+        self._parent_ranks = membership.parent_ranks or range(membership.size)
+        self._settings, self._rank = settings, membership.rank
         self._lock = threading.Lock()
         self._keys: list[Keys] = []
         self._aborted = False

@@ -6,12 +6,14 @@ import re
 import threading
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 from typing_extensions import Self
 
+from pgsdk._atomic import Step
 from pgsdk._connection import Connection
 from pgsdk._errors import Error, UsageError
 from pgsdk._inside.records import Record, Status, read_record, read_status
@@ -19,6 +21,7 @@ from pgsdk._inside.trace import Origin, write_trace
 from pgsdk._native import MAX_RECORDS, Observer, Session
 from pgsdk._settings import from_environment
 from pgsdk._text import printable
+from pgsdk._threads import explain
 
 # Only a hook's or a trace's own trouble is logged above INFO, so nothing else shows by default.
 _log = logging.getLogger("pgsdk")
@@ -47,33 +50,50 @@ class HookHandle:
 class Watch:
     """Only its group holds it. Hooks often refer to the group, which must still be collected."""
 
-    def __init__(self) -> None:
+    def __init__(self, connection: Connection, lock: threading.RLock) -> None:
+        """`lock` is the group's, which is held while it changes its members."""
         self._records = _records_setting()
         self._folder = _trace_folder()
-        self._lock = threading.RLock()
+        self._lock = lock
         # Replaced, never changed, so that it can be read with no lock.
-        self._hooks: dict[HookHandle, tuple[_Moment, Callable[[Any], object]]] = {}
+        self._hooks: _Hooks = {}
         self._starting = threading.local()
+        self._feed = self._feed_of(connection)
 
-    def attach(self, session: Session, connection: Connection) -> None:
-        """Turns to the session's present membership, which runs over `connection`."""
-        with self._lock:
-            self._observer = Observer(session, connection.unique_id, self._records)
-            rank, size = self._observer.place()
-            self._origin = origin = Origin(connection.name, connection.unique_id, rank)
-            self._listener: threading.Thread | None = None
-            self._logs_operations = _log.isEnabledFor(logging.DEBUG)
-            if self._hooks or self._folder or _log.isEnabledFor(logging.INFO):
-                self._subscribe()
-                _log.info("%s: joined %d ranks", _label(origin), size)
+    def _feed_of(self, connection: Connection) -> "_Feed":
+        # An observer stays with the communicator that its session has now.
+        session = Session(connection.communicator, 1, None)
+        observer = Observer(session, connection.unique_id, self._records)
+        origin = Origin(connection.name, connection.unique_id, observer.place()[0])
+        logs_operations = _log.isEnabledFor(logging.DEBUG)
+        return _Feed(observer, origin, self._folder, weakref.ref(self), logs_operations)
+
+    def begin(self) -> None:
+        """Starts the thread, if anything needs it. It is harmless to repeat."""
+        self._begin(self._feed)
+
+    def prepare(self, connection: Connection) -> Step:
+        """Starts watching `connection`, and gives the step that makes it the present one."""
+        self._begin(feed := self._feed_of(connection))
+        return partial(setattr, self, "_feed", feed)
+
+    def _begin(self, feed: "_Feed") -> None:
+        if self._hooks or self._folder or _log.isEnabledFor(logging.INFO):
+            self._subscribe(feed, self._hooks)
+            _log.info("%s: joined %d ranks", _label(feed.origin), feed.observer.place()[1])
+
+    @property
+    def _listener(self) -> threading.Thread | None:
+        return self._feed.thread
 
     def status(self, records: int = MAX_RECORDS) -> Status:
-        return read_status(self._observer.status(records))
+        return read_status(self._feed.observer.status(records))
 
     def save_trace(self, path: str | os.PathLike[str]) -> Path:
         if not isinstance(path, str | os.PathLike):
             raise UsageError(f"path must name a file or a folder, not {path!r}.")
-        return write_trace(path, self._origin, self._observer.status(MAX_RECORDS))
+        feed = self._feed
+        return write_trace(path, feed.origin, feed.observer.status(MAX_RECORDS))
 
     def add(self, moment: _Moment, hook: Callable[[Any], object]) -> HookHandle:
         if not callable(hook):
@@ -81,18 +101,23 @@ class Watch:
         handle = HookHandle(self)
         self.status(0)  # Refuses a forked child.
         with self._lock:
-            self._hooks = {**self._hooks, handle: (moment, hook)}
-            self._subscribe()
+            hooks = {**self._hooks, handle: (moment, hook)}
+            self._subscribe(self._feed, hooks)
+            self._hooks = hooks
         return handle
 
     def remove(self, handle: HookHandle) -> None:
         listening = self._listener is not None and self._listener.is_alive()
-        if listening and handle in self._hooks:
-            self._observer.flush()
-        with self._lock:
-            self._hooks = {key: value for key, value in self._hooks.items() if key is not handle}
-            if listening:
-                self._subscribe()
+        try:
+            if listening and handle in self._hooks:
+                self._feed.observer.flush()
+        finally:
+            with self._lock:
+                self._hooks = {
+                    key: value for key, value in self._hooks.items() if key is not handle
+                }
+                if listening:
+                    self._subscribe(self._feed, self._hooks)
 
     def run(self, moment: _Moment, argument: Record | Error, caught: type[BaseException]) -> None:
         for handle, (when, hook) in self._hooks.items():
@@ -100,7 +125,7 @@ class Watch:
                 if when == moment and handle in self._hooks:
                     hook(argument)
             except caught:
-                _log.exception("%s: an on_%s hook raised", _label(self._origin), moment)
+                _log.exception("%s: an on_%s hook raised", _label(self._feed.origin), moment)
 
     def starting(self, text: str) -> None:
         # What a hook itself issues is not announced, or it would never end.
@@ -112,34 +137,49 @@ class Watch:
             finally:
                 self._starting.busy = False
 
-    def _subscribe(self) -> None:
+    def _subscribe(self, feed: "_Feed", hooks: "_Hooks") -> None:
         watch = weakref.ref(self)
 
         def starting(text: str) -> None:
             if alive := watch():
                 alive.starting(text)
 
-        moments = {moment for moment, _ in self._hooks.values()}
-        self._observer.subscribe(
-            starting if "start" in moments else None, "end" in moments or self._logs_operations
+        feed.start()
+        moments = {moment for moment, _ in hooks.values()}
+        feed.observer.subscribe(
+            starting if "start" in moments else None, "end" in moments or feed.logs_operations
         )
-        if self._listener is None:
-            run = _Listener(self._observer, self._origin, self._folder, watch).run
-            listener = threading.Thread(target=run, name="pgsdk-hooks", daemon=True)
-            listener.start()
-            self._listener = listener
 
 
-@dataclass(frozen=True)
-class _Listener:
-    """Follows one membership until it is closed."""
+_Hooks = dict[HookHandle, tuple[_Moment, Callable[[Any], object]]]
+
+
+@dataclass
+class _Feed:
+    """The events of one connection, and the thread that follows them until it is closed."""
 
     observer: Observer
     origin: Origin
     folder: Path | None
     watch: Callable[[], Watch | None]
+    logs_operations: bool
+    thread: threading.Thread | None = None
+    _following: threading.Lock = field(default_factory=threading.Lock)
 
-    def run(self) -> None:
+    def start(self) -> None:
+        if self.thread is None:
+            self.observer.subscribe(None, False)  # Events are kept from here on.
+            thread = threading.Thread(target=self._follow, name="pgsdk-hooks", daemon=True)
+            try:
+                thread.start()
+            except (RuntimeError, MemoryError) as error:
+                raise Error(explain(error)) from error
+            self.thread = self.thread or thread
+
+    def _follow(self) -> None:
+        if not self._following.acquire(blocking=False):
+            return  # An interrupted `start` had started a thread after all.
+        self.thread = threading.current_thread()
         while "closed" not in [self._handle(*event) for event in self.observer.take_events()]:
             self.observer.finish()
         self.observer.subscribe(None, False)

@@ -52,6 +52,7 @@ class _Inside(threading.local):
 class Announcements:
     def __init__(self, group: ProcessGroup, throws: bool) -> None:
         self.group, self._throws = group, throws
+        self._membership = group._membership
         self._thread = _Inside()
         # An error that every rank raises at the same call, which leaves the group usable.
         self._agreed: Error | None = None
@@ -114,6 +115,13 @@ class Announcements:
 
     def _gather(self, row: _Row, timeout: float | None) -> tuple[Work, torch.Tensor]:
         if self._agreed is not None:
+            raise self._agreed
+        if self.group._membership is not self._membership:
+            # The ranks that had joined have left their blocks with an error.
+            self._agreed = UsageError(
+                "The group has changed its members since this Join was entered. Call shrink or "
+                "reconfigure outside the block, and enter a new one."
+            )
             raise self._agreed
         table = torch.empty(self.group.size(), len(row), dtype=torch.int64, device="cpu")
         return self.group.allgather(table, torch.tensor(row, device="cpu"), timeout), table

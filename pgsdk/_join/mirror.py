@@ -41,7 +41,10 @@ def average(
     for tensor in tensors:
         values = tensor.data.values() if tensor.is_sparse else tensor.data  # Unseen by autograd.
         with torch.inference_mode(tensor.is_inference()):
-            values.copy_((values.float() if _is_narrow(values) else values) / divisor)
+            if values.is_floating_point() or values.is_complex():
+                values.copy_((values.float() if _is_narrow(values) else values) / divisor)
+            else:
+                values.div_(active, rounding_mode="trunc")
     return work
 
 

@@ -27,9 +27,6 @@ class Membership:
             cores |= int(member.cpus, 16)
         return len(here) > cores.bit_count()
 
-    def shrink(self, survivors: list[int]) -> None:
-        self.keep([self._founders.index(self._claim.members[rank]) for rank in survivors])
-
     def keep(self, seats: Sequence[int]) -> None:
         """Makes the claim the survivors' own: a rank that is out may have freed it, or yet try.
 

@@ -44,6 +44,7 @@ _WRAPPERS: dict[Site, Callable[..., Any]] = {
     Site.MESH_INIT: mesh.init,
     Site.MESH_AXIS: mesh.axis_group,
     Site.MESH_FROM_GROUP: mesh.from_group,
+    Site.MESH_RESTORE: mesh.restore,
     Site.DDP_REDUCER: replicas.make_reducer,
     Site.DDP_HOOK: replicas.register_comm_hook,
     Site.SAVE_ON_THREAD: checkpoint.save_on_thread,
@@ -58,8 +59,9 @@ def attach(group: "ProcessGroup") -> Bridge:
     made = Bridge(weakref.ref(group, _detach))
     with _lock:
         bridge.living[id(made.reference)] = made
-        if not _undo:
+        if None not in _undo:
             _install()
+        _wrap_what_is_imported()
     return made
 
 
@@ -76,7 +78,6 @@ def _install() -> None:
         return
     private.recompile_for_each_name(Group)
     _undo[None] = private.stand_in_for_world(_VIEW)
-    _wrap_what_is_imported()
 
 
 def _wrap_what_is_imported() -> None:
@@ -88,7 +89,8 @@ def _wrap_what_is_imported() -> None:
 
 def _detach(reference: "weakref.ref[ProcessGroup]") -> None:
     with _lock:
-        bridge.living.pop(id(reference)).drop_name()
+        if (gone := bridge.living.pop(id(reference), None)) is not None:
+            gone.drop_name()
         while _undo and not bridge.living:
             _undo.popitem()[1]()
 

@@ -1,17 +1,16 @@
 """What torch has been told about one group, and what it has built on it."""
 
 import itertools
-import threading
 import weakref
 import zlib
 from collections.abc import Callable, Sequence
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeGuard
+from functools import partial
+from typing import TYPE_CHECKING, Any, NoReturn, TypeGuard
 
 from pgsdk import _torch_private as private
 from pgsdk._closing import close_each
-from pgsdk._errors import ClosedError
-from pgsdk._subgroups import Selection
+from pgsdk._errors import ClosedError, UsageError
+from pgsdk._membership import Membership, Selection
 
 if TYPE_CHECKING:
     from pgsdk._group import ProcessGroup
@@ -22,8 +21,12 @@ living: dict[int, "Bridge"] = {}
 _NAME_PREFIX = "pgsdk-"
 _serial_numbers = itertools.count()
 
+_Outdate = Callable[[Any], None]
+
 
 class Bridge:
+    """It listens to its group, and ends what was built on a membership along with that."""
+
     def __init__(self, reference: "weakref.ref[ProcessGroup]") -> None:
         self.reference = reference
         self.is_fixed = False
@@ -32,11 +35,10 @@ class Bridge:
         self.seniority = 0, 0
         self.resyncs: int | None = 0  # None while this membership's replicas are not in step
         self._name: str | None = None
-        self._naming = threading.Lock()
-        # Groups of one family descend from one rendezvous. Members are given as its ranks.
-        self._family = object()
-        self._members: Sequence[int] | None = None
         self._fixed: dict[tuple[int, ...], ProcessGroup] = {}
+        # Both go by identity, as meshes can be equal.
+        self._followers = weakref.WeakValueDictionary[tuple[int, _Outdate], Any]()
+        self._lent = weakref.WeakValueDictionary[int, Any]()
 
     @property
     def group(self) -> "ProcessGroup":
@@ -44,23 +46,23 @@ class Bridge:
             raise ClosedError("the group has been closed.")
         return group
 
-    @cached_property
-    def followers(self) -> "weakref.WeakKeyDictionary[Any, Callable[[Any], None]]":
-        """Objects that remember the group's rank or size, each with what to do when they change."""
-        return weakref.WeakKeyDictionary()
+    def follow(self, follower: object, outdate: _Outdate) -> None:
+        """`follower` remembers the group's rank or size. `outdate` stops it when they change."""
+        self._followers[id(follower), outdate] = follower
 
-    @cached_property
-    def _lent(self) -> "weakref.WeakSet[ProcessGroup]":
-        return weakref.WeakSet()
+    def followers(self) -> list[Any]:
+        return list(_alive(self._followers).values())
 
     def name(self) -> str:
         """The name of this membership in torch's registry. No other ever has it in this process.
 
         It is the same in each run of a program, as the compiler's caches are keyed on it.
         """
-        with self._naming:
+        if (name := self._name) is not None:
+            return name
+        group = self.group
+        with group._lock:
             if self._name is None:
-                group = self.group
                 given = private.name_of(group)
                 if (given and not given.startswith(_NAME_PREFIX)) or not private.is_known_torch():
                     return given  # `init_process_group` has named it.
@@ -74,72 +76,92 @@ class Bridge:
             private.register_name(self._name, group)
 
     def drop_name(self) -> None:
-        name, self._name = self._name, None
-        if name is not None:
+        if (name := self._name) is not None:
             private.unregister_name(name)
-
-    def descend_from(self, parent: "Bridge", ranks: Sequence[int]) -> None:
-        members = parent._members
-        self._family = parent._family
-        self._members = tuple(ranks) if members is None else [members[rank] for rank in ranks]
+            self._name = None
 
     def ranks_in(self, outer: "Bridge") -> list[int] | None:
         """This group's members as ranks of `outer`, or None unless it has them all."""
-        if self._family is not outer._family:
-            return None
-        places = {member: rank for rank, member in enumerate(outer._listed())}
-        ranks = [places[member] for member in self._listed() if member in places]
-        return ranks if len(ranks) == len(self._listed()) else None
+        return self.group._membership.ranks_in(outer.group._membership)
 
-    def _listed(self) -> Sequence[int]:
-        return range(self.group.size()) if self._members is None else self._members
-
-    def subgroup(self, ranks: Sequence[int], purpose: str) -> "ProcessGroup":
+    def subgroup(
+        self,
+        ranks: Sequence[int],
+        purpose: str,
+        keep: Callable[["ProcessGroup"], None] = lambda _: None,
+    ) -> "ProcessGroup":
         """Counted apart from the user's own, so that neither can be taken for the other."""
-        group = self.group
-        return group._derive(Selection(tuple(ranks), purpose, purpose), group._inherit(None, None))
+        group, selections = self.group, {"": Selection(tuple(ranks), purpose, purpose)}
+        return group._derive(group._membership, selections, group._inherit(None, None), keep)[""]
 
     def lend(self, ranks: Sequence[int], purpose: str) -> "ProcessGroup":
         """A subgroup for torch. It ends with this membership, as torch's end with the world."""
-        subgroup = self.subgroup(ranks, purpose)
-        self._lent.add(subgroup)
-        return subgroup
+        return self.subgroup(ranks, purpose, partial(self._keep_lent, self.group._membership))
+
+    def _keep_lent(self, membership: Membership, subgroup: "ProcessGroup") -> None:
+        with self.group._lock:
+            if self.group._membership is not membership:
+                refuse("subgroup")
+            self._lent[id(subgroup)] = subgroup
 
     def fixed(self, ranks: Sequence[int] | None = None) -> "ProcessGroup":
         """The subgroup that meshes use for `ranks`. They never use the group itself: FSDP would
         go on after a change of membership, with each shard in the wrong place."""
+        group = self.group
         if ranks is None and self.is_fixed:
-            return self.group
-        key = tuple(range(self.group.size()) if ranks is None else ranks)
-        if key not in self._fixed:
-            self._fixed[key] = self.lend(key, "mesh")
-            self._fixed[key]._bridge.is_fixed = True
-        return self._fixed[key]
+            return group
+        key = tuple(range(group.size()) if ranks is None else ranks)
 
-    def abort_lent(self) -> None:
+        def keep(subgroup: "ProcessGroup") -> None:
+            subgroup._bridge.is_fixed = True
+            self._keep_lent(group._membership, subgroup)
+            self._fixed[key] = subgroup
+
+        with group._lock:
+            return self._fixed[key] if key in self._fixed else self.subgroup(key, "mesh", keep)
+
+    def on_abort(self) -> None:
         """Wakes the ranks that wait in a mesh's groups, so that they learn of a failure too."""
-        for subgroup in list(vars(self).get("_lent", ())):
+        for subgroup in _alive(self._lent).values():
             subgroup.abort()
 
-    def close_lent(self, patience: float | None) -> None:
-        if self.reference() is None:
-            return  # The group was only dropped, and they may still be in use.
-        lent = list(vars(self).pop("_lent", ()))  # First, as `_fixed` may be all that holds one.
-        self._fixed.clear()
-        close_each([subgroup._close for subgroup in lent], patience)
-
-    def membership_changes(self, old_size: int, survivors: Sequence[int] | None = None) -> None:
-        """After a shrink to `survivors`, or just before a new membership takes over."""
-        if survivors is None:
-            self._family, self._members = object(), None
-        else:
-            self.descend_from(self, survivors)
+    def on_leave(self, old: Membership) -> None:
         if self.resyncs is not None:
-            self.seniority, self.resyncs = (self.resyncs, old_size), None
+            self.seniority, self.resyncs = (self.resyncs, old.size), None
+        self._outdate()
+        self.on_close(0)
+
+    def _outdate(self) -> None:
         self.drop_name()
-        for follower, outdate in list(vars(self).get("followers", {}).items()):
+        for (_, outdate), follower in _alive(self._followers).items():
             outdate(follower)
-        self.close_lent(0)
+        for subgroup in _alive(self._lent).values():
+            subgroup._bridge._outdate()
+            # Code that finds a size of one makes no call that could fail.
+            disable(subgroup, ("rank", "size"), "subgroup")
+
+    def on_close(self, patience: float | None) -> None:
+        close_each([subgroup._close for subgroup in _alive(self._lent).values()], patience)
+        self._lent.clear()
+        self._fixed.clear()
+
+
+def _alive(objects: "weakref.WeakValueDictionary[Any, Any]") -> dict[Any, Any]:
+    """A copy, which another thread cannot change during the loop that makes it."""
+    references: list[Any] = objects.valuerefs()
+    return {each.key: found for each in references if (found := each()) is not None}
+
+
+def disable(outdated: object, methods: Sequence[str], what: str) -> None:
+    """Makes `methods` raise, on this object alone."""
+    vars(outdated).update(dict.fromkeys(methods, partial(refuse, what)))
+
+
+def refuse(what: str, /, *_: object, **__: object) -> NoReturn:
+    raise UsageError(
+        f"This {what} is closed, as its group has changed its members since it was made. Make a "
+        "new one, shard the model anew, and load a checkpoint."
+    )
 
 
 def bridge_of(value: object) -> Bridge | None:

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from pgsdk import _torch_private as private
 from pgsdk._errors import UsageError
-from pgsdk._stack.bridge import is_ours
+from pgsdk._stack.bridge import bridge_of, disable, is_ours
 from pgsdk._stack.scopes import our_default, scope, scoped
 from pgsdk._subgroups import sizes_of_axes
 
@@ -55,6 +55,28 @@ def init(original: Callable[..., None], mesh: dist.DeviceMesh, *args: Any, **kwa
     if group is not None:
         private.tell_mesh_apart(mesh, group.group_name, root)
         private.keep_with_mesh(mesh, group)
+    _follow(mesh, found or private.torch_default_group())
+
+
+def restore(original: Callable[..., None], mesh: dist.DeviceMesh, state: object) -> None:
+    """A copy, or a mesh that is unpickled, does not pass through `init`."""
+    original(mesh, state)
+    _follow(mesh, private.group_named(getattr(mesh, _GROUP_NAME, "")))
+
+
+def _follow(mesh: dist.DeviceMesh, outer: object) -> None:
+    """Along an axis of one rank nothing communicates, so closing the groups would not stop it."""
+    for group in (outer, *private.groups_of_mesh(mesh)):
+        if (bridge := bridge_of(group)) is not None:
+            bridge.follow(mesh, _outdate)
+
+
+def _outdate(mesh: dist.DeviceMesh) -> None:
+    if not vars(mesh).keys().isdisjoint(private.MESH_METHODS):
+        return
+    for sharded in private.fsdp_groups_on(mesh):
+        disable(sharded, private.FSDP_METHODS, "FSDP model's device mesh")
+    disable(mesh, private.MESH_METHODS, "device mesh")
 
 
 def axis_group(
@@ -75,7 +97,9 @@ def from_group(
     groups = [group] if single else list(group)
     if not any(map(is_ours, groups)):
         with scope(None):
-            return original(group if single else groups, *args, **kwargs)
+            mesh = original(group if single else groups, *args, **kwargs)
+        _follow(mesh, None)  # `init_process_group` may have made one of ours.
+        return mesh
     outer = scoped()
     if not (outer and all(is_ours(g) and g._bridge.ranks_in(outer._bridge) for g in groups)):
         if not single:
@@ -88,4 +112,5 @@ def from_group(
     with scope(outer):
         mesh = original(fixed[0] if single else fixed, *args, **kwargs)
     private.tell_mesh_apart(mesh, " ".join(each.group_name for each in (outer, *fixed)))
+    _follow(mesh, None)
     return mesh

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -48,15 +49,15 @@ _OUTDATED_GROUP = _Outdated(0, 1)  # type: ignore[call-arg]
 def make_reducer(original: Callable[..., None], ddp: Any, *args: Any, **kwargs: Any) -> None:
     original(ddp, *args, **kwargs)
     if (bridge := bridge_of(ddp.process_group)) is not None:
-        bridge.followers[ddp] = _outdate_ddp
+        bridge.follow(ddp, _outdate_ddp)
 
 
 def _outdate_ddp(ddp: DistributedDataParallel) -> None:
     if ddp not in _outdated:
         _outdated[ddp] = ddp.register_forward_pre_hook(_before_forward, prepend=True)
-        # A comm hook does its own dividing, and may be running now, under the reducer's lock.
-        if not private.comm_hook_states(ddp):
-            private.point_reducer_at(ddp, _OUTDATED_GROUP)
+    # A comm hook does its own dividing, and may be running now, under the reducer's lock.
+    if not private.comm_hook_states(ddp):
+        private.point_reducer_at(ddp, _OUTDATED_GROUP)
 
 
 def _before_forward(ddp: torch.nn.Module, _: object) -> None:
@@ -68,7 +69,7 @@ def group_of_zero(zero: Any) -> object:
     group = getattr(zero, "process_group", None)  # Its constructor asks before it has one.
     if (bridge := bridge_of(group)) is not None:
         _before_step(zero)
-        bridge.followers[zero] = _outdate_zero
+        bridge.follow(zero, _outdate_zero)
     return group
 
 
@@ -106,8 +107,8 @@ def _restart_power_sgd(state: Any) -> None:
 
 def restart_outdated_ddps(group: "ProcessGroup") -> None:
     """For a caller that keeps the ranks' weights alike by itself."""
-    for follower in list(group._bridge.followers):
-        if follower in _outdated and isinstance(follower, DistributedDataParallel):
+    for follower in group._bridge.followers():
+        if isinstance(follower, DistributedDataParallel) and follower in _outdated:
             restart_ddp(follower)
 
 
@@ -130,8 +131,7 @@ def _one_bucket_at_a_time(hook: _Hook) -> _Hook:
 
     def finish() -> None:
         while under_way:
-            with contextlib.suppress(Exception):  # The reducer raises it.
-                under_way.pop().wait()
+            _wait_for(under_way.pop())
 
     @functools.wraps(hook)
     def ordered(state: Any, bucket: GradBucket) -> Future[torch.Tensor]:
@@ -142,3 +142,12 @@ def _one_bucket_at_a_time(hook: _Hook) -> _Hook:
         return future
 
     return ordered
+
+
+def _wait_for(future: Future[torch.Tensor]) -> None:
+    """torch's own wait does not answer Ctrl-C, but it alone orders a device's streams."""
+    ended = threading.Event()
+    future.add_done_callback(lambda _: ended.set())
+    ended.wait()
+    with contextlib.suppress(Exception):  # The reducer raises it.
+        future.wait()

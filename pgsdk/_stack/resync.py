@@ -1,21 +1,28 @@
 """Brings replicas back in step after a change of membership."""
 
+import contextlib
 import sys
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from pgsdk import _torch_private as private
-from pgsdk._errors import MismatchError, UsageError
+from pgsdk._atomic import Step, appending
+from pgsdk._errors import AbortedError, Error, MismatchError, UsageError
 from pgsdk._settings import checked_integer
 from pgsdk._stack import replicas
 from pgsdk._text import printable
 
 if TYPE_CHECKING:
     from pgsdk._group import ProcessGroup
+    from pgsdk._work import Work
+
+# How long an interrupted resync waits for the outcome of a vote that it has cast.
+_VOTE_SECONDS = 1.0
 
 
 def is_zero(part: object) -> bool:
@@ -24,37 +31,87 @@ def is_zero(part: object) -> bool:
 
 
 def resync(group: "ProcessGroup", parts: Sequence[Any], root: int | None) -> None:
+    """All state arrives in copies first. The survivors then agree to take it, or none does."""
     private.require_known_torch("resync()")
     _check(group, parts, root)
-    bridge = group._bridge
-    before, bridge.resyncs = bridge.resyncs, None
+    membership, bridge = group._membership, group._bridge
     call = ", ".join([*(type(part).__name__ for part in parts), f"root={root}"])
-    seniorities, calls = zip(
-        *group.allgather_object((bridge.seniority, call)).result(), strict=True
-    )
-    if odd := [rank for rank, each in enumerate(calls) if each != calls[0]]:
-        bridge.resyncs = before
-        raise MismatchError(
-            f"rank 0 called resync({printable(calls[0])}), but rank {odd[0]} called "
-            f"resync({printable(calls[odd[0]])}). Nothing was changed.",
-            [0, *odd],
-        )
-    highest = max(seniorities)
-    veterans = [rank for rank, each in enumerate(seniorities) if each == highest]
-    source = veterans[0] if root is None else root
+    changes: list[Step] = []
+    votes: list[Work] = []
 
-    _broadcast(group, (tensor for part in parts for tensor in _replicated(part)), source)
+    def take() -> None:
+        with group._lock:
+            while changes and group._membership is membership:
+                changes[0]()
+                del changes[0]
+
+    # A newcomer whose resync fails must not pass for a veteran at the next change.
+    before, bridge.resyncs = bridge.resyncs, None
+    try:
+        seniorities, calls = zip(
+            *group.allgather_object((bridge.seniority, call)).result(), strict=True
+        )
+        if not (odd := [rank for rank, each in enumerate(calls) if each != calls[0]]):
+            highest = max(seniorities)
+            veterans = [rank for rank, each in enumerate(seniorities) if each == highest]
+            changes += _fetch(group, parts, veterans[0] if root is None else root, veterans)
+            changes.append(partial(setattr, bridge, "resyncs", highest[0] + 1))
+            appending(votes, group.agree, True)()
+            if votes[0].result():
+                take()
+            if changes:
+                raise group.errored() or AbortedError("resync was cut short, and changed nothing.")
+            return
+    except BaseException as error:
+        try:
+            with contextlib.suppress(Error):
+                if votes and votes[0].wait(_VOTE_SECONDS) and votes[0].result():
+                    take()
+        finally:
+            if group._membership is membership:
+                _give_up(group, error, has_voted=bool(votes))
+        raise
+    bridge.resyncs = before
+    raise MismatchError(
+        f"rank 0 called resync({printable(calls[0])}), but rank {odd[0]} called "
+        f"resync({printable(calls[odd[0]])}). Nothing was changed.",
+        [0, *odd],
+    )
+
+
+def _give_up(group: "ProcessGroup", error: BaseException, has_voted: bool) -> None:
+    """The others cannot know where this rank has stopped, and would wait for it."""
+    with contextlib.suppress(Error):
+        if group.errored() is None:
+            group._abort(f"raised {type(error).__name__} in resync()")
+        if not has_voted:
+            group.agree(False)
+
+
+def _fetch(
+    group: "ProcessGroup", parts: Sequence[Any], source: int, veterans: list[int]
+) -> list[Step]:
+    """Changes nothing, and gives the steps that do. Each is harmless to repeat."""
+    loads: list[Step] = []
+    restarts: list[Step] = []  # They come last, so DDP and ZeRO go on raising if a load fails.
+    receives = group.rank() != source
+    tensors = {id(tensor): tensor.detach() for part in parts for tensor in _replicated(part)}
+    for tensor in tensors.values():
+        arrived = torch.empty_like(tensor) if receives else tensor
+        group.broadcast(arrived, source).wait()
+        if receives:
+            loads.append(partial(tensor.copy_, arrived))
     for part in parts:
         if is_zero(part):
-            _reshard(group, part, source, veterans if source in veterans else [source])
+            holders = veterans if source in veterans else [source]
+            restarts.append(_fetch_shard(group, part, source, holders))
         elif isinstance(part, DistributedDataParallel):
-            replicas.restart_ddp(part)
+            restarts.append(partial(replicas.restart_ddp, part))
         else:
-            own = part.state_dict() if group.rank() == source else None
-            state = group.broadcast_object(own, source).result()
-            if group.rank() != source:
-                part.load_state_dict(state)
-    bridge.resyncs = highest[0] + 1
+            state = group.broadcast_object(None if receives else part.state_dict(), source).result()
+            if receives:
+                loads.append(partial(part.load_state_dict, state))
+    return loads + restarts
 
 
 def _check(group: "ProcessGroup", parts: Sequence[Any], root: int | None) -> None:
@@ -87,14 +144,8 @@ def _replicated(part: Any) -> list[torch.Tensor]:
     return _parameters(part) if is_zero(part) else []
 
 
-def _broadcast(group: "ProcessGroup", tensors: Iterable[torch.Tensor], source: int) -> None:
-    distinct = {id(tensor): tensor for tensor in tensors}.values()
-    for tensor in distinct:
-        group.broadcast(tensor.detach(), source).wait()
-
-
-def _reshard(group: "ProcessGroup", zero: Any, source: int, veterans: list[int]) -> None:
-    """Moves each parameter's state to its new owner. `zero` changes only once all has arrived."""
+def _fetch_shard(group: "ProcessGroup", zero: Any, source: int, veterans: list[int]) -> Step:
+    """Copies each parameter's state to its new owner, and gives the step that installs it."""
     parameters = _parameters(zero)
     places = {parameter: place for place, parameter in enumerate(parameters)}
     shards = private.zero_shards(zero, group.size())
@@ -119,15 +170,20 @@ def _reshard(group: "ProcessGroup", zero: Any, source: int, veterans: list[int])
             f"The optimizer's state for {len(lost)} of {len(parameters)} parameters was lost with "
             "the ranks that left, and starts afresh. To restore it, load a consolidated state.",
             RuntimeWarning,
-            stacklevel=4,
+            stacklevel=5,
         )
-    for each, values in zip(zero.param_groups, reports[source][1], strict=True):
-        each.update(values)
-    private.reshard_zero(zero, group.rank(), group.size())
-    for parameter in shards[group.rank()]:
-        if state := states.get(places[parameter]):
-            zero.optim.state[parameter] = {k: _beside(v, parameter) for k, v in state.items()}
-    replicas.mark_current(zero)
+    rank, size = group.rank(), group.size()
+
+    def reshard() -> None:
+        for each, values in zip(zero.param_groups, reports[source][1], strict=True):
+            each.update(values)
+        private.reshard_zero(zero, rank, size)
+        for parameter in shards[rank]:
+            if state := states.get(places[parameter]):
+                zero.optim.state[parameter] = {k: _beside(v, parameter) for k, v in state.items()}
+        replicas.mark_current(zero)
+
+    return reshard
 
 
 def _beside(value: object, parameter: torch.Tensor) -> object:

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from pgsdk import _torch_private as private
 from pgsdk._deadline import Timeout
 from pgsdk._errors import UsageError
-from pgsdk._stack import bridge, checkpoint, mesh, replicas
+from pgsdk._stack import bridge, checkpoint, mesh, pipelines, replicas
 from pgsdk._stack.bridge import is_ours
 from pgsdk._stack.scopes import our_default, scoped
 from pgsdk._torch_private import Asker
@@ -104,6 +104,7 @@ _RULES: dict[Asker, Callable[[Any], object]] = {
     Asker.MESH: _group_of,
     Asker.MODEL: _holder_of_model,
     Asker.ZERO: replicas.group_of_zero,
+    Asker.STAGE: pipelines.follow,
     Asker.BATCH_NORM: _check_batch_norm,
     Asker.ROOTED: _check_rooted,
     Asker.DESTROY: _check_destroy,

@@ -181,7 +181,7 @@ def a_mesh_ends_with_its_members(pg):
     pg.barrier().wait()
     pg.agree(True).wait()
     pg.reconfigure(pgsdk.PrefixStore("reversed", store), 3 - pg.rank(), 4)
-    with fails(RuntimeError, "closed"):
+    with fails(pgsdk.UsageError, "has changed its members"):
         model(batch(0))
     with fails(pgsdk.UsageError, "has changed its members"):
         mesh["tp"]

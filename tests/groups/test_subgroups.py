@@ -7,6 +7,7 @@ import random
 import signal
 import time
 
+import numpy
 import pytest
 import torch
 from harness import (
@@ -94,7 +95,7 @@ def in_any_order(pg):
         sub.get_group_store().add("members", 1)
     pg.barrier().wait()
     assert [sub.get_group_store().add("members", 0) for sub in groups] == [g.size() for g in groups]
-    ids = [sub._lifetime.connection.unique_id for sub in groups]
+    ids = [sub._membership.unique_id for sub in groups]
     for sub in groups:
         sub.close()
     return ids, len(every)
@@ -336,3 +337,12 @@ def test_a_split_that_meets_an_allgather_is_a_mismatch(pair, count):
     with fails(pgsdk.MismatchError, "allgather"):
         pair[0].split(0)
     assert until(pair[1].errored)
+
+
+def split_by_truth(pg):
+    colors = pg.rank() < 2, torch.tensor(pg.rank()) < 2, numpy.int64(pg.rank()) < 2
+    return [pg.split(color).parent_ranks for color in (*colors, [True, 1, False][pg.rank()])]
+
+
+def test_split_takes_a_truth_value_for_a_color():
+    assert run(split_by_truth, 3, threads=True) == [[[0, 1]] * 4, [[0, 1]] * 4, [[2]] * 4]
