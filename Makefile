@@ -32,6 +32,7 @@ test-races: $(VENV)/.has-test,bench,torchft
 		$(or $(ARGS),tests/groups tests/stores)
 
 test-slow: $(VENV)/.has-test,bench,torchft $(VENV)/.has-slow
+	tests/fetch_servers.sh slurm
 	$(BIN)/python -m pytest -m slow $(ARGS)
 	PGSDK_TEST_SCALE=12 $(CORE_TESTS) plain
 

@@ -1,6 +1,8 @@
 #include <pybind11/functional.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+
 #include "core/shm_link.h"
 #include "torch/arguments.h"
 #include "torch/backend_work.h"
@@ -19,6 +21,11 @@ namespace {
 // pybind11 cannot hold a communicator itself, whose destructor is private.
 struct Connection {
   std::shared_ptr<Communicator> communicator;
+};
+
+// torch keeps a store's prefix protected, and has no getter for it.
+struct PrefixAccess : c10d::PrefixStore {
+  static constexpr auto kPrefix = &PrefixAccess::prefix_;
 };
 
 py::object error_or_none(const SharedFailure& failure) {
@@ -138,6 +145,9 @@ PYBIND11_MODULE(_pgsdk_native, module) {
   module.attr("PROTOCOL_VERSION") = kProtocolVersion;
   module.attr("MAX_RANKS") = kMaxRanks;
   module.def("shm_segment_bytes", shm_segment_bytes);
+  module.def("prefix_of", [](const c10d::PrefixStore& store) {
+    return py::bytes(store.*PrefixAccess::kPrefix);
+  });
   bind_objects(module);
   bind_session(module);
   bind_work(module);

@@ -26,9 +26,10 @@ def warm_fork_server():
 @pytest.fixture(autouse=True)
 def plain_environment(monkeypatch):
     """No launcher or setting from outside, and loopback even where a store names no host."""
-    ours = ("PGSDK_SECRET", "PGSDK_STORE", "PGSDK_TRANSPORT", "RANK", "WORLD_SIZE")
+    ours = ("PGSDK_SECRET", "PGSDK_STORE", "PGSDK_TRANSPORT", "PGSDK_INTERFACE")
+    torchs = ("RANK", "WORLD_SIZE", "MASTER_", "TORCHELASTIC_", "GLOO_SOCKET_IFNAME")
     for name in list(os.environ):
-        if name.startswith((*ours, "MASTER_", "SLURM_", "OMPI_", "PMI", "TORCHELASTIC_")):
+        if name.startswith((*ours, *torchs, "SLURM", "OMPI_", "PMI")):
             monkeypatch.delenv(name)
     monkeypatch.setenv("PGSDK_HOST", "127.0.0.1")
 
