@@ -76,8 +76,8 @@ class Store(_torch.Store):
         missing and, as in torch, is itself returned.
         """
         expected, desired = self._value(expected_value), self._value(desired_value)
-        call = self._call("compare_set", checked_key(key))
-        return self._compare_set(key, expected, desired, call)
+        call = self._call("compare_set", key)
+        return self._compare_set(checked_key(key), expected, desired, call)
 
     def append(self, key: str, value: Value) -> None:
         self._append(checked_key(key), self._value(value), self._call("append", key))
@@ -120,9 +120,11 @@ class Store(_torch.Store):
         return len(self.list_keys())
 
     def set_timeout(self, timeout: Timeout) -> None:
-        """Sets how long each later call on this object may take."""
+        """Sets how long each later call on this object may take. As in torch, a zero `timedelta`
+        lifts the limit."""
+        seconds = 0.0 if timeout == timedelta(0) else max(to_seconds(timeout), 0.001)
         # The C++ half keeps it, in whole milliseconds, because torch reads and sets it there.
-        super().set_timeout(timedelta(seconds=max(to_seconds(timeout), 0.001)))
+        super().set_timeout(timedelta(seconds=seconds))
 
     def prefix(self, name: str) -> "PrefixStore":
         """A view of this store whose keys are apart from those of every other name."""
@@ -275,6 +277,8 @@ def seconds_of(store: _torch.Store) -> float:
 
 
 def checked_key(key: object, what: str = "key") -> str:
+    if isinstance(key, bytes) and what == "key":  # torch's stores take these too.
+        key = key.decode(errors="surrogateescape")
     if not isinstance(key, str):
         raise UsageError(f"A store {what} must be a str, not {type(key).__name__}.")
     size = len(_utf8(key, what))

@@ -105,6 +105,8 @@ class Wire:
         except redis.ConnectionError as error:
             raise ConnectionError(str(error)) from None
         except redis.ResponseError as error:
+            if str(error).startswith("BUSY "):  # Another client's script is taking long.
+                raise ConnectionError(str(error)) from None
             raise ProtocolError(f"the server refused: {error}") from None
         except (redis.RedisError, ValueError, OverflowError, RecursionError) as error:
             raise ProtocolError(f"the reply is not Redis protocol: {error}") from None

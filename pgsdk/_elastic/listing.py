@@ -40,7 +40,8 @@ class Listing:
         self._first_generation = record.generation
         closed, listing = threading.Event(), weakref.ref(self)
         self.close = weakref.finalize(self, closed.set)
-        start(lambda: _keep(listing, closed))
+        caller = threading.get_ident()  # While Python exits, `start` may have no other thread.
+        start(lambda: None if threading.get_ident() == caller else _keep(listing, closed))
 
     def follow(self, members: Sequence[Member], generation: int = 0) -> None:
         """Notes a change of members. It makes no store call."""

@@ -203,12 +203,22 @@ class StoreConformance:
         equal(store.list_keys(), ["key"])
         equal(store.delete_key("key"), True)
 
+    def test_torchs_other_argument_forms(self) -> None:
+        store: Any = self._open()
+        equal(store.compare_set(b"key", "", "v"), b"v")
+        equal(store.multi_get(["key", b"key"]), [b"v", b"v"])
+        store.set_timeout(timedelta(0))
+        getting = self._blocked(store.get, "later")
+        store.set("later", "v")
+        equal(getting.result(), b"v")
+
     def test_bad_arguments_change_nothing(self) -> None:
         store: Any = self._open()
         cases: list[tuple[Any, ...]] = [
             ("limit", store.set, "k", bytes(store.max_value_bytes + 1)),
             ("limit", store.set, "k" * 5000, "v"),
             ("str", store.set, 1, "v"),
+            ("Unicode", store.set, b"\xff", "v"),
             ("str or bytes", store.set, "k", 1),
             ("integer", store.add, "k", 1.5),
             ("64 bits", store.add, "k", 2**63),

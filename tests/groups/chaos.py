@@ -12,6 +12,7 @@ import os
 import random
 import shutil
 import signal
+import sys
 import tempfile
 import time
 from collections import Counter, defaultdict
@@ -78,7 +79,8 @@ def work(url, folder, transport):
 
 
 class Chaos:
-    def __init__(self, url, folder, seed):
+    def __init__(self, url, folder, seed, redis=None):
+        self.redis = redis
         self.url, self.folder, self.random = url, folder, random.Random(seed)
         self.context = multiprocessing.get_context("forkserver")
         self.context.set_forkserver_preload(["pgsdk._elastic", "torch._dynamo"])
@@ -110,10 +112,17 @@ class Chaos:
         """Up to three faults in quick succession, which spare one worker that has the state."""
         spared = self.random.choice(self.working(max(1, len(self.workers) - 1)))
         frozen = []
+        restarting = self.redis is not None and self.random.random() < 0.3
+        if restarting:
+            self.counts["restart"] += 1
+            self.redis.kill()
+            self.redis.start()
         for _ in range(self.random.randint(1, 3)):
             victims = [w for w in self.workers if w is not spared and w not in frozen]
             fault = self.random.choice(["kill", "freeze", "join", "join"]) if victims else "join"
-            if fault == "join" and len(self.workers) == MAX_SIZE:
+            full = len(self.workers) == MAX_SIZE
+            # With the record lost and rank 0 frozen, a second job may start.
+            if (fault == "freeze" and restarting) or (fault == "join" and full):
                 fault = "kill"
             self.counts[fault] += 1
             if fault == "join":
@@ -172,13 +181,16 @@ def audit(folder, survivors):
     return len(by_step), peaks
 
 
-def run_chaos(faults, seed, folder):
+def run_chaos(faults, seed, folder, redis=None):
     with contextlib.ExitStack() as stack:
-        server = stack.enter_context(pgsdk.TCPStore("127.0.0.1", 0, is_server=True))
-        url = f"tcp://127.0.0.1:{server.port}/chaos"
+        if redis is None:
+            server = stack.enter_context(pgsdk.TCPStore("127.0.0.1", 0, is_server=True))
+            url = f"tcp://127.0.0.1:{server.port}/chaos"
+        else:
+            url = f"{stack.enter_context(redis).start().url}/chaos"
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)
-        chaos = Chaos(url, folder, seed)
+        chaos = Chaos(url, folder, seed, redis)
         steps, peaks = audit(folder, chaos.run(faults))
         with pgsdk.open_store(url) as store:
             assert not (keys := store.list_keys()), f"keys were left: {keys}"
@@ -192,8 +204,16 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=500)
     parser.add_argument("--seed", type=int, default=random.randrange(10**6))
+    parser.add_argument("--redis", action="store_true", help="use Redis, and restart it empty too")
     args = parser.parse_args()
     logs = Path(tempfile.mkdtemp(prefix="pgsdk-chaos-"))
     print(f"Seed {args.seed}. If it fails, the workers' logs stay in {logs}.", flush=True)
-    print(run_chaos(args.faults, args.seed, logs))
+    redis = None
+    if args.redis:
+        sys.path.append(str(Path(__file__).parents[1] / "stores"))
+        from store_servers import Redis
+
+        (logs / "redis").mkdir()
+        redis = Redis(logs / "redis")
+    print(run_chaos(args.faults, args.seed, logs, redis))
     shutil.rmtree(logs)

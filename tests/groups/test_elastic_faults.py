@@ -1,5 +1,6 @@
 """Elastic never splits, diverges or tries for ever."""
 
+import _thread
 import itertools
 import os
 import resource
@@ -319,31 +320,49 @@ def test_a_worker_goes_on_in_step_after_ctrl_c_at_any_line(hire, files, founder,
     stayer.leave()
 
 
-def run_short(store, rank, size, what):
+def run_short(store, rank, size, what, short):
+    """Rank `short` takes steps with ever more to spare, until it has got the other for company."""
     job, total = store.prefix("job"), torch.tensor(0)
-    if rank == 0:
-        worker = Worker(job).reaches(1)
-        store.get("done")
+    if rank == 1:
+        job.get(CLAIM)
+    if rank != short:
+        worker = Worker(job)
+        while not store.check(["done"]):
+            if worker.ended.done():  # The member has told it why it cannot join.
+                assert "ulimit" in str(worker.ended.exception())
+                worker = Worker(job)
+            time.sleep(0.01)
         return worker.reaches(1).leave()
-    job.get(CLAIM)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    start, errors = pgsdk._threads._thread.start_new_thread, 0
+    start, errors = _thread.start_new_thread, 0
     with pgsdk.Elastic(job, state={"total": total}, timeout=TIMEOUT) as elastic:
+        steps = elastic.steps()
+        if rank == 0:
+            with next(steps):
+                total += 1
+            until(lambda: elastic._crew._door.waiting(0.01), TIMEOUT)
         for spare in itertools.count():
             if what == "descriptors":
                 resource.setrlimit(resource.RLIMIT_NOFILE, (len(descriptors()) + spare, hard))
             else:
-                pgsdk._threads._thread.start_new_thread = rationed(start, spare)
+                _thread.start_new_thread = rationed(start, spare)
             began = time.monotonic()
             try:
-                assert next(elastic.steps()).number == total
-                break
+                with (step := next(elastic.steps())):
+                    assert step.number == total
+                total += step.committed
+                errors += "ulimit" in elastic._crew._trouble  # A member may only log it.
+                if step.size == 2:
+                    break
             except pgsdk.Error as error:
                 assert "ulimit" in str(error) and time.monotonic() - began < TIMEOUT / 2, error
                 errors += 1
             finally:
                 resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
-                pgsdk._threads._thread.start_new_thread = start
+                _thread.start_new_thread = start
+            if rank == 0:
+                elastic._crew._next_roster_write = 0
+                time.sleep(0.1)  # The newcomer knocks again meanwhile, or else in a later round.
     store.set("done", "")
     return errors
 
@@ -360,5 +379,6 @@ def rationed(start, count):
 
 
 @pytest.mark.parametrize("what", ["descriptors"])
-def test_a_newcomer_that_runs_short_names_the_limit_and_can_try_again(what):
-    assert launch(run_short, 2, args=(what,), timeout=TIMEOUT)[1] > 2
+@pytest.mark.parametrize("short", [0, 1], ids=["member", "newcomer"])
+def test_a_worker_that_runs_short_names_the_limit_and_can_go_on(what, short):
+    assert launch(run_short, 2, args=(what, short), timeout=TIMEOUT)[short] > 0

@@ -5,8 +5,10 @@ import errno
 import fcntl
 import itertools
 import os
+import socket
 import threading
 import time
+from concurrent.futures import wait
 
 import pytest
 import torch.distributed as dist
@@ -94,6 +96,7 @@ def test_counts_are_exact_while_connections_keep_breaking(relayed, threads):
 
     adders = [threads.submit(list, add()) for _ in range(3)]
     assert sorted(n for adder in adders for n in adder.result()) == list(range(1, 61))
+    assert sum(mark in data for data in relay.sent) > 70
 
 
 def test_a_reset_ends_neither_an_idle_client_nor_a_wait(relayed, threads):
@@ -122,6 +125,18 @@ def test_redis_drops_a_subscriber_and_keeps_few_receipts(tmp_path, threads):
         assert getting.result() == b"v"
         count, _, receipt = server.ask("KEYS pgsdk:receipt:*")
         assert count == "*1" and 0 < int(server.ask(f"TTL {receipt}")[0][1:]) <= 150
+
+
+def test_a_call_waits_for_another_clients_long_script(tmp_path, threads):
+    with Redis(tmp_path) as server:
+        store = server.start("--lua-time-limit", 1).open()
+        with socket.create_connection(("127.0.0.1", server.port)) as other:
+            other.sendall(b'EVAL "while true do end" 0\r\n')
+            until(lambda: server.ask("PING")[0] == "-BUSY")
+            adding = threads.submit(store.add, "n", 1)
+            assert not wait([adding], timeout=0.2).done
+            server.ask("SCRIPT KILL")
+        assert adding.result() == 1
 
 
 def test_etcd_keeps_few_receipts_and_outlives_their_lease(tmp_path):
@@ -244,6 +259,21 @@ def test_a_handle_that_stays_stale_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr(fcntl, "flock", stale)
     with pytest.raises(StoreError, match="Stale"):
         store.add("n", 1)
+
+
+def test_what_version_1_wrote_still_opens(tmp_path, redis_server, etcd_server):
+    (tmp_path / "store").write_bytes(
+        bytes.fromhex(
+            "706773646b66730a010000000d833a31bf7971dfc725ed06c267fd9d"
+            "0300000001000000b8f8287eae2bb18466ccee2f612f6b35"
+        )
+    )
+    redis_server.ask("SET pgsdk:v1:a/k 5")
+    etcd_server.ask("kv/put", key=b"pgsdk/v1/key/a/k", value=b"5")
+    for url in (f"file://{tmp_path}/store", redis_server.url, etcd_server.url):
+        with open_store(url, timeout=30) as store:
+            assert store.prefix("a").add("k", 1) == 6
+            assert store.prefix("a").delete_key("k")
 
 
 def test_torchs_callers_catch_our_errors(tcp):
