@@ -10,7 +10,7 @@ import secrets
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import torch.distributed as dist
 
@@ -20,6 +20,7 @@ from pgsdk._elastic.admission import connect, exchange_members
 from pgsdk._elastic.door import Door, Knock
 from pgsdk._elastic.listing import Listing, log
 from pgsdk._elastic.record import JobRecord
+from pgsdk._elastic.roll_call import News, call_roll
 from pgsdk._elastic.roster import Roster
 from pgsdk._elastic.state import State
 from pgsdk._errors import (
@@ -59,15 +60,6 @@ _MAX_FAULTS_IN_A_ROW = 3
 _MAX_ABORTS_IN_A_ROW = 10
 # Of what workers tell each other. Newcomers with another are refused at the door.
 _VERSION = 2
-
-
-class _News(NamedTuple):
-    """What rank 0 has learnt from the door and the store."""
-
-    newcomers: int = 0
-    ticket: int = 0
-    generation: int = 0
-    excluded: bool = False
 
 
 def lone_store(job: dist.Store) -> dist.Store:
@@ -258,35 +250,19 @@ class Crew:
         if door is not None:
             door.close()
 
-    def _call_roll(self, news: _News) -> _News | None:
+    def _call_roll(self, news: News) -> News | None:
         """Rank 0's news, or None if there was something to mend first."""
-        state = self._state
         try:
-            # An object goes over the group's own links, whatever its backends are.
-            answer = state.step, not state.in_doubt, self._faults, *news
-            answers = self._group.allgather_object(answer).result()
-            self._faults = max(each[2] for each in answers)
-            # A worker that left its loop in the middle may lack the last step, and takes another's.
-            progress = [each[:2] for each in answers]
-            source, rank = progress.index(max(progress)), self._group.rank()
-            whole = progress[source][0], True
-            behind = [r for r, each in enumerate(progress) if each != whole and r != source]
-            if rank == source:
-                state.in_doubt = False
-            if not behind:
-                return _News(*answers[0][3:])
-            if rank == source:
-                state.send(self._group, behind)
-            elif rank in behind:
-                state.receive(self._group, source, may_go_back=False)
+            self._faults, told = call_roll(self._group, self._state, self._faults, news)
         except LOSSES:
             self.recover(in_step=False)
-        return None
+            return None
+        return told
 
-    def _look_around(self, admitting: bool) -> tuple[list[Member], _News]:
+    def _look_around(self, admitting: bool) -> tuple[list[Member], News]:
         """Rank 0's look at the door. Those whom it returns are on the roster already."""
         if self._group.rank() != 0:
-            return [], _News()
+            return [], News()
         if self._door is None:
             assert self._presence is not None
             self._door = Door(self._presence, self._place.record.key(self._settings.secret))
@@ -296,7 +272,7 @@ class Crew:
         due = self._next_roster_write
         wanted = due is not None or newcomers or self._place.seems_excluded
         if not wanted or time.monotonic() < (due or 0):
-            return [], _News()
+            return [], News()
         members = self._members + newcomers
         self._next_roster_write = 0
         running = self._job_has_run or len(members) in self._sizes
@@ -305,13 +281,13 @@ class Crew:
         except Error as error:
             self._next_roster_write = time.monotonic() + _STORE_RETRY_SECONDS
             self._note_trouble("No worker can join for now", error)
-            return [], _News()
+            return [], News()
         self._next_roster_write = 0 if newcomers or not listed else None
         if not listed:
-            return [], _News(excluded=True)
+            return [], News(excluded=True)
         if self._group.errored() is None:
             self._close_former()
-        return newcomers, _News(len(newcomers), secrets.randbits(63), self._place.record.generation)
+        return newcomers, News(len(newcomers), secrets.randbits(63), self._place.record.generation)
 
     def _note_trouble(self, what: str, error: Error) -> None:
         self._trouble = f" {what}: {error}"
@@ -322,7 +298,7 @@ class Crew:
             if self._door is not None:
                 self._door.dismiss(newcomer)
 
-    def _admit(self, newcomers: list[Member], news: _News) -> None:
+    def _admit(self, newcomers: list[Member], news: News) -> None:
         """The members' side. Only rank 0 knows the `newcomers`."""
         door, rank, old_size = self._door, self._group.rank(), len(self._members)
         size = old_size + news.newcomers

@@ -187,6 +187,21 @@ def test_a_mistake_is_raised_although_the_group_has_failed():
         raise pgsdk.UsageError("no such root")
 
 
+def test_a_mesh_from_before_the_loop_is_an_error_on_every_worker():
+    store = pgsdk.MemoryStore()
+
+    def work():
+        with pgsdk.Elastic(store, min_size=2, timeout=TIMEOUT) as job:
+            mesh = job.group.device_mesh()
+            with fails(pgsdk.UsageError, "mesh"), next(job.steps()) as step:
+                meet(store, "inside", step.rank, 2)
+                until(lambda: step.rank == 0 or job.group.errored())
+                mesh.get_group()
+
+    for worker in [background(work), background(work)]:
+        worker.result(TIMEOUT)
+
+
 def test_the_group_is_elastics_to_change(hire):
     store = pgsdk.MemoryStore()
     first = hire(store).reaches(1)
@@ -378,7 +393,7 @@ def rationed(start, count):
     return start_or_fail
 
 
-@pytest.mark.parametrize("what", ["descriptors"])
+@pytest.mark.parametrize("what", ["descriptors", "threads"])
 @pytest.mark.parametrize("short", [0, 1], ids=["member", "newcomer"])
 def test_a_worker_that_runs_short_names_the_limit_and_can_go_on(what, short):
     assert launch(run_short, 2, args=(what, short), timeout=TIMEOUT)[short] > 0

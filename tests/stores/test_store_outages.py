@@ -54,27 +54,19 @@ def relayed(request):
 
 
 @pytest.mark.parametrize("name", WRITES)
-def test_a_write_whose_reply_is_lost_is_applied_once(relayed, name):
+@pytest.mark.parametrize("fault", ["lose_reply_to", "hold"])
+def test_a_write_that_is_sent_twice_is_applied_once(relayed, name, fault):
     relay, store, direct, mark = relayed
     write, result, value = WRITES[name]
     store.set("k", "5")
-    relay.lose_reply_to = mark
+    setattr(relay, fault, mark)
     assert write(store) == result
-    assert relay.lose_reply_to is None
+    assert getattr(relay, fault) is None
     assert held(direct) == value
-
-
-@pytest.mark.parametrize("name", WRITES)
-def test_a_write_that_arrives_after_its_repeat_is_not_applied(relayed, name):
-    relay, store, direct, mark = relayed
-    write, result, value = WRITES[name]
-    store.set("k", "5")
-    relay.hold = mark
-    assert write(store) == result
-    assert held(direct) == value
-    store.set("k", "5")
-    relay.deliver()
-    assert held(direct) == b"5"
+    if fault == "hold":  # The first copy arrives after later writes.
+        store.set("k", "5")
+        relay.deliver()
+        assert held(direct) == b"5"
 
 
 def test_a_refused_write_stays_refused(relayed):
