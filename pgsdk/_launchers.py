@@ -9,10 +9,11 @@ from pathlib import Path
 
 from pgsdk._deadline import Deadline, Timeout
 from pgsdk._errors import DeadlineError, StoreError, UsageError
+from pgsdk._limits import shortage
 from pgsdk._rendezvous.addresses import is_elsewhere
-from pgsdk._rendezvous.attempt import explained
 from pgsdk._rendezvous.restarts import SupervisedStore
 from pgsdk._settings import from_environment
+from pgsdk._threads import explain
 from pgsdk.stores import FileStore, Store, TCPStore, open_store
 from pgsdk.stores._introspect import server_port
 from pgsdk.stores._tcp_server import listens_on
@@ -62,10 +63,12 @@ class Launch:
         try:
             store = self._serve_or_connect(timeout)
         except (StoreError, DeadlineError) as error:
-            if self.file is None:
+            if self.file is None and not shortage(error):
                 setting = "PGSDK_STORE" if self.url else "MASTER_ADDR and MASTER_PORT"
-                error.args = (f"{explained(error)} To meet elsewhere, set {setting}.",)
+                error.args = (f"{error} To meet elsewhere, set {setting}.",)
             raise
+        except OSError as error:
+            raise StoreError(f"from_env could not open its store: {explain(error)}") from error
         store = store.prefix(self.run).prefix(prefix)
         # torchrun's default name says nothing of the job, so on a shared store it may be another's.
         named = from_environment("TORCHELASTIC_RUN_ID") not in (None, "none")

@@ -9,6 +9,7 @@ from typing import Generic, TypeVar
 from pgsdk import _fork
 from pgsdk._deadline import Deadline
 from pgsdk._errors import DeadlineError, Error, StoreError
+from pgsdk._limits import shortage
 from pgsdk._text import printable
 from pgsdk.stores._call import Call
 from pgsdk.stores._channel import Address, Channel, ProtocolError, resolve
@@ -227,4 +228,5 @@ class Pool(Generic[Client]):
 
     def _failure(self, call: Call, error: object, advice: str = "") -> StoreError:
         cause = printable(error, self._secrets).rstrip(".")
-        return StoreError(f"{call} failed: {cause}.{advice}")
+        limit = f" {words}" if isinstance(error, OSError) and (words := shortage(error)) else ""
+        return StoreError(f"{call} failed: {cause}.{limit}{advice}")

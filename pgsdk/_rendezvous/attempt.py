@@ -15,6 +15,7 @@ from pgsdk._rendezvous.presence import Presence
 from pgsdk._rendezvous.records import Claim, Member
 from pgsdk._rendezvous.sockets import Endpoint
 from pgsdk._text import name_ranks, printable
+from pgsdk._threads import explain
 
 
 @dataclass
@@ -68,11 +69,10 @@ class Formed:
 
 def explained(error: OSError | RuntimeError) -> Error:
     """`error` as one of ours that names any limit. The core's system errors are RuntimeErrors."""
-    text, advice = str(error), shortage(error)
     if not isinstance(error, Error):
-        text, error = f"{text}.", RendezvousError(f"{text}.")
-    if advice and advice not in text and "ulimit" not in text:
-        error.args = (f"{text} {advice}",)
+        return RendezvousError(explain(error))
+    if (advice := shortage(error)) and advice not in str(error):
+        error.args = (explain(error),)
     return error
 
 

@@ -3,6 +3,7 @@
 import os
 import socket
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -25,6 +26,7 @@ from networks import ADDRESSES, cable, cut, enter, hosts_apart, ip, name_host, s
 import pgsdk
 from pgsdk._rendezvous.guest import Guest
 from pgsdk._rendezvous.host import Host
+from pgsdk.stores import _pool
 from pgsdk.testing import launch
 
 HEAD, NODE = ADDRESSES
@@ -108,6 +110,26 @@ DEBIAN = [["127.0.1.1 head"], ["127.0.1.1 node", f"{HEAD} head"]]
 def test_a_job_forms_whatever_the_store_is_called(hosts, across, how, addresses, entries):
     # A second rank on the first host is a client of the store, and needs a name that leads there.
     across(hosts, named, 4 if entries is DEBIAN else 2, how, addresses, entries)
+
+
+def renamed(files, rank, size, place):
+    """The store's name first means nothing, then another host, and then the right one."""
+    name_host(["head", "node"][place])
+    answers, resolve = iter([NODE, HEAD]), _pool.resolve
+
+    def then_change(*args):
+        try:
+            return resolve(*args)
+        finally:
+            Path("/etc/hosts").write_text(f"{next(answers, HEAD)} head\n")
+
+    if place == 1:
+        _pool.resolve = then_change
+    assert_works(start("from_env", rank, size, "head"))
+
+
+def test_a_client_looks_the_stores_name_up_anew_until_it_gets_through(hosts, across):
+    across(hosts, renamed, 2)
 
 
 def either_gathers(files, rank, size, place):
