@@ -67,7 +67,8 @@ def replaced(_, place, size, hosts, path, how, stage):
 
     def first_run():
         if stage == "formed":
-            assert_works(start(how))
+            pg = start(how)  # Dropping it would free the prefix.
+            assert_works(pg)
             meet(pgsdk.FileStore(path), "formed", place, 2)
         elif place == 1:
             background(start, how)
