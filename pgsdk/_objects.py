@@ -215,10 +215,8 @@ def _put_plain_together(parts: tuple[object, ...]) -> object:
         case "ndarray", str(dtype), list(shape), Tensor() as data, *backward if (
             _NUMPY_DTYPE.fullmatch(dtype)
         ):
-            import numpy
-
             array = data.numpy().reshape(-1).view(dtype).reshape(shape)
-            return numpy.flip(array, backward).copy() if backward else array
+            return sys.modules["numpy"].flip(array, backward).copy() if backward else array
     raise ValueError("a value of an unknown kind")
 
 

@@ -20,17 +20,21 @@ std::vector<int> all_seats(int size) {
 
 }  // namespace
 
-// While the root group forms, the rendezvous watches for deaths.
 Mesh::Mesh(const std::shared_ptr<Switchboard>& board, int size)
-    : Mesh(board, GroupId{}, all_seats(size), kNever) {}
+    : Mesh(board, GroupId{}, all_seats(size)) {
+  // While the root group forms, the rendezvous watches for deaths.
+  call_partners(kNever);
+}
 
-Mesh::Mesh(const std::shared_ptr<Switchboard>& board, const GroupId& id, std::vector<int> seats,
-           TimePoint patience)
+Mesh::Mesh(const std::shared_ptr<Switchboard>& board, const GroupId& id, std::vector<int> seats)
     : line_(std::make_shared<Line>(board, id, std::move(seats))) {
   for (int rank = 0; rank < line_->size(); ++rank) {
     hosts_.push_back(line_->contact(static_cast<InitialRank>(rank)).host);
   }
   partners_ = Topology(line_->size(), hosts_).partners(index_of(line_->rank()));
+}
+
+void Mesh::call_partners(TimePoint patience) const {
   for (const int partner : partners_) {
     const auto peer = static_cast<InitialRank>(partner);
     line_->open(peer, peer < line_->rank() ? TimePoint() : patience);
@@ -38,7 +42,7 @@ Mesh::Mesh(const std::shared_ptr<Switchboard>& board, const GroupId& id, std::ve
 }
 
 Mesh Mesh::derive(const GroupId& id, std::vector<int> seats) const {
-  return {line().board(), id, std::move(seats), Clock::now() + kPatience};
+  return {line().board(), id, std::move(seats)};
 }
 
 Line& Mesh::line() const {
@@ -61,7 +65,10 @@ std::shared_ptr<Communicator> Mesh::start(std::string name, bool crowded, Livene
   const Place place{index_of(line().rank()), line_->size()};
   // Links that are made and then dropped are gone for good, so the mesh is closed meanwhile.
   const std::shared_ptr<Line> line = line_;
-  const auto make_links = [&] { return make_lazy_links(std::exchange(line_, nullptr), partners_); };
+  const auto make_links = [&] {
+    call_partners(Clock::now() + kPatience);
+    return make_lazy_links(std::exchange(line_, nullptr), partners_);
+  };
   auto communicator =
       Communicator::create(std::move(name), place, make_links, crowded, liveness, hosts_);
   line->set_status([weak = std::weak_ptr(communicator)] {

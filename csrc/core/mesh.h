@@ -16,7 +16,7 @@ class Mesh {
   // The root group, of all the board's `size` contacts.
   Mesh(const std::shared_ptr<Switchboard>& board, int size);
 
-  // A subgroup of the root's ranks in `seats`. It waits for no peer.
+  // A subgroup of the root's ranks in `seats`. It calls no peer until it is started.
   Mesh derive(const GroupId& id, std::vector<int> seats) const;
 
   // Before `start`: the partners that have no link yet, each with why it never will, if so.
@@ -30,8 +30,8 @@ class Mesh {
   void close() { line_.reset(); }
 
  private:
-  Mesh(const std::shared_ptr<Switchboard>& board, const GroupId& id, std::vector<int> seats,
-       TimePoint patience);
+  Mesh(const std::shared_ptr<Switchboard>& board, const GroupId& id, std::vector<int> seats);
+  void call_partners(TimePoint patience) const;
   Line& line() const;
 
   std::shared_ptr<Line> line_;

@@ -328,8 +328,9 @@ bool Switchboard::pair_lanes(Handshake& call) {
 void Switchboard::turn_away(Handshake& call, int shortage) {
   const Request& request = call.request();
   const Answer answer = judge_link(request);
-  call.reply(answer == Answer::kPresent || answer == Answer::kParked ? Answer::kNoDescriptors
-                                                                     : answer);
+  // For a group that is not made yet, the caller tries again.
+  const Answer otherwise = answer == Answer::kParked ? Answer::kAbsent : answer;
+  call.reply(answer == Answer::kPresent ? Answer::kNoDescriptors : otherwise);
   if (answer != Answer::kPresent) return;
   Line& line = *lines_.at(request.group);
   cancel_link(line, request.rank);

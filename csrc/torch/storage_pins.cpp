@@ -26,10 +26,18 @@ struct Pins {
 
 Pins& pins();
 
+// torch insists on an allocator here, though `share_memory_` leaves a storage resizable with none.
+void make_resizable(c10::StorageImpl& storage) {
+  c10::Allocator* const allocator = storage.allocator();
+  if (allocator == nullptr) storage.set_allocator(c10::GetDefaultCPUAllocator());
+  storage.set_resizable(true);
+  storage.set_allocator(allocator);
+}
+
 // The operations stay in the parent.
 void unpin_all_in_child() {
   for (const auto& [pin, pinned] : pins().pinned) {
-    if (pinned.unresizable != nullptr) pinned.unresizable->set_resizable(true);
+    if (pinned.unresizable != nullptr) make_resizable(*pinned.unresizable);
   }
   pins().pinned.clear();
   pins().mutex.unlock();
@@ -75,7 +83,7 @@ Pin pin_storage(const c10::Storage& storage) {
   return impl;
 }
 
-// NOLINTNEXTLINE(bugprone-exception-escape): a storage that was resizable may be so again
+// NOLINTNEXTLINE(bugprone-exception-escape): nothing here can fail
 bool unpin(Pin pin) noexcept {
   Pins& all = pins();
   std::unique_lock lock(all.mutex);
@@ -84,7 +92,7 @@ bool unpin(Pin pin) noexcept {
   const Pinned pinned = entry->second;
   if (--entry->second.count > 0) return pinned.postponed != nullptr;
   all.pinned.erase(entry);
-  if (pinned.unresizable != nullptr) pinned.unresizable->set_resizable(true);
+  if (pinned.unresizable != nullptr) make_resizable(*pinned.unresizable);
   lock.unlock();
   if (pinned.postponed != nullptr) pinned.postponed(const_cast<void*>(pin));
   return pinned.postponed != nullptr;

@@ -61,7 +61,7 @@ def lowest_free_descriptor():
 
 def short_of_descriptors(store, rank, size):
     with group(store, rank, size) as pg:
-        for spare in range(1):
+        for spare in range(2):
             if rank == 0:
                 with (
                     limited(resource.RLIMIT_NOFILE, lowest_free_descriptor() + spare),

@@ -8,7 +8,7 @@ from datetime import timedelta
 
 import pytest
 import torch
-from harness import LARGE, PROMPT, assert_works, background, fails, group, meet, until
+from harness import LARGE, PROMPT, assert_works, background, fails, group, interrupted, meet, until
 
 import pgsdk
 from pgsdk.testing import launch, run
@@ -253,3 +253,26 @@ def shared_by_threads(pg):
 
 def test_one_group_used_from_many_threads(transport):
     run(shared_by_threads, 2)
+
+
+def blocked_callback(store, rank, size, how):
+    pg = group(store, rank, size)
+    entered, released = threading.Event(), threading.Event()
+    if rank == 1:
+        store.wait(["watched"])
+        return pg.barrier().wait(), pg.close()
+    work = pg.barrier(timeout=2 if how == "timeout" else None)
+    work.get_future().add_done_callback(lambda _: entered.set() or released.wait())
+    store.set("watched", "")
+    assert entered.wait(PROMPT)
+    if how == "timeout":
+        background(pg.close).result(PROMPT)
+    else:
+        with interrupted():
+            pg.close()
+    released.set()
+
+
+@pytest.mark.parametrize("how", ["timeout", "Ctrl-C"])
+def test_a_blocked_callback_does_not_hold_up_close_for_ever(how):
+    launch(blocked_callback, 2, args=(how,))

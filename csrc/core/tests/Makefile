@@ -1,17 +1,17 @@
-# Tests of csrc/core. They need only a C++ compiler.
+#Tests of csrc / core.They need only a C++ compiler.
 #
-#   make            build and run
-#   make sanitize   run under the address and undefined-behaviour sanitizers, then the thread one
-#   make tidy       run clang-tidy on csrc/core, and on csrc/torch if TORCH_FLAGS has its includes
+#make build and run
+#make sanitize run under the address and undefined - behaviour sanitizers, then the thread one
+#make tidy run clang - tidy on csrc / core, and on csrc / torch if TORCH_FLAGS has its includes
 #
-# PGSDK_TEST_SCALE=20 tries 20 times the seeds, PGSDK_TEST_FILTER=text runs the tests whose names
-# hold the text, and PGSDK_TEST_SEED=7 replays one seed.
+#PGSDK_TEST_SCALE = 20 tries 20 times the seeds, PGSDK_TEST_FILTER = text runs the tests whose names
+#hold the text, and PGSDK_TEST_SEED = 7 replays one seed.
 
 CSRC := ../..
 OUT := $(CSRC)/../build/core-tests
 CLANG_TIDY ?= clang-tidy
 
-# As in the extension, the core is one unit, as parsing headers costs more than most files do.
+#As in the extension, the core is one unit, as parsing headers costs more than most files do.
 KERNELS := core/codec core/reducer
 CORE := $(filter-out $(KERNELS),$(patsubst $(CSRC)/%.cpp,%,$(wildcard $(CSRC)/core/*.cpp)))
 # Only under such a name does clang's analyzer look into the files that a unit includes.
@@ -59,7 +59,7 @@ $(UNIT): always
 # wiring.cpp says why these are wrapped.
 define variant
 $(OUT)/$1/run: $(patsubst %,$(OUT)/$1/%.o,unit $(KERNELS) $2)
-	@$$(CXX) $$(COMMON) $$($1_FLAGS) $$^ -Wl,--wrap=mmap,--wrap=munmap,--wrap=sched_getcpu,--wrap=process_vm_readv -o $$@
+	@$$(CXX) $$(COMMON) $$($1_FLAGS) $$^ -Wl,--wrap=mmap,--wrap=munmap,--wrap=sched_getcpu,--wrap=process_vm_readv,--wrap=_Znwm,--wrap=_Znam -o $$@
 $(OUT)/$1/standard.h.gch: standard.h Makefile
 	@mkdir -p $$(@D)
 	@cp $$< $$(@D)

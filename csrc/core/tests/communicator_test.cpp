@@ -242,7 +242,8 @@ TEST(links_that_just_end_are_a_death, 10) {
   const Calls calls = random_collective(random, 3, 3000);
   Group group;
   for (const int rank : {0, 1}) {
-    group.push_back(Communicator::create("test", rank, std::move(mesh[rank]), false));
+    const auto take = [&] { return std::move(mesh[rank]); };
+    group.push_back(Communicator::create("test", {rank, 3}, take, false));
     group[rank]->submit(calls[rank]->operation);
   }
   mesh[2].clear();
@@ -267,6 +268,60 @@ TEST(deadlines_are_kept_with_and_without_a_waiter, 6) {
   CHECK(told.get_future().wait_for(30s) == std::future_status::ready);
   check_failure(call.operation->failure(), Cause::kDeadline, {1});
   group[0]->close({}, nullptr);
+}
+
+TEST(close_outwaits_a_blocked_callback_only_until_a_limit_or_an_interrupt, 3) {
+  const Group group = make_group(random, 2);
+  const Calls calls = random_collective(random, 2, 50);
+  const int how = random.below(3);
+  if (how == 0) calls[0]->operation->timeout = 1s;
+  const auto entered = std::make_shared<std::latch>(1);
+  const auto released = std::make_shared<std::latch>(1);
+  submit_watched(*group[0], *calls[0], [=] { entered->count_down(), released->wait(); });
+  check_success(run(*group[1], *calls[1]));
+  entered->wait();
+  group[1]->close({}, nullptr);
+  bool interrupted = false;
+  try {
+    group[0]->close(how == 1 ? std::optional(0s) : std::nullopt, [&] {
+      if (how == 2) throw std::range_error("Ctrl-C");
+    });
+  } catch (const std::range_error&) {
+    interrupted = true;
+  }
+  CHECK(interrupted == (how == 2));
+  released->count_down();
+}
+
+// Each seed lets a few allocations fail, at some point of a group's life.
+TEST(running_out_of_memory_ends_every_operation_and_never_the_process, 150) {
+  const int size = random.between(2, 3);
+  const Group group = make_group(random, size);
+  const std::vector<Calls> scripts = random_scripts(random, size, 6);
+  std::atomic<int> untold = 0;
+  const FailingAllocations failing(random.below(random.pick({30, 400})), random.pick({1, 1, 4}));
+  on_threads(size, [&](int rank) {
+    Communicator& own = *group[rank];
+    // A call that throws was not made, so the peers must be told to stop waiting for it.
+    const auto attempt = [&](const auto& call) {
+      if (FailingAllocations::survived(call)) return true;
+      own.abort("gave up");
+      return false;
+    };
+    for (const auto& call : scripts[rank]) {
+      call->operation->timeout = 100ms;
+      call->operation->attachment = std::make_unique<Callback>([&] { --untold; });
+      if (!attempt([&] { own.submit(call->operation); })) break;
+      attempt([&] { untold += own.watch(*call->operation) ? 1 : 0; });
+      while (!attempt([&] { own.wait(*call->operation, {}, nullptr); })) {
+      }
+      call->retire(call->operation->failure());
+    }
+    attempt([&] { own.vote_to_shrink(0, 100ms, nullptr); });
+    while (!attempt([&] { own.close(0s, nullptr); })) {
+    }
+  });
+  while (untold > 0) std::this_thread::sleep_for(1ms);
 }
 
 TEST(an_interrupted_wait_leaves_the_work_pending, 3) {

@@ -141,3 +141,50 @@ void on_threads(int count, const std::function<void(int)>& body) {
 }
 
 }  // namespace pgsdk::test
+
+namespace {
+
+std::atomic<int> allocations_until_last_failure = 0;
+std::atomic<int> failures_in_a_row = 0;
+thread_local bool under_test = false;
+
+bool must_fail() {
+  if (allocations_until_last_failure <= 0) return false;
+  std::array<char, 16> name{};
+  pthread_getname_np(pthread_self(), name.data(), name.size());
+  if (!under_test && !std::string_view(name.data()).starts_with("pgsdk-")) return false;
+  const int left = allocations_until_last_failure--;
+  return left > 0 && left <= failures_in_a_row;
+}
+
+}  // namespace
+
+pgsdk::test::FailingAllocations::FailingAllocations(int skipped, int count) {
+  failures_in_a_row = count;
+  allocations_until_last_failure = skipped + count;
+}
+
+pgsdk::test::FailingAllocations::~FailingAllocations() { allocations_until_last_failure = 0; }
+
+bool pgsdk::test::FailingAllocations::survived(const std::function<void()>& call) {
+  bool returned = false;
+  under_test = true;
+  try {
+    call();
+    returned = true;
+  } catch (const std::bad_alloc&) {
+  } catch (const pgsdk::Failure&) {
+  }
+  under_test = false;
+  return returned;
+}
+
+// The linker's names for `operator new` and `operator new[]`.
+extern "C" void* __real__Znwm(size_t bytes);
+extern "C" void* __real__Znam(size_t bytes);
+extern "C" void* __wrap__Znwm(size_t bytes) {
+  return must_fail() ? throw std::bad_alloc() : __real__Znwm(bytes);
+}
+extern "C" void* __wrap__Znam(size_t bytes) {
+  return must_fail() ? throw std::bad_alloc() : __real__Znam(bytes);
+}

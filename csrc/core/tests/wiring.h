@@ -34,6 +34,18 @@ class SeparateCores {
   size_t fetched = 0;
 };
 
+// While one lives, `count` allocations in a row fail, after the first `skipped`. Only those of the
+// core's own threads count, and those inside `survived`.
+class FailingAllocations {
+ public:
+  FailingAllocations(int skipped, int count);
+  FailingAllocations(const FailingAllocations&) = delete;
+  ~FailingAllocations();
+
+  // False if `call` threw bad_alloc or a Failure.
+  static bool survived(const std::function<void()>& call);
+};
+
 // Runs `body(index)` on `count` threads, and throws what any of them threw.
 void on_threads(int count, const std::function<void(int)>& body);
 
