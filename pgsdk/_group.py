@@ -5,7 +5,6 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from functools import partial
 from typing import Any, NoReturn, overload
 
 import torch
@@ -13,9 +12,10 @@ import torch.distributed as dist
 from typing_extensions import Self
 
 from pgsdk import _stack, _subgroups, _work  # noqa: F401  (_work makes Work awaitable)
-from pgsdk._atomic import Step, at_once, to_the_end
+from pgsdk._atomic import at_once
 from pgsdk._backends.api import Choice
 from pgsdk._backends.routes import routes_of
+from pgsdk._changes import Changes
 from pgsdk._closing import close_wholly
 from pgsdk._connection import Connection, making
 from pgsdk._deadline import Deadline, Timeout, to_seconds
@@ -27,7 +27,7 @@ from pgsdk._inside.observed import Observed
 from pgsdk._inside.watch import Watch
 from pgsdk._launchers import find_launch
 from pgsdk._lifetime import Lifetime
-from pgsdk._membership import Listener, Membership, Selection
+from pgsdk._membership import Membership, Selection
 from pgsdk._native import Group, Session
 from pgsdk._settings import Settings, checked_integer, checked_place, checked_store
 
@@ -81,17 +81,15 @@ class ProcessGroup(Observed, Group):
         )
         # Held while the members change, and to build anything that must end with them.
         self._lock = threading.RLock()
-        self._reconfiguring = threading.RLock()
-        self._latest_request = object()  # Replacing it cancels a reconfigure that is under way.
-        self._shrinking = weakref.WeakKeyDictionary[Membership, object]()  # and the call that does
-        self._unreturned: Membership | None = None  # entered by a shrink that then raised
         self._handles = Handles()
         self._dispatch = Dispatch(self, self._session, settings, ProcessGroup)
         at_once(self._dispatch.prepare(membership))
         self._lifetime = Lifetime(membership, self._handles, self._dispatch)
         self._watch = Watch(connection, self._lock)
         self._bridge = _stack.attach(self)
-        self._listener: Listener = self._bridge
+        self._changes = Changes(
+            self._lock, self._lifetime, self._session, self._dispatch, self._watch, self._bridge
+        )
         return self
 
     def _begin(self) -> None:
@@ -149,7 +147,7 @@ class ProcessGroup(Observed, Group):
         backend: Choice | None = None,
         timeout: Timeout | None = None,
     ) -> "ProcessGroup | None":
-        """The `subgroup` of the ranks that pass this `color`, or None if it is None.
+        """The `subgroup` of the ranks that pass this integer or bool `color`. None gives None.
 
         All ranks call it, as a collective. Members are ordered by `key`, then by their ranks here.
         """
@@ -235,65 +233,19 @@ class ProcessGroup(Observed, Group):
 
     def _abort(self, how: str) -> None:
         """`how` tells the other ranks what this one did."""
-
-        def abort() -> None:
-            self._latest_request = object()
-            self._lifetime.connection.communicator.abort(how)
-            self._listener.on_abort()
-
-        to_the_end(abort)
+        self._changes.abort(how)
 
     def shrink(self, *, min_size: int | None = None, timeout: Timeout | None = None) -> list[int]:
         """Goes on with the ranks that call it too, in their order, and returns their old ranks.
 
         It needs a majority, unless all others are known to be dead. `min_size` replaces that rule:
-        at half the size or less, both sides of a partition may go on.
+        at half the size or less, both sides of a partition may go on. If it times out or is
+        interrupted, call it again.
         """
         minimum = 0 if min_size is None else checked_integer("min_size", min_size)
         if min_size is not None and not 1 <= minimum <= self.size():
             raise UsageError(f"min_size is {minimum}, but must be from 1 to {self.size()}.")
-        seconds, call = self._seconds(timeout), object()
-        old = self._membership
-        connection, communicator = old.connection, old.connection.communicator
-        # An interrupt can come after the switch. The retry must not start another vote then.
-        new = old if self._unreturned is old and not communicator.issued() else None
-        try:
-            if new is None:
-                if self._shrinking.setdefault(old, call) is not call:
-                    raise UsageError("a shrink is under way, and must end first.")
-                self._listener.on_abort()
-                new = old.shrunk(communicator.vote_to_shrink(minimum, seconds))
-                connection.renew_claim(new.seats)
-                with self._lock:
-                    if self._membership is not old:
-                        raise AbortedError("reconfigure() cut this shrink short.")
-                    self._switch(new, communicator.enter_shrunk)
-            self._unreturned = None
-            return [*new.old_ranks]
-        except BaseException:
-            if self._membership is new:
-                self._unreturned = new
-            elif self._shrinking.get(old) is call:
-                del self._shrinking[old]
-            raise
-
-    def _switch(self, new: Membership, *steps: Step) -> None:
-        """Swaps `new` in, together with the core's `steps`. The caller holds the lock.
-
-        All that can fail comes first, and ends only what was built on the old membership.
-        """
-        old = self._membership
-        self._listener.on_leave(old)
-        old.drafts.discard()
-        at_once(
-            *steps,
-            partial(self._follow_membership, new.connection.store),
-            self._dispatch.prepare(new),
-            partial(setattr, self._lifetime, "membership", new),
-        )
-        if self._lifetime.closed:  # `close` may have seen either.
-            self._lifetime.close(0)
-            raise ClosedError("the group has been closed.")
+        return self._changes.shrink(self, minimum, self._seconds(timeout))
 
     @overload
     def reconfigure(
@@ -319,43 +271,17 @@ class ProcessGroup(Observed, Group):
             seconds = self._seconds(store.timeout)
             self.reconfigure(*self._handles.meet(store, seconds), timeout=seconds)
             return self.barrier(seconds)
-        arguments = checked_store(store), *checked_place(rank, size), self._settings
-        self._latest_request = request = object()
-
-        def check() -> None:
-            if self._lifetime.closed:
-                raise ClosedError("the group has been closed.")
-            if self._latest_request is not request:
-                raise AbortedError("abort() or another reconfigure() cut this reconfigure short.")
-
-        deadline = Deadline(self._seconds(timeout), check)
+        arguments = checked_store(store), checked_place(rank, size), self._settings
         self.errored()  # Refuses a forked child.
-        with self._reconfiguring:
-            check()
-            connection = None
-            try:
-                self._retire()
-                self._lifetime.abandon(store)
-                connection = Connection.join(*arguments, deadline)
-                self._adopt(connection)
-                if self._latest_request is not request:
-                    connection.communicator.abort("called abort()")
-            except BaseException:
-                self._retire()
-                if connection is not None:
-                    connection.close(0)
-                raise
+        self._changes.reconfigure(self, *arguments, self._seconds(timeout))
         return None
-
-    def _retire(self) -> None:
-        self._lifetime.retire()
-        self._listener.on_abort()
 
     def resync(self, *parts: object, root: int | None = None) -> None:
         """Brings DDP, ZeRO and other `parts` in step after `shrink` or `reconfigure`.
 
         All ranks call it, and take `root`'s weights and state. By default that is the first rank
-        that was there before the change. Until then, DDP and ZeRO raise `UsageError`.
+        that was there before the change. Until then, DDP and ZeRO raise `UsageError`. If it is
+        cut short, the group fails, and the survivors have all taken the state or none has.
         """
         _stack.resync(self, parts, root)
 
@@ -378,11 +304,7 @@ class ProcessGroup(Observed, Group):
 
     def _adopt(self, connection: Connection) -> Connection:
         """Carries on over `connection`, and returns the one before it."""
-        with self._lock, making(connection.name):
-            old = self._lifetime.connection
-            replace = partial(self._session.replace, connection.communicator)
-            self._switch(Membership.first_of(connection), replace, self._watch.prepare(connection))
-        return old
+        return self._changes.adopt(self, connection)
 
     def _reconfigure_handle(self) -> str:
         return self._handles.own(self._lifetime.connection.address)
@@ -395,7 +317,7 @@ class ProcessGroup(Observed, Group):
         self._close(None)
 
     def _close(self, patience: float | None) -> None:
-        close_wholly([self._listener.on_close, self._lifetime.close], patience)
+        close_wholly([self._bridge.on_close, self._lifetime.close], patience)
 
     def shutdown(self) -> None:
         """torch's name for `close`."""

@@ -8,7 +8,7 @@ ROOT = Path(__file__).parents[1]
 LAYERS = {
     "tools": "__main__ _bench _commands testing __init__",
     "integrations": "torchft vllm _elastic _join _for_torch",
-    "group": "_group _lifetime _stack _inside _dispatch _launchers _handles",
+    "group": "_group _changes _lifetime _stack _inside _dispatch _launchers _handles",
     "membership": "_subgroups _membership _connection _drafts",
     "rendezvous": "_rendezvous _settings _backends",
     "core": "_work _fields _native _objects _build",

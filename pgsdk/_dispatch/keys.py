@@ -4,6 +4,7 @@ import contextlib
 import json
 
 from pgsdk._errors import Error
+from pgsdk._rendezvous.quiet_client import quiet_client
 from pgsdk._torch_private import PrefixStore as TorchPrefixStore
 from pgsdk.stores import Store
 from pgsdk.stores._prefix import View
@@ -47,17 +48,23 @@ class Keys:
         self.store.close()
         self._recording.close()
         known = set(self._recording.seen)
-        with contextlib.suppress(Error, ValueError, TypeError):
-            ledger = View(self._prefix)
-            ledger.set_timeout(_SWEEP_SECONDS)
-            if not failed:
-                ledger.append("known", json.dumps(sorted(known)) + "\n")
-                if ledger.add("closed", 1) < self._size:
-                    return
-            if ledger.check(["known"]):
-                known.update(*map(json.loads, ledger.get("known").splitlines()))
-            keys = ledger.prefix("keys")
-            for key in known:
-                keys.delete_key(key)
-            ledger.delete_key("known")
-            ledger.delete_key("closed")
+        with (
+            contextlib.suppress(Error, OSError, ValueError, TypeError),
+            quiet_client(self._prefix, _SWEEP_SECONDS) as store,
+        ):
+            if store is not None:
+                self._sweep(View(store), known, failed)
+
+    def _sweep(self, ledger: Store, known: set[str], failed: bool) -> None:
+        ledger.set_timeout(_SWEEP_SECONDS)
+        if not failed:
+            ledger.append("known", json.dumps(sorted(known)) + "\n")
+            if ledger.add("closed", 1) < self._size:
+                return
+        if ledger.check(["known"]):
+            known.update(*map(json.loads, ledger.get("known").splitlines()))
+        keys = ledger.prefix("keys")
+        for key in known:
+            keys.delete_key(key)
+        ledger.delete_key("known")
+        ledger.delete_key("closed")

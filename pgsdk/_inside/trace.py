@@ -12,6 +12,7 @@ from pgsdk._errors import UsageError
 from pgsdk._fields import Malformed, dump_json
 from pgsdk._inside.fields import Fields
 from pgsdk._inside.records import Status, parse_status
+from pgsdk._limits import shortage
 from pgsdk._native import MAX_RANKS
 from pgsdk._text import past_limit, printable
 
@@ -71,7 +72,8 @@ def write_whole(path: Path, data: bytes) -> None:
     except OSError as error:
         with contextlib.suppress(OSError):
             partial.unlink()
-        raise UsageError(f"cannot write {printable(path)}: {error.strerror}.") from None
+        cause = f"{error.strerror}. {shortage(error) or ''}".rstrip()
+        raise UsageError(f"cannot write {printable(path)}: {cause}") from None
 
 
 def read_trace(path: Path) -> Trace:

@@ -12,6 +12,7 @@ from pgsdk._deadline import Deadline
 from pgsdk._errors import AbortedError, Error, StoreError
 from pgsdk._fields import Malformed
 from pgsdk._rendezvous.presence import Presence
+from pgsdk._rendezvous.quiet_client import quiet_client
 from pgsdk._rendezvous.records import RELEASING, Claim, Member
 from pgsdk._text import printable
 from pgsdk._threads import Errand, start, within
@@ -102,13 +103,17 @@ class ClaimKey:
         records = [claim.encode(self._secret) for claim in claims]
 
         def delete() -> None:
-            held = self._swap(records.pop(), mark)
-            while held in records:
-                records.remove(held)
-                held = self._swap(held, mark)
-            with self._deleting:
-                if held == mark and not self._retired:
-                    self._delete()
+            with quiet_client(self._store, _RELEASE_SECONDS) as store:
+                if store is None:
+                    return
+                key = ClaimKey(store, self._secret)
+                held = key._swap(records.pop(), mark)
+                while held in records:
+                    records.remove(held)
+                    held = key._swap(held, mark)
+                with self._deleting:
+                    if held == mark and not self._retired:
+                        key._delete()
 
         with contextlib.suppress(RuntimeError, OSError):
             self._ask(Deadline(_RELEASE_SECONDS), delete)

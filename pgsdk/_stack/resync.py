@@ -38,6 +38,7 @@ def resync(group: "ProcessGroup", parts: Sequence[Any], root: int | None) -> Non
     call = ", ".join([*(type(part).__name__ for part in parts), f"root={root}"])
     changes: list[Step] = []
     votes: list[Work] = []
+    fetching = False
 
     def take() -> None:
         with group._lock:
@@ -54,6 +55,7 @@ def resync(group: "ProcessGroup", parts: Sequence[Any], root: int | None) -> Non
         if not (odd := [rank for rank, each in enumerate(calls) if each != calls[0]]):
             highest = max(seniorities)
             veterans = [rank for rank, each in enumerate(seniorities) if each == highest]
+            fetching = True
             changes += _fetch(group, parts, veterans[0] if root is None else root, veterans)
             changes.append(partial(setattr, bridge, "resyncs", highest[0] + 1))
             appending(votes, group.agree, True)()
@@ -69,7 +71,7 @@ def resync(group: "ProcessGroup", parts: Sequence[Any], root: int | None) -> Non
                     take()
         finally:
             if group._membership is membership:
-                _give_up(group, error, has_voted=bool(votes))
+                _give_up(group, error, owes_vote=fetching and not votes)
         raise
     bridge.resyncs = before
     raise MismatchError(
@@ -79,12 +81,12 @@ def resync(group: "ProcessGroup", parts: Sequence[Any], root: int | None) -> Non
     )
 
 
-def _give_up(group: "ProcessGroup", error: BaseException, has_voted: bool) -> None:
+def _give_up(group: "ProcessGroup", error: BaseException, owes_vote: bool) -> None:
     """The others cannot know where this rank has stopped, and would wait for it."""
     with contextlib.suppress(Error):
         if group.errored() is None:
             group._abort(f"raised {type(error).__name__} in resync()")
-        if not has_voted:
+        if owes_vote:
             group.agree(False)
 
 

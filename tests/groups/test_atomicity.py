@@ -86,7 +86,7 @@ def test_a_failed_device_mesh_can_be_made_again(stride):
             assert_works(own.get_group("b"))
 
     with ranks(2) as (root, other):
-        at_each_step(trial, stride)
+        at_each_step(trial, stride**2 // 2 + 1)  # It has several times the steps of the others.
 
 
 def test_a_failed_subgroup_with_a_listener_loses_no_event(tmp_path, monkeypatch, stride):

@@ -3,12 +3,13 @@
 import pickle
 
 import torch
-from harness import fails
+from harness import fails, group, interrupted, until
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from training import (
     alone,
     assert_close,
+    batch,
     initialized,
     sgd,
     trained,
@@ -16,7 +17,7 @@ from training import (
 )
 
 import pgsdk
-from pgsdk.testing import run
+from pgsdk.testing import launch, run
 
 
 def half_precision(pg):
@@ -55,3 +56,19 @@ def test_half_precision_matches_one_process():
 
 def test_power_sgd_matches_one_process():
     run(power_sgd, 2)  # As processes, since the hook seeds torch's global generator.
+
+
+def interrupted_in_a_hook(store, rank, size):
+    with group(store, rank, size) as pg:
+        ddp = wrapped(pg)
+        ddp.register_comm_hook(pg, default_hooks.allreduce_hook)
+        if rank == 0:
+            loss = ddp(batch(0)).sum()
+            with interrupted(lambda: pg.records()[-1].name == "allreduce"):
+                loss.backward()
+            pg.abort()
+        until(pg.errored)
+
+
+def test_the_wait_for_a_hook_of_torch_s_answers_ctrl_c():
+    launch(interrupted_in_a_hook, 2)

@@ -24,34 +24,41 @@ def await_exit(pid):
     assert os.waitpid(pid, 0)[1] == 0
 """
 
+# Rank 0 serves torch's TCPStore, whose client prints each failure of a request.
 LEAVING = """
-def main(name, way, rank, first):
-    global pg
-    store = connect(name)
+def main(way, rank):
+    global pg, store
+    signals = connect(way)
+    if rank == 0:
+        store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        signals.set("port", str(store.port))
+    else:
+        store = dist.TCPStore("127.0.0.1", int(signals.get("port")))
     if way in ("kept", "closed"):
-        pg = pgsdk.ProcessGroup(store, rank, 2)
+        backend = "gloo" if way == "closed" else "native"
+        pg = pgsdk.ProcessGroup(dist.PrefixStore("job", store), rank, 2, backend=backend)
         others = [pg.subgroup([0, 1]), pg.device_mesh().get_group()]
     else:
         pgsdk.register_with_torch()
         dist.init_process_group("pgsdk", store=store, rank=rank, world_size=2)
         pg, others = dist.group.WORLD, [dist.new_group()]
     for each in (pg, *others):
-        each.barrier().wait()
+        each.allreduce(torch.ones(1)).wait()
     if rank != first:
-        store.wait(["gone"])
+        signals.wait(["gone"])
     if way == "closed":
         pg.close()
     elif way == "destroyed":
         dist.destroy_process_group()
+        assert rank or not [key for key in store.list_keys() if key.endswith("pgsdk.claim")]
 
-for way in ("kept", "closed", "registered", "destroyed"):
-    for first in range(2):
-        name = f"{way} {first}"
-        pids = [fork(main, name, way, rank, first) for rank in range(2)]
-        await_exit(pids[first])
-        with connect(name) as store:
-            store.set("gone", "")
-        await_exit(pids[1 - first])
+first = int(sys.argv[2])
+for way in sys.argv[3:]:
+    pids = [fork(main, way, rank) for rank in range(2)]
+    await_exit(pids[first])
+    with connect(way) as signals:
+        signals.set("gone", "")
+    await_exit(pids[1 - first])
 """
 
 # The deadline of the whole exit is checked in a handler that runs just after pgsdk's.
@@ -86,8 +93,16 @@ def printed(script, *args):
         return (*ranks.communicate(timeout=150), ranks.returncode)
 
 
-def test_a_clean_exit_prints_nothing_whichever_rank_leaves_first(tcp):
-    assert printed(LEAVING, tcp.port) == ("", "", 0)
+@pytest.mark.parametrize(
+    ("first", "ways"),
+    [
+        (0, "closed registered"),
+        pytest.param(0, "kept destroyed", marks=pytest.mark.slow),
+        pytest.param(1, "kept closed registered destroyed", marks=pytest.mark.slow),
+    ],
+)
+def test_a_clean_exit_prints_nothing_whichever_rank_leaves_first(tcp, first, ways):
+    assert printed(LEAVING, tcp.port, first, *ways.split()) == ("", "", 0)
 
 
 @pytest.mark.parametrize("trouble", ["hooked", pytest.param("frozen", marks=pytest.mark.slow)])
