@@ -94,6 +94,7 @@ class Work(dist.Work):
 class BackendWork(Work): ...
 
 class Group(dist.ProcessGroup):
+    _Backend: type
     def __init__(
         self,
         store: dist.Store,

@@ -124,7 +124,8 @@ bool Arguments::has_no_data() const {
 
 void Arguments::refuse_integers(at::TensorList tensors) {
   for (const at::Tensor& tensor : tensors) {
-    if (!c10::isIntegralType(tensor.scalar_type(), /*includeBool=*/false)) continue;
+    if (tensor.is_sparse() || !c10::isIntegralType(tensor.scalar_type(), /*includeBool=*/false))
+      continue;
     refuse("op \"avg\" is not defined for " + std::string(dtype_of(tensor.scalar_type()).name) +
            ". Convert the tensor first, or pass torch's ReduceOp.AVG to round toward zero.");
   }

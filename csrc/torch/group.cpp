@@ -1,11 +1,13 @@
 #include "torch/group.h"
 
 #include <ATen/ops/scalar_tensor.h>
+#include <pybind11/chrono.h>
 #include <torch/csrc/utils/pybind.h>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
 #include <vector>
 
+#include "torch/call_forms.h"
 #include "torch/held.h"
 #include "torch/shared_tensors.h"
 
@@ -17,28 +19,46 @@ constexpr const char* kBackendName = "pgsdk";
 using TensorVector = std::vector<at::Tensor>;
 using Result = c10::intrusive_ptr<c10d::Work>;
 
-template <typename Options>
-CallOptions timeout_of(const Options& options) {
-  return timeout_from_torch(options.timeout);
+CallOptions as_in_torch(std::optional<Duration> timeout = std::nullopt) {
+  CallOptions options(timeout);
+  options.timed_as_in_torch = true;
+  return options;
 }
 
 template <typename Options>
-ReduceOp op_of(const Options& options) {
-  return reduce_op_from_torch(options.reduceOp);
+CallOptions converted(const Options& options, const Staged* staged = nullptr) {
+  CallOptions ours = as_in_torch(timeout_from_torch(options.timeout));
+  ours.staged = staged;
+  return ours;
 }
 
-bool premultiplies(const c10d::ReduceOp& op) { return op.op_ == c10d::ReduceOp::PREMUL_SUM; }
-
-// What PREMUL_SUM multiplies these tensors by.
-at::Tensor factor_for(at::TensorList tensors, const c10d::ReduceOp& op) {
-  const auto* factor = static_cast<const c10d::NCCLPreMulSumSupplement*>(op.supplement_.get());
-  if (factor == nullptr) refuse("PREMUL_SUM has no factor.");
-  if (!std::ranges::all_of(tensors, &at::Tensor::is_floating_point)) {
-    refuse("PREMUL_SUM needs floating-point tensors.");
+// torch's reduce op, as one of ours and what PREMUL_SUM multiplies `tensors` by.
+class Reduction {
+ public:
+  Reduction(const c10d::ReduceOp& given, at::TensorList tensors) {
+    if (given.op_ != c10d::ReduceOp::PREMUL_SUM) {
+      op = reduce_op_from_torch(given);
+      return;
+    }
+    const auto* more = static_cast<const c10d::NCCLPreMulSumSupplement*>(given.supplement_.get());
+    if (more == nullptr) refuse("PREMUL_SUM has no factor.");
+    if (!std::ranges::all_of(tensors, &at::Tensor::is_floating_point)) {
+      refuse("PREMUL_SUM needs floating-point tensors.");
+    }
+    factor_ = more->tensor_factor.defined() ? more->tensor_factor.detach().reshape({})
+                                            : at::scalar_tensor(more->double_factor, at::kDouble);
   }
-  if (factor->tensor_factor.defined()) return factor->tensor_factor.detach().reshape({});
-  return at::scalar_tensor(factor->double_factor, at::kDouble);
-}
+
+  CallOptions scaling(CallOptions options) const {
+    if (factor_.defined()) options.factor = &factor_;
+    return options;
+  }
+
+  ReduceOp op = ReduceOp::kSum;
+
+ private:
+  at::Tensor factor_;
+};
 
 // A list of one tensor would otherwise be taken for a wide tensor, and cut up.
 void check_by_rank(const std::vector<TensorVector>& lists, int size) {
@@ -138,7 +158,7 @@ class NativeBackend final : public c10d::Backend {
   }
 
   Result barrier(const c10d::BarrierOptions& options) override {
-    return session_->barrier(timeout_of(options));
+    return session_->barrier(converted(options));
   }
 
   // An overdue barrier names the missing ranks, on every rank.
@@ -171,18 +191,19 @@ class NativeBackend final : public c10d::Backend {
   }
 
   Result allreduce(TensorVector& tensors, const c10d::AllreduceOptions& options) override {
-    if (premultiplies(options.reduceOp)) {
-      const at::Tensor factor = factor_for(tensors, options.reduceOp);
-      CallOptions scaled = timeout_of(options);
-      scaled.factor = &factor;
-      return session_->allreduce(tensors, ReduceOp::kSum, scaled);
-    }
-    return session_->allreduce(tensors, op_of(options), timeout_of(options));
+    const Reduction how(options.reduceOp, tensors);
+    return allreduce_copies(tensors, how.op, [&](at::TensorList given, const Staged* staged) {
+      return session_->allreduce(given, how.op, how.scaling(converted(options, staged)));
+    });
   }
 
   Result allreduce_coalesced(TensorVector& tensors,
                              const c10d::AllreduceCoalescedOptions& options) override {
-    return allreduce(tensors, options);
+    const Reduction how(options.reduceOp, tensors);
+    return allreduce_overlapping(
+        *session_, tensors, [&](at::TensorList given, const Staged* staged) {
+          return session_->allreduce(given, how.op, how.scaling(converted(options, staged)));
+        });
   }
 
   Result allreduce_sparse(TensorVector& tensors, const c10d::AllreduceOptions& options) override {
@@ -190,21 +211,44 @@ class NativeBackend final : public c10d::Backend {
   }
 
   Result broadcast(TensorVector& tensors, const c10d::BroadcastOptions& options) override {
-    return session_->broadcast(tensors, options.rootRank, timeout_of(options));
+    return broadcast_copies(
+        tensors, options.rootTensor, [&](at::TensorList given, const Staged* staged) {
+          return session_->broadcast(given, options.rootRank, converted(options, staged));
+        });
   }
 
   Result reduce(TensorVector& tensors, const c10d::ReduceOptions& options) override {
-    return session_->reduce(tensors, options.rootRank, op_of(options), timeout_of(options));
+    if (tensors.size() > 1) {
+      refuse("with torch's options, reduce takes one tensor. Leave them out to fuse several.");
+    }
+    check_root_tensor(tensors, options.rootTensor);
+    return session_->reduce(tensors, options.rootRank, reduce_op_from_torch(options.reduceOp),
+                            converted(options));
   }
 
   Result allgather(std::vector<TensorVector>& outputs, TensorVector& inputs,
                    const c10d::AllgatherOptions& options) override {
-    return session_->allgather(as_lists(outputs, session_->size()), inputs, timeout_of(options));
+    const int size = session_->size();
+    const size_t count = inputs.size();
+    const auto holds_all = [&](const TensorVector& list) { return list.size() == count * size; };
+    if (count < 2 || outputs.size() != count || !std::ranges::all_of(outputs, holds_all)) {
+      return gather_to_all(as_lists(outputs, size), inputs, options);
+    }
+    // Each list gets all the inputs of each rank in turn.
+    std::vector<TensorVector> wides(count * count);
+    TensorVector repeated;
+    for (size_t list = 0; list < count; ++list) {
+      repeated.insert(repeated.end(), inputs.begin(), inputs.end());
+      for (size_t i = 0; i < outputs[list].size(); ++i) {
+        wides[(list * count) + (i % count)].push_back(outputs[list][i]);
+      }
+    }
+    return gather_to_all(as_lists(wides, size), repeated, options);
   }
 
   Result _allgather_base(at::Tensor& output, at::Tensor& input,
                          const c10d::AllgatherOptions& options) override {
-    return session_->allgather({at::TensorList(output)}, input, timeout_of(options));
+    return gather_to_all({at::TensorList(output)}, input, options);
   }
 
   // Here the outer list is by rank, and the inner one by input.
@@ -216,12 +260,12 @@ class NativeBackend final : public c10d::Backend {
         refuse("each output list needs a tensor for each input.");
       for (size_t i = 0; i < inputs.size(); ++i) by_input[i].push_back(of_rank[i]);
     }
-    return allgather(by_input, inputs, options);
+    return gather_to_all(as_lists(by_input, session_->size()), inputs, options);
   }
 
   Result allgather_into_tensor_coalesced(TensorVector& outputs, TensorVector& inputs,
                                          const c10d::AllgatherOptions& options) override {
-    return session_->allgather(each_alone(outputs), inputs, timeout_of(options));
+    return gather_to_all(each_alone(outputs), inputs, options);
   }
 
   Result reduce_scatter(TensorVector& outputs, std::vector<TensorVector>& inputs,
@@ -242,48 +286,68 @@ class NativeBackend final : public c10d::Backend {
   Result gather(std::vector<TensorVector>& outputs, TensorVector& inputs,
                 const c10d::GatherOptions& options) override {
     const at::TensorList wide = root_list(outputs, inputs, session_->size());
-    return session_->gather(wide, inputs[0], options.rootRank, timeout_of(options));
+    SeparateInputs separate(*session_);
+    const at::Tensor& input = separate.of_gather(inputs[0], wide)[0];
+    return session_->gather(wide, input, options.rootRank, converted(options, separate.staged()));
   }
 
   Result scatter(TensorVector& outputs, std::vector<TensorVector>& inputs,
                  const c10d::ScatterOptions& options) override {
-    const at::TensorList wide = root_list(inputs, outputs, session_->size());
-    return session_->scatter(outputs[0], wide, options.rootRank, timeout_of(options));
+    at::TensorList wide = root_list(inputs, outputs, session_->size());
+    SeparateInputs separate(*session_);
+    wide = separate.of_scatter(wide, outputs[0]);
+    return session_->scatter(outputs[0], wide, options.rootRank,
+                             converted(options, separate.staged()));
   }
 
   Result alltoall(TensorVector& outputs, TensorVector& inputs,
                   const c10d::AllToAllOptions& options) override {
-    return session_->alltoall(outputs, inputs, timeout_of(options));
+    SeparateInputs separate(*session_);
+    const at::TensorList read = separate.of(inputs, outputs);
+    return session_->alltoall(outputs, read, converted(options, separate.staged()));
   }
 
   Result alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<int64_t>& output_splits,
                        std::vector<int64_t>& input_splits,
                        const c10d::AllToAllOptions& options) override {
-    return session_->alltoall(output, input, output_splits, input_splits, timeout_of(options));
+    SeparateInputs separate(*session_);
+    const at::Tensor& read = separate.of(input, output)[0];
+    return session_->alltoall(output, read, output_splits, input_splits,
+                              converted(options, separate.staged()));
   }
 
   Result send(TensorVector& tensors, int dst, int tag) override {
-    return session_->send(tensors, dst, tag, {});
+    return session_->send(tensors, dst, tag, as_in_torch());
   }
 
   Result recv(TensorVector& tensors, int src, int tag) override {
-    return session_->recv(tensors, src, tag, {});
+    return session_->recv(tensors, src, tag, as_in_torch());
   }
 
   Result recvAnysource(TensorVector& tensors, int tag) override {
-    return session_->recv(tensors, std::nullopt, tag, {});
+    return session_->recv(tensors, std::nullopt, tag, as_in_torch());
   }
 
  private:
-  Result reduce_and_scatter(at::TensorList outputs, c10::ArrayRef<at::TensorList> wides,
-                            const c10d::ReduceScatterOptions& options) {
-    if (!premultiplies(options.reduceOp)) {
-      return session_->reduce_scatter(outputs, wides, op_of(options), timeout_of(options));
+  Result gather_to_all(c10::ArrayRef<at::TensorList> wides, at::TensorList inputs,
+                       const c10d::AllgatherOptions& options) {
+    SeparateInputs separate(*session_);
+    TensorVector read = inputs.vec();
+    for (size_t i = 0; i < std::min(wides.size(), read.size()); ++i) {
+      read[i] = separate.of_gather(inputs[i], wides[i])[0];
     }
-    const at::Tensor factor = factor_for(outputs, options.reduceOp);
-    CallOptions scaled = timeout_of(options);
-    scaled.factor = &factor;
-    return session_->reduce_scatter(outputs, wides, ReduceOp::kSum, scaled);
+    return session_->allgather(wides, read, converted(options, separate.staged()));
+  }
+
+  Result reduce_and_scatter(at::TensorList outputs, std::vector<at::TensorList> wides,
+                            const c10d::ReduceScatterOptions& options) {
+    SeparateInputs separate(*session_);
+    for (size_t i = 0; i < std::min(wides.size(), outputs.size()); ++i) {
+      wides[i] = separate.of_scatter(wides[i], outputs[i]);
+    }
+    const Reduction how(options.reduceOp, outputs);
+    return session_->reduce_scatter(outputs, wides, how.op,
+                                    how.scaling(converted(options, separate.staged())));
   }
 
   // Needs the GIL.
@@ -321,6 +385,15 @@ Group::Group(c10::intrusive_ptr<c10d::Store> store, std::shared_ptr<Session> ses
 
 c10::intrusive_ptr<c10d::Backend> Group::as_backend(const pybind11::object& group) {
   return static_cast<NativeBackend&>(*group.cast<Group&>().getDefaultBackend()).keeping(group);
+}
+
+void Group::bind_backend(pybind11::handle group_class) {
+  pybind11::class_<NativeBackend, c10d::Backend, c10::intrusive_ptr<NativeBackend>>(group_class,
+                                                                                    "_Backend")
+      .def("_set_default_timeout", &NativeBackend::setTimeout)
+      .def_property_readonly("options", &NativeBackend::getBackendOptions);
+  group_class.attr("_as_backend") =
+      pybind11::cpp_function(&as_backend, pybind11::is_method(group_class));
 }
 
 void Group::serve(const std::vector<std::string>& devices) {

@@ -20,6 +20,8 @@ class Group final : public c10d::ProcessGroup {
 
   // A backend for one of torch's own groups. It keeps `group`, a Python one of these, alive.
   static c10::intrusive_ptr<c10d::Backend> as_backend(const pybind11::object& group);
+  // Shows Python that, and what callers expect of a backend because Gloo's has it.
+  static void bind_backend(pybind11::handle group_class);
 
   Session& session() const { return *session_; }
   // Whether `init_process_group` or `new_group` made it. They describe each group.

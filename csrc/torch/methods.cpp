@@ -339,8 +339,7 @@ void add_each(py::handle type) {
 void add_group_methods(py::handle group_class) {
   add_each<Allreduce, Broadcast, Reduce, Allgather, ReduceScatter, Gather, Scatter, Alltoall,
            Barrier, Agree, Send, Recv>(group_class);
-  group_class.attr("_as_backend") =
-      py::cpp_function(&Group::as_backend, py::is_method(group_class));
+  Group::bind_backend(group_class);
   add_each<BroadcastObject, AllgatherObject, SendObject, RecvObject>(group_class);
 }
 

@@ -11,7 +11,7 @@ from harness import PROMPT, meet
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed._shard import sharded_tensor, sharding_spec
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.distributed_c10d import _set_pg_timeout
+from torch.distributed.distributed_c10d import _coalescing_manager, _set_pg_timeout
 from torch.distributed.tensor import Shard, distribute_tensor
 
 SIZE = 4
@@ -91,18 +91,69 @@ def every_collective(rank, store):
 
 
 @program
-def groups_that_share_an_id(rank, store):
-    half, _ = dist.new_subgroups(2)
-    alone, _ = dist.new_subgroups(1, group=half)
-    pair, _ = dist.new_subgroups(2, group=half)
-    across = dist.new_group([rank % 2, rank % 2 + 2], use_local_synchronization=True)
-    return [total(rank, group) for group in (half, alone, pair, across)]
-
-
-@program
 def a_group_with_options(rank, store):
     ignored = dist.ProcessGroupGloo._Options()
     return total(rank, dist.new_group(pg_options=ignored))
+
+
+@program
+def copies_of_one_tensor(rank, store):
+    world = dist.group.WORLD
+    for op in dist.ReduceOp.SUM, dist.ReduceOp.MAX, dist.ReduceOp.PRODUCT, dist.ReduceOp.BXOR:
+        copies = [numbers(rank + n, dtype=torch.int64) for n in range(3)]
+        work = world.allreduce(copies, options(dist.AllreduceOptions, reduceOp=op))
+        yield work.get_future().wait(), copies
+    copies = [numbers(rank + n) for n in range(3)]
+    world.broadcast(copies, options(dist.BroadcastOptions, rootRank=2, rootTensor=1)).wait()
+    yield copies
+    outputs = [zeros(2 * SIZE), zeros(2 * SIZE)]
+    world.allgather(outputs, [numbers(rank), -numbers(rank)]).wait()
+    yield outputs
+    copies = [torch.eye(SIZE)[rank].to_sparse(), torch.eye(SIZE)[0].to_sparse()]
+    world.allreduce(copies, dist.AllreduceOptions()).wait()
+    yield [copy.to_dense() for copy in copies]
+
+
+@program
+def tensors_that_overlap(rank, store):
+    twice, other = numbers(rank), numbers(rank + 1)
+    with _coalescing_manager():
+        for tensor in twice, other, twice, other[1:]:
+            dist.all_reduce(tensor)
+    yield twice, other
+    wide = numbers(rank)
+    dist.reduce_scatter_tensor(wide[:1], wide)
+    yield wide
+    wide = numbers(rank)
+    dist.all_gather_into_tensor(wide, wide[:1])
+    yield wide
+    parts = [numbers(rank + n) for n in range(SIZE)]
+    dist.all_gather(parts, parts[0])
+    yield [part.clone() for part in parts]
+    dist.all_to_all(parts, parts)
+    yield [part.clone() for part in parts]
+    dist.gather(parts[1].add_(rank), parts if rank == 0 else None, 0)
+    yield parts
+
+
+@program
+def staged_calls_keep_their_turn(rank, store):
+    """Gloo does not order its operations, so there each is waited for."""
+    world, copies = dist.group.WORLD, [numbers(rank), numbers(rank + 1)]
+    calls = [
+        lambda: dist.broadcast(copies[1], 1, async_op=True),
+        lambda: world.allreduce(copies, dist.AllreduceOptions()),
+        lambda: world.allreduce_coalesced([copies[0], copies[0]]),
+        lambda: world.broadcast(copies, options(dist.BroadcastOptions, rootTensor=0)),
+        lambda: dist.all_reduce(copies[1], async_op=True),
+    ]
+    if dist.get_backend() == "gloo":
+        return [call().wait() for call in calls], copies
+    if rank > 0:
+        store.wait(["issued"])
+    works = [call() for call in calls]
+    store.set("issued", "")
+    return [work.wait() for work in works], copies
 
 
 @program
@@ -175,7 +226,7 @@ def every_way_to_set_a_timeout(rank, store):
     def barrier(group):
         dist.barrier(group)
 
-    groups = [dist.new_group() for _ in range(5)]
+    groups = [dist.new_group() for _ in range(6)]
     if rank == 0:
         _set_pg_timeout(SHORT, groups[0])
         yield times_out(barrier, groups[0])
@@ -185,7 +236,57 @@ def every_way_to_set_a_timeout(rank, store):
         limited = options(dist.AllreduceOptions, timeout=SHORT)
         yield times_out(groups[3].allreduce([torch.ones(1)], limited).wait)
         yield times_out(dist.irecv(torch.zeros(1), 1, groups[4]).wait, SHORT)
+        backend = groups[5]._get_backend(torch.device("cpu"))
+        yield backend.options._timeout
+        backend._set_default_timeout(SHORT)
+        yield times_out(barrier, groups[5])
     meet(store, "late", rank, SIZE)
+
+
+@program
+def a_wait_that_runs_out_leaves_a_collective_pending(rank, store):
+    tensor = numbers(rank)
+    if rank == 0:
+        work = dist.all_reduce(tensor, async_op=True)
+        yield times_out(work.wait, SHORT)
+        store.set("waited", "")
+        work.wait()
+    else:
+        store.wait(["waited"])
+        dist.all_reduce(tensor)
+    yield tensor
+
+
+@program
+def a_transfers_timeout_runs_from_its_wait(rank, store):
+    group = dist.new_group()
+    group.set_timeout(SHORT)
+    large, received = torch.full((1 << 20,), rank), torch.zeros(1 << 20, dtype=torch.int64)
+    start = [lambda: dist.irecv(received, 1, group), lambda: dist.isend(large, 0, group)]
+    start += [lambda: dist.isend(large, 3, group), lambda: dist.irecv(received, None, group)]
+    if rank % 2:
+        store.wait([f"overdue {rank - 1}"])
+    else:
+        work = start[rank]()
+        time.sleep(3 * SHORT.total_seconds())
+        store.set(f"overdue {rank}", "")
+    if rank % 2:
+        group.set_timeout(timedelta(seconds=30))
+        work = start[rank]()
+    work.wait(timedelta(seconds=30))
+    return received.unique()
+
+
+@program
+def a_receive_that_is_never_matched(rank, store):
+    work = dist.irecv(torch.zeros(1), (rank + 1) % SIZE, tag=7)
+    yield total(rank, None), work.is_completed()
+    meet(store, "seen", rank, SIZE)
+    if rank == 0:
+        start = time.monotonic()
+        dist.destroy_process_group()
+        yield time.monotonic() - start < PROMPT
+    meet(store, "left", rank, SIZE)
 
 
 @program
@@ -198,6 +299,13 @@ def ranks_that_leave_early(rank, store):
     if rank < 2:
         (dist.recv if rank else dist.send)(tensor, 1 - rank)
     return tensor
+
+
+@program
+def collectives_in_flight_as_graph_inputs(rank, store):
+    with functional.allow_inflight_collective_as_graph_input_ctx():
+        dist.all_reduce(tensor := numbers(rank), async_op=True).wait()
+        return tensor, torch._C._distributed_c10d._get_work_registry_size()
 
 
 @program

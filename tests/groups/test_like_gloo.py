@@ -9,7 +9,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from gloo_programs import PROGRAMS, SHORT, SIZE, times_out, total
+from gloo_programs import PROGRAMS, SHORT, SIZE, numbers, options, times_out, total
 from harness import TIMEOUT, fails, meet
 from torch.distributed.distributed_c10d import _set_pg_timeout
 
@@ -35,7 +35,8 @@ def plain(value):
 
 def run_each(store, rank, size, backend, names):
     warnings.simplefilter("ignore", FutureWarning)
-    client, results = dist.TCPStore(store.host, store.port), {}
+    client = dist.TCPStore(store.host, store.port, timeout=timedelta(seconds=TIMEOUT / 2))
+    results = {}
     for name in names:
         initialize(backend, own := dist.PrefixStore(name, client), rank, size)
         try:
@@ -93,6 +94,21 @@ def test_an_average_of_integers_rounds_toward_zero(backend):
     launch(averaging_integers, 3, args=(backend,))
 
 
+def nesting(store, rank, size):
+    initialize("pgsdk", store, rank, size)
+    half, _ = dist.new_subgroups(2)
+    alone, _ = dist.new_subgroups(1, group=half)
+    pair, _ = dist.new_subgroups(2, group=half)
+    across = dist.new_group([rank % 2, rank % 2 + 2], use_local_synchronization=True)
+    return [total(rank, group).item() for group in (alone, pair, across)]
+
+
+def test_groups_with_one_id_and_other_members_stay_apart():
+    """Not compared with Gloo, which can sum over the wrong ranks here."""
+    expected = [[1, 11, 101], [10, 11, 1010], [100, 1100, 101], [1000, 1100, 1010]]
+    assert launch(nesting, 4) == expected
+
+
 def splitting_and_merging(store, rank, size):
     initialize("pgsdk", store, rank, size)
     half = dist.group.WORLD.split_group([rank % 2, rank % 2 + 2], SHORT, group_name="half")
@@ -139,3 +155,21 @@ def mixed(store, rank, size, backend):
 @pytest.mark.parametrize("backend", ["cpu:pgsdk,cuda:gloo", "cuda:gloo,cpu:pgsdk"])
 def test_it_serves_one_device_beside_another_backend(backend):
     launch(mixed, 2, args=(backend,))
+
+
+def test_our_own_list_is_fused_and_torchs_is_refused_where_gloo_has_no_right_answer():
+    with pgsdk.ProcessGroup(pgsdk.MemoryStore(), 0, 1) as pg:
+        pair = [numbers(0), numbers(1)]
+        pg.allreduce(pair).wait()
+        average = options(dist.AllreduceOptions, reduceOp=dist.ReduceOp.AVG)
+        for words, method, tensors, given in [
+            ("copies", pg.allreduce, pair, average),
+            ("copies", pg.allreduce, [pair[0], torch.ones(1)], dist.AllreduceOptions()),
+            ("copies", pg.broadcast, [pair[0], pair[1].long()], dist.BroadcastOptions()),
+            ("rootTensor", pg.broadcast, pair, options(dist.BroadcastOptions, rootTensor=2)),
+            ("rootTensor", pg.reduce, pair[:1], options(dist.ReduceOptions, rootTensor=1)),
+            ("one tensor", pg.reduce, pair, dist.ReduceOptions()),
+        ]:
+            with fails(pgsdk.UsageError, words):
+                method(tensors, given)
+        assert plain(pair) == plain([numbers(0), numbers(1)])
