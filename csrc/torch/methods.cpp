@@ -281,6 +281,12 @@ py::object call_torch_overload(const char* name, PyObject* self, PyObject* const
   return py::reinterpret_steal<py::object>(work);
 }
 
+// torch's dispatcher has kernels for meta and fake tensors, which communicate nothing.
+bool is_dry_run(const Group& group, const Arguments& in) {
+  return in.has_no_data() && (in.is_list(0) || group.is_torchs()) &&
+         std::ranges::none_of(group.getDeviceTypes(), &at::Device::is_meta);
+}
+
 template <typename Method>
 PyObject* group_method(PyObject* self, PyObject* const* values, Py_ssize_t positional,
                        PyObject* keywords) {
@@ -293,9 +299,8 @@ PyObject* group_method(PyObject* self, PyObject* const* values, Py_ssize_t posit
       }
     } catch (const Failure& failure) {
       if (failure.cause() != Cause::kUsage) throw;
-      // torch's dispatcher has kernels for meta and fake tensors, which communicate nothing.
-      const bool for_torch = !std::is_base_of_v<ObjectMethod, Method> && arguments.has_no_data() &&
-                             (arguments.is_list(0) || unwrap<Group>(self).is_torchs());
+      const bool for_torch =
+          !std::is_base_of_v<ObjectMethod, Method> && is_dry_run(unwrap<Group>(self), arguments);
       if (!for_torch) refuse(std::string(Method::kName) + ": " + failure.what());
     }
     if (work) return new_work_object(std::move(work));
