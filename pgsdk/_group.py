@@ -203,7 +203,7 @@ class ProcessGroup(Observed, Group):
             keep(group := _build_subgroup(parent, draft, selections[name], settings))
             return group
 
-        keys = {name: (each, repr(settings.backend)) for name, each in selections.items()}
+        keys = {name: each.key(settings) for name, each in selections.items()}
         return parent.drafts.finish(keys, build)
 
     def empty(self, *shape: int | Sequence[int], dtype: torch.dtype | None = None) -> torch.Tensor:

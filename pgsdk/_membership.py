@@ -20,6 +20,11 @@ class Selection(NamedTuple):
     origin: str  # the kind of call that chose them
     label: str = ""  # for the group's name
 
+    def key(self, settings: Settings) -> tuple[object, ...]:
+        """What members match their calls by. It is plain data, since an interrupt inside the repr
+        of a dataclass makes every later one "..."."""
+        return *self, *((route.device, route.name) for route in settings.backend)
+
 
 @dataclass(frozen=True, eq=False)
 class Membership:
@@ -53,7 +58,7 @@ class Membership:
 
     def derive(self, draft: Draft, selection: Selection, settings: Settings) -> "Membership":
         """A subgroup's."""
-        unique_id = _digest(self.unique_id, tuple(selection), draft.serial, settings.backend)
+        unique_id = _digest(self.unique_id, selection.key(settings), draft.serial)
         seats = [self.seats[rank] for rank in selection.ranks]
         name = self.name_for(selection)
         connection = self.connection.derive(draft, name, unique_id, seats, settings)

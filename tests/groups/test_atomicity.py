@@ -4,6 +4,8 @@ import contextlib
 import gc
 import itertools
 import os
+import random
+import signal
 import threading
 from unittest import mock
 
@@ -27,6 +29,7 @@ from training import batch, mlp, weights, wrapped
 import pgsdk
 from pgsdk._stack import replicas
 from pgsdk._stack.bridge import Bridge
+from pgsdk.testing import run
 
 
 @pytest.fixture(
@@ -75,6 +78,33 @@ def test_a_failed_call_for_a_subgroup_does_not_count(make, stride):
 
     with ranks(2) as (pg, peer):
         at_each_step(trial, stride)
+
+
+def interrupted_at_random(pg):
+    """A real signal can also land inside the standard library."""
+    rng, armed = random.Random(pg.rank()), []
+
+    def interrupt(*_):
+        if armed:
+            raise armed.pop()
+
+    signal.signal(signal.SIGALRM, interrupt)
+    for turn in range(300):
+        made = None
+        while made is None:
+            try:
+                armed.append(KeyboardInterrupt())
+                signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 1e-3))
+                made = pg.subgroup([0, 1]) if turn % 2 else pg.split(0)
+                armed.clear()
+            except KeyboardInterrupt:
+                pass
+        with made:
+            assert made.allreduce(torch.tensor(turn), timeout=PROMPT).result()[0] == 2 * turn
+
+
+def test_subgroups_stay_paired_under_real_interrupts():
+    run(interrupted_at_random, 2)
 
 
 def test_a_failed_device_mesh_can_be_made_again(stride):

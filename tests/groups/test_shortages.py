@@ -1,43 +1,20 @@
 """With no thread or descriptor left, a call that needs one names the limit, and can be repeated."""
 
-import contextlib
 import os
 import resource
-import threading
 
 import torch
-from harness import assert_works, fails, group, meet, memory
+from harness import assert_works, fails, group, meet
+from test_exhaustion import limited, no_room_for_a_thread
 
 import pgsdk
 from pgsdk.testing import launch
 
 
-@contextlib.contextmanager
-def limited(kind, soft):
-    before = resource.getrlimit(kind)
-    resource.setrlimit(kind, (soft, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(kind, before)
-
-
-@contextlib.contextmanager
-def no_threads():
-    """Leaves no room for another stack, and uses up those that libc has kept."""
-    over = threading.Event()
-    with limited(resource.RLIMIT_AS, memory("VmSize") + (3 << 20)):
-        with contextlib.suppress(RuntimeError):
-            while True:
-                threading.Thread(target=over.wait, daemon=True).start()
-        yield
-    over.set()
-
-
 def short_of_threads(store, rank, size):
     with group(store, rank, size) as pg:
         seen = []
-        with no_threads():
+        with no_room_for_a_thread():
             with fails(pgsdk.RendezvousError, "ulimit -u"):
                 pgsdk.ProcessGroup(pgsdk.MemoryStore(), 0, 1)
             with fails(pgsdk.RendezvousError, "ulimit -u"):
