@@ -1,6 +1,7 @@
 """Hands a rank's listeners to the core, and waits until it has linked the rank to its partners."""
 
 from collections.abc import Sequence
+from typing import NoReturn
 
 from pgsdk._errors import RendezvousError
 from pgsdk._limits import shortage
@@ -9,9 +10,11 @@ from pgsdk._rendezvous.addresses import REACH_ADVICE
 from pgsdk._rendezvous.presence import Presence
 from pgsdk._rendezvous.records import Member
 from pgsdk._rendezvous.sockets import connect
-from pgsdk._rendezvous.tasks import Loop, readable
+from pgsdk._rendezvous.tasks import Loop, pause, readable
 
 _PROBES_AT_ONCE = 16
+# A peer that gives up stops listening too. Its reason comes through the lobby, a little later.
+_SECONDS_TO_HEAR_WHY = 1.0
 
 
 class MeshBuilder:
@@ -43,34 +46,35 @@ class MeshBuilder:
                 with await connect(member.tcp) as sock:
                     self._routes[member.addresses] = sock.getpeername()[0]
             except OSError as error:
-                raise self._failure(peer, error) from None
+                await self._fail(peer, error)
             self.missing.remove(peer)
         if not self.missing:
             self._hand_over()
 
     def _hand_over(self) -> None:
         self.mesh = self._presence.hand_over(self._members, self._routes, self._rank, self._key)
-        self._look()
-        self._loop.spawn(self._watch())
+        self._loop.spawn(self._watch(self._look()))
 
-    def _look(self) -> None:
+    def _look(self) -> dict[int, str]:
+        """What has gone wrong with any links."""
         troubles = dict(self.mesh.missing())
         self.missing = set(troubles)
-        for peer, trouble in troubles.items():
-            if trouble:
-                raise self._failure(peer, trouble)
+        return {peer: trouble for peer, trouble in troubles.items() if trouble}
 
-    async def _watch(self) -> None:
-        while self.missing:
+    async def _watch(self, troubles: dict[int, str]) -> None:
+        while self.missing and not troubles:
             await readable(self.mesh)
-            self._look()
+            troubles = self._look()
+        for peer, trouble in troubles.items():
+            await self._fail(peer, trouble)
 
-    def _failure(self, peer: int, trouble: object) -> Exception:
+    async def _fail(self, peer: int, trouble: object) -> NoReturn:
         if shortage(trouble):  # This rank's own, which is no fault of the peer's address.
-            return RuntimeError(trouble)
+            raise RuntimeError(trouble)
+        await pause(_SECONDS_TO_HEAR_WHY)
         advice = "" if "ulimit" in str(trouble) else f" {REACH_ADVICE}"  # The peer has run out.
-        return RendezvousError(
+        raise RendezvousError(
             f"rank {self._rank} cannot connect to rank {peer} at "
             f"{self._members[peer].where}: {trouble}.{advice}",
             [peer],
-        )
+        ) from None

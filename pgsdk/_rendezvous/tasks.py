@@ -39,6 +39,11 @@ def writable(sock: _Source, seconds: float = math.inf) -> Generator[_Wish, None,
     yield _Wish(sock, select.POLLOUT, time.monotonic() + seconds)
 
 
+@types.coroutine
+def pause(seconds: float) -> Generator[_Wish, None, None]:
+    yield _Wish(None, until=time.monotonic() + seconds)
+
+
 class Loop:
     """An exception in any task comes out of `run`."""
 

@@ -1,6 +1,7 @@
 """A rendezvous that is interrupted, or runs out of something, at any step leaves nothing behind."""
 
 import _thread
+import errno
 import gc
 import itertools
 import os
@@ -19,6 +20,7 @@ from harness import (
     claim_in,
     descriptors,
     fails,
+    group,
     meet,
     until,
 )
@@ -26,8 +28,10 @@ from harness import (
 import pgsdk
 from pgsdk import _deadline, _rendezvous
 from pgsdk._deadline import Deadline
-from pgsdk._rendezvous import join_group
+from pgsdk._rendezvous import join_group, mesh
 from pgsdk._rendezvous.claims import ClaimKey
+from pgsdk._rendezvous.mesh import MeshBuilder
+from pgsdk._rendezvous.presence import Presence
 from pgsdk._settings import Settings
 from pgsdk.testing import launch
 
@@ -180,6 +184,32 @@ def without_descriptors(store, rank, size, gathers):
 @pytest.mark.parametrize("gathers", [True, False], ids=["host", "guest"])
 def test_running_out_of_descriptors_at_any_step_names_the_limit_at_once(transport, gathers):
     assert launch(without_descriptors, 2, args=(gathers,))[0] > 3
+
+
+def slow_to_say_why(store, rank, size):
+    """Rank 1 gathers. Rank 0 runs out, and says so only once it has refused rank 1's call."""
+    fail = MeshBuilder._fail
+    MeshBuilder._fail = lambda *args: (store.set("refused", ""), fail(*args))[1]
+    mesh._SECONDS_TO_HEAR_WHY = TIMEOUT
+    if rank == 0:
+        listen = Presence.__init__
+
+        def deaf(presence, *args):
+            listen(presence, *args)
+            presence.close()
+
+        def run_out(*_):
+            store.get("refused")
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+
+        Presence.__init__, Presence.hand_over = deaf, run_out
+        claim_in(store.prefix("g"))
+    with fails(pgsdk.RendezvousError, "ulimit -n", ranks=[0] * rank):
+        group(store, rank, size)
+
+
+def test_a_peer_that_has_run_out_is_not_taken_for_a_wrong_address():
+    launch(slow_to_say_why, 2)
 
 
 def serving(store, rank, size):
