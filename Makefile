@@ -7,10 +7,12 @@ TEST_JOBS ?= 2
 
 BIN := $(abspath $(VENV))/bin
 CORE_TESTS := $(MAKE) --no-print-directory -j$(JOBS) -C csrc/core/tests
+SANITIZED := backend_faults backend_plugins c10d_calls cancel collectives faults manifests \
+	memory_order mistakes objects repeats shrink sparse torch_interop transfers work
 CXX_FILES := $(shell find csrc -name '*.h' -o -name '*.cpp')
 
 .PHONY: run test test-python test-races test-slow test-install test-torch-2.14 test-torch-2.11
-.PHONY: sanitize chaos environment bench scale docs lint format
+.PHONY: sanitize sanitize-torch chaos environment bench scale docs lint format
 .PHONY: vllm-environment test-vllm bench-vllm
 
 run: $(VENV)/.installed
@@ -61,6 +63,15 @@ bench-vllm: vllm-environment
 sanitize:
 	$(CORE_TESTS) sanitize
 
+# Python is not built with the sanitizer, so its library must be loaded first, and then the C++
+# library, whose exceptions it hooks. Tests that limit or measure memory cannot run under it.
+sanitize-torch: $(VENV)/.has-test,bench,torchft
+	PGSDK_CXXFLAGS="-O1 -g1 -fsanitize=address -D_GLIBCXX_ASSERTIONS" PYTHONMALLOC=malloc \
+	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:exitcode=86 \
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		$(BIN)/python -m pytest --numprocesses $(TEST_JOBS) --dist loadfile --timeout 900 \
+		$(or $(ARGS),$(SANITIZED:%=tests/groups/test_%.py))
+
 chaos: $(VENV)/.has-test,bench,torchft
 	$(BIN)/python tests/groups/chaos.py $(ARGS)
 
@@ -70,6 +81,7 @@ bench: $(VENV)/.has-test,bench,torchft $(VENV)/mpich
 	$(BIN)/python benchmarks/limits.py
 	$(BIN)/python benchmarks/overlap.py
 	$(BIN)/python benchmarks/growth.py
+	$(BIN)/python benchmarks/backlog.py
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/footprint.py
 	$(BIN)/python benchmarks/startup.py

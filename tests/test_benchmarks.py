@@ -49,6 +49,7 @@ def printed():
         "limits": "--mib 1 --seconds 0.001",
         "overlap": "--mib 1 --trials 1",
         "growth": "--scale 0.01 --seconds 0.001",
+        "backlog": "--count 10",
     }
     if can_make_hosts():
         scripts["network"] = "--links 100,2 --ranks 1 --seconds 0.02"
@@ -101,6 +102,11 @@ def test_growth(printed):
     (table,) = tables(printed["growth"])
     assert [row["Transport"] for row in table] == ["auto"] * 3 + ["tcp"] * 3
     assert all({row["Linear"], row["Flat"]} <= VERDICTS for row in table)
+
+
+def test_backlog(printed):
+    (table,) = tables(printed["backlog"])
+    assert len(table) == 3 and all(float(row["Growth"].rstrip("×")) > 0 for row in table)
 
 
 def test_network(printed):

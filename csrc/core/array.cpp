@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <optional>
 
 #include "core/copy.h"
 #include "core/failure.h"
@@ -69,6 +70,37 @@ void move_strided(const Array& array, size_t position, std::byte* packed, size_t
   }
 }
 
+// Some elements of an array, in the one form that all views of them share.
+struct Box {
+  const std::byte* first;
+  std::vector<std::pair<int64_t, int64_t>> dimensions{};  // extent and stride, the innermost first
+  bool operator==(const Box&) const = default;
+};
+
+// Nothing, unless `count` elements from the one at `index` on could be a view of their own.
+std::optional<Box> box_in(const Array& array, int64_t index, int64_t count) {
+  std::vector<std::pair<int64_t, int64_t>> merged;
+  if (array.contiguous()) merged.emplace_back(array.count(), 1);
+  for (size_t d = array.strides.size(); d-- > 0;) {
+    if (array.shape[d] == 1) continue;
+    if (!merged.empty() && merged.back().first * merged.back().second == array.strides[d]) {
+      merged.back().first *= array.shape[d];
+    } else {
+      merged.emplace_back(array.shape[d], array.strides[d]);
+    }
+  }
+  Box box{array.data};
+  for (const auto& [extent, stride] : merged) {
+    const int64_t taken = std::min(count, extent);
+    if (count % taken != 0 || (index % extent) + taken > extent) return std::nullopt;
+    box.first += (index % extent) * stride * array.dtype.size;
+    if (taken > 1) box.dimensions.emplace_back(taken, stride);
+    index /= extent;
+    count /= taken;
+  }
+  return count == 1 ? std::optional(box) : std::nullopt;
+}
+
 }  // namespace
 
 Array::Array(void* data, DType dtype, std::span<const int64_t> shape,
@@ -99,6 +131,20 @@ std::vector<int64_t> squeezed(std::span<const int64_t> shape) {
 Cursor::Cursor(const Array* arrays, size_t offset, size_t length)
     : array_(arrays), remaining_(offset + length) {
   skip(offset);
+}
+
+bool Cursor::walks_same_elements(const Cursor& other) const {
+  if (remaining_ == 0 || remaining_ != other.remaining_) return false;
+  if (array_->contiguous() && other.array_->contiguous()) {
+    return direct(remaining_) != nullptr && direct(remaining_) == other.direct(remaining_);
+  }
+  const auto box_of = [](const Cursor& cursor) {
+    const size_t size = cursor.array_->dtype.size;
+    return box_in(*cursor.array_, static_cast<int64_t>(cursor.position_ / size),
+                  static_cast<int64_t>(cursor.remaining_ / size));
+  };
+  const std::optional<Box> own = box_of(*this);
+  return own && own == box_of(other);
 }
 
 Cursor Cursor::slice(size_t offset, size_t length) const {

@@ -103,6 +103,8 @@ class Cursor {
   }
   // The region that the next byte lies in, if any.
   const Region* region() const { return remaining_ > 0 ? array_->region : nullptr; }
+  // Whether `other` walks the very same elements, in the same order, within one array.
+  bool walks_same_elements(const Cursor& other) const;
   // Up to `length` of the bytes from `offset` on.
   Cursor slice(size_t offset, size_t length) const;
   void skip(size_t length);

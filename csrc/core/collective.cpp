@@ -160,13 +160,9 @@ void Collective::check_overlap(Part& part) {
   const size_t length = part.own.remaining();
   const Array& input = part.inputs[part.inputs.size() > 1 ? rank : 0];
   const Array& output = part.outputs[part.outputs.size() > 1 ? rank : 0];
-  const bool same_view =
-      input.data == output.data && input.shape == output.shape && input.strides == output.strides;
-  const std::byte* own = part.own.direct(length);
-  const bool same_bytes = own != nullptr && own == part.result.direct(length);
   // Between two single arrays, the pieces of other ranks could still be overwritten.
   const bool rest_apart = input.bytes == length || output.bytes == length;
-  const bool in_place = (same_view || same_bytes) && rest_apart;
+  const bool in_place = rest_apart && part.own.walks_same_elements(part.result);
   if (overlaps(part.outputs, part.inputs, in_place ? &input : nullptr)) refuse_overlap();
   in_place_ |= in_place;
   if (in_place && !part.reducer) part.result = {};

@@ -100,7 +100,7 @@ void Engine::fail_on_exception() noexcept {
 }
 
 // So that ending operations needs no memory.
-void Engine::make_room_to_end() {
+inline void Engine::make_room_to_end() {
   const size_t needed = ended_.size() + collectives_.size() + parts_->courier.pending().size() +
                         parts_->council.queued() + 1;
   if (needed > ended_.capacity()) ended_.reserve(2 * needed);

@@ -8,6 +8,8 @@
 namespace pgsdk {
 namespace {
 
+constexpr size_t kMostComparedInPairs = 1024;
+
 struct Extent {
   uintptr_t begin;
   uintptr_t end;
@@ -76,10 +78,21 @@ bool any_element(const Array& array, size_t dimension, uintptr_t address, const 
   return false;
 }
 
+bool keep_to_own_columns(std::span<const Extent> cluster) {
+  if (cluster.size() > kMostComparedInPairs) return false;
+  for (const Extent& first : cluster) {
+    if (!first.written) continue;
+    if (!strides_nest(*first.array)) return false;
+    for (const Extent& second : cluster) {
+      if (&first != &second && !take_other_columns(*first.array, *second.array)) return false;
+    }
+  }
+  return true;
+}
+
 // Decides for extents that intersect, with one bit for each element that they span.
 bool elements_collide(std::span<Extent> cluster, uintptr_t end) {
-  if (cluster.size() == 1 && strides_nest(*cluster[0].array)) return false;
-  if (std::ranges::none_of(cluster, &Extent::written)) return false;
+  if (std::ranges::none_of(cluster, &Extent::written) || keep_to_own_columns(cluster)) return false;
   const uintptr_t begin = cluster[0].begin;
   size_t unit = cluster[0].array->dtype.size;
   for (const Extent& extent : cluster) {

@@ -3,13 +3,28 @@
 #include <c10/core/CPUAllocator.h>
 #include <c10/util/flat_hash_map.h>
 #include <pthread.h>
+#include <sched.h>
 
+#include <atomic>
 #include <mutex>
 
 #include "torch/shared_tensors.h"
 
 namespace pgsdk {
 namespace {
+
+// Each pending operation takes it twice, for a moment. A mutex would cost twice the atomics.
+class SpinLock {
+ public:
+  // Acquire and release: as any lock.
+  void lock() {
+    while (held_.exchange(true, std::memory_order_acquire)) sched_yield();
+  }
+  void unlock() { held_.store(false, std::memory_order_release); }
+
+ private:
+  std::atomic<bool> held_ = false;
+};
 
 struct Pinned {
   size_t count = 0;
@@ -19,7 +34,7 @@ struct Pinned {
 
 // A pin is the address of a storage, or else the context that its memory's deleter gets.
 struct Pins {
-  std::mutex mutex;
+  SpinLock mutex;
   ska::flat_hash_map<Pin, Pinned> pinned;
   const c10::DeleterFnPtr default_deleter = c10::GetDefaultCPUAllocator()->raw_deleter();
 };

@@ -88,7 +88,11 @@ def missing(store, rank, size, how):
         os.kill(pid, signal.SIGCONT)
     meet(store, "all told", rank, size)
     pg.close()
-    assert tensor.eq(1).all()
+    # The others failed before they had heard from rank 2. Once thawed, it may start its call before
+    # it has read of that. Their terms are there by then, so it may have summed some of its share.
+    assert tensor.eq(1).all() or (
+        (rank, how) == (2, "frozen") and tensor[tensor != 1].eq(size).all()
+    )
 
 
 @pytest.mark.parametrize("how", ["frozen", "late", "holds up another"])

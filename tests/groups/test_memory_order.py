@@ -1,5 +1,7 @@
 """Operations that are pending on the same memory, and memory that is freed under one."""
 
+import contextlib
+
 import numpy
 import pytest
 import torch
@@ -7,7 +9,7 @@ import torch.distributed as dist
 from harness import LARGE, assert_works, fails, group, meet
 
 import pgsdk
-from pgsdk.testing import launch
+from pgsdk.testing import launch, run
 
 
 def rank_0_first(store, rank, name, issue):
@@ -183,6 +185,36 @@ def must_read_at_the_call(store, rank, size, backend):
 @pytest.mark.parametrize("backend", ["native", "gloo"])
 def test_what_cannot_wait_for_its_turn_refuses_a_pending_output(backend):
     launch(must_read_at_the_call, 2, args=(backend,))
+
+
+def in_place_on_views(pg):
+    rank, size = pg.rank(), pg.size()
+    for rows in (1, 2, 30_000):
+        for lay_out in (
+            lambda n: torch.zeros(n, 6)[:, ::2],
+            lambda n: torch.zeros(n, 5)[:, :3],
+            lambda n: torch.zeros(3, n).t(),
+        ):
+            values = torch.arange(size * rows * 3.0).view(-1, 3)
+            wide = lay_out(size * rows)
+            own = wide.chunk(size)[rank].copy_(values.chunk(size)[rank]).unsqueeze(0)
+            assert pg.allgather(wide, own).result()[0].equal(values)
+            assert pg.allgather(list(wide.chunk(size)), own).wait() and wide.equal(values)
+            pg.reduce_scatter(own, wide).wait()
+            assert own[0].equal(size * values.chunk(size)[rank])
+            wide.copy_(values) if rank == 0 else own.zero_()
+            pg.scatter(own, None if rank else wide, 0).wait()
+            wide[rows:].mul_(1 if rank else 0)
+            pg.gather(None if rank else wide, own, 0).wait()
+            assert rank or wide.equal(values)
+            with fails(pgsdk.UsageError, "overlaps"):
+                pg.allgather(wide, wide.chunk(size)[rank - 1])
+            with fails(pgsdk.UsageError, "overlaps") if rows > 1 else contextlib.nullcontext():
+                pg.allgather(wide, own[0].t()).wait()
+
+
+def test_the_narrow_side_may_be_a_ranks_own_part_of_a_strided_tensor():
+    run(in_place_on_views, 3, threads=True)
 
 
 SLIPS = {

@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import gc
 import os
+import sys
 import threading
 import weakref
 from collections import Counter, OrderedDict
@@ -11,10 +12,22 @@ from collections import Counter, OrderedDict
 import numpy as np
 import pytest
 import torch
-from harness import LARGE, assert_works, die, fails, group, launch_with_deaths, meet, memory, until
+from harness import (
+    LARGE,
+    assert_works,
+    background,
+    die,
+    fails,
+    group,
+    launch_with_deaths,
+    meet,
+    memory,
+    until,
+)
 
 import pgsdk
 from pgsdk._elastic.state import State
+from pgsdk._native import pack_object
 from pgsdk.testing import launch, run
 
 
@@ -347,3 +360,29 @@ def elastic_state(pg):
 def test_an_elastic_jobs_state_may_hold_classes_that_torch_was_told_are_safe():
     with torch.serialization.safe_globals([RunOptions]):
         run(elastic_state, 2, threads=True)
+
+
+def copies_in_bulk(store, rank, size):
+    """With switching off, another thread runs only if a call gives the GIL up."""
+    turns, stop, blob = [0], threading.Event(), bytes(64 << 20)
+
+    def count():
+        while not stop.wait(0.0005):
+            turns[0] += 1
+
+    sys.setswitchinterval(1000)
+    background(count)
+
+    def lets_it_run(call):
+        before = turns[0]
+        call()
+        return turns[0] > before
+
+    tensor = torch.ones(16 << 20)
+    until(lambda: lets_it_run(lambda: pack_object(tensor)))
+    until(lambda: lets_it_run(lambda: pack_object(blob)))
+    stop.set()
+
+
+def test_bulk_copies_let_other_threads_run():
+    launch(copies_in_bulk, 1)
