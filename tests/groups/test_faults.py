@@ -90,9 +90,8 @@ def missing(store, rank, size, how):
     pg.close()
     # The others failed before they had heard from rank 2. Once thawed, it may start its call before
     # it has read of that. Their terms are there by then, so it may have summed some of its share.
-    assert tensor.eq(1).all() or (
-        (rank, how) == (2, "frozen") and tensor[tensor != 1].eq(size).all()
-    )
+    changed = tensor[tensor != 1]
+    assert changed.eq(size).all() if (rank, how) == (2, "frozen") else changed.numel() == 0
 
 
 @pytest.mark.parametrize("how", ["frozen", "late", "holds up another"])

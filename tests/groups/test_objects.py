@@ -350,10 +350,11 @@ def elastic_state(pg):
         Holder([torch.ones(2)] if mine else None),
         Holder(RunOptions(3) if mine else None),
     )
-    state = State({"plain": plain, "other": other})
+    state = State({"plain": plain, "other": other}, step=4 if mine else 0)
     if mine:
-        return state.send(pg, range(1, 2), {"step": 4})
-    assert state.receive(pg) == {"step": 4}
+        return state.send(pg, range(1, 2))
+    state.receive(pg, 0, may_go_back=False)
+    assert state.step == 4
     assert plain.value[0].tolist() == [1, 1] and other.value == RunOptions(3)
 
 
