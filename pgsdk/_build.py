@@ -25,10 +25,10 @@ _UNITS = (
     (
         "bindings.cpp",
         "-O1",
-        r"torch/(backend_.*|call_forms|group|module|observer|profiling|sparse)\.cpp",
+        r"torch/(backends/.*|.*/(backend_work|call_forms|group|module|observer|profiling|sparse))\.cpp",
     ),
     ("calls.cpp", "-O2", r"torch/.*\.cpp"),
-    ("kernels.cpp", "-O3", r"core/(codec|copy|reducer)\.cpp"),
+    ("kernels.cpp", "-O3", r"core/(reduce/.*|memory/copy)\.cpp"),
     ("core.cpp", "-O3", r"core/.*\.cpp"),
 )
 _PACKAGE = Path(__file__).resolve().parent

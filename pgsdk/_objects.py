@@ -1,4 +1,4 @@
-"""The types that objects may hold beyond those of `csrc/torch/manifest.h`, as tuples of those.
+"""The types that objects may hold beyond those of `csrc/torch/serialize/manifest.h`, as tuples of those.
 
 A tuple's first item names its kind. `put_together` trusts nothing in it.
 """

@@ -1,4 +1,4 @@
-"""A rank's status, as csrc/core/status.cpp writes it. It may come from a peer or a file."""
+"""A rank's status, as csrc/core/trace/status.cpp writes it. It may come from a peer or a file."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass

@@ -1,24 +1,25 @@
-#Tests of csrc / core.They need only a C++ compiler.
+# Tests of csrc/core. They need only a C++ compiler.
 #
-#make build and run
-#make sanitize run under the address and undefined - behaviour sanitizers, then the thread one
-#make tidy run clang - tidy on csrc / core, and on csrc / torch if TORCH_FLAGS has its includes
+#   make           builds and runs them
+#   make sanitize  runs them under the address, undefined-behaviour and thread sanitizers
+#   make tidy      runs clang-tidy on csrc/core, and on csrc/torch if TORCH_FLAGS has its includes
 #
-#PGSDK_TEST_SCALE = 20 tries 20 times the seeds, PGSDK_TEST_FILTER = text runs the tests whose names
-#hold the text, and PGSDK_TEST_SEED = 7 replays one seed.
+# PGSDK_TEST_SCALE=20 tries 20 times the seeds, PGSDK_TEST_FILTER=text runs the tests whose names
+# hold the text, and PGSDK_TEST_SEED=7 replays one seed.
 
 CSRC := ../..
 OUT := $(CSRC)/../build/core-tests
 CLANG_TIDY ?= clang-tidy
 
-#As in the extension, the core is one unit, as parsing headers costs more than most files do.
-KERNELS := core/codec core/reducer
-CORE := $(filter-out $(KERNELS),$(patsubst $(CSRC)/%.cpp,%,$(wildcard $(CSRC)/core/*.cpp)))
+# As in the extension, the core is one unit, as parsing headers costs more than most files do.
+KERNELS := core/reduce/codec core/reduce/reducer
+sources = $(sort $(patsubst $(CSRC)/%.cpp,%,$(shell find $(CSRC)/$1 -name '*.cpp')))
+CORE := $(filter-out $(KERNELS) core/tests/%,$(call sources,core))
 # Only under such a name does clang's analyzer look into the files that a unit includes.
 UNIT := $(OUT)/UnifiedSource.cpp
 TESTS := $(patsubst %.cpp,core/tests/%,$(wildcard *.cpp))
 # The other tests have one thread, and so nothing for the thread sanitizer to find.
-THREADED := $(addprefix core/tests/,runner tensor call wiring link_test communicator_test switchboard_test)
+THREADED := $(addprefix core/tests/,runner tensor call wiring link_test communicator_test bootstrap_test)
 
 COMMON := -std=c++20 -I$(CSRC) -pthread -ffp-contract=off -fno-trapping-math -Wall -Wextra
 plain_FLAGS := -O1
@@ -37,20 +38,20 @@ sanitize: address thread
 
 # A fused multiply-add would change results, in kernels that this CPU may not be able to run.
 plain: unfused
-unfused: $(OUT)/plain/core/reducer.o
+unfused: $(OUT)/plain/core/reduce/reducer.o
 	@objdump -d $< > $(OUT)/plain/reducer.s
 	@! grep -E '\svfn?m(add|sub)' $(OUT)/plain/reducer.s
 
-tidy: $(if $(TORCH_FLAGS),tidy-torch) tidy-unit $(KERNELS:%=tidy-%)
+tidy: $(if $(TORCH_FLAGS),tidy-torch) tidy-unit $(KERNELS:%=tidy/%)
 # As one unit, the way they are built: torch's headers take most of the time.
 tidy-torch:
 	@mkdir -p $(OUT)
-	@printf '#include "torch/%s"  // NOLINT\n' $(notdir $(wildcard $(CSRC)/torch/*.cpp)) > $(OUT)/bindings.cpp
+	@printf '#include "%s.cpp"  // NOLINT\n' $(call sources,torch) > $(OUT)/bindings.cpp
 	$(CLANG_TIDY) --quiet $(OUT)/bindings.cpp -- $(COMMON) $(TORCH_FLAGS)
 tidy-unit: $(UNIT)
 	$(CLANG_TIDY) --quiet $< -- $(COMMON)
-tidy-core/%:
-	$(CLANG_TIDY) --quiet $(CSRC)/core/$*.cpp -- $(COMMON)
+tidy/%:
+	$(CLANG_TIDY) --quiet $(CSRC)/$*.cpp -- $(COMMON)
 
 $(UNIT): always
 	@mkdir -p $(@D)

@@ -1,5 +1,5 @@
 // Cursors and overlap checks, against brute force.
-#include "core/overlap.h"
+#include "core/memory/overlap.h"
 #include "core/tests/tensor.h"
 
 namespace pgsdk::test {

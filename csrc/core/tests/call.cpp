@@ -2,7 +2,7 @@
 
 #include <bit>
 
-#include "core/topology.h"
+#include "core/collectives/topology.h"
 
 namespace pgsdk::test {
 namespace {

@@ -4,9 +4,9 @@
 #include <chrono>
 #include <list>
 
-#include "core/collective.h"
+#include "core/collectives/collective.h"
 #include "core/tests/tensor.h"
-#include "core/transfer.h"
+#include "core/p2p/transfer.h"
 
 namespace pgsdk::test {
 

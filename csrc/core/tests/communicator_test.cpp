@@ -1,5 +1,5 @@
 // Real communicators on real links, with a thread or more for each rank.
-#include "core/communicator.h"
+#include "core/engine/communicator.h"
 
 #include <future>
 #include <latch>

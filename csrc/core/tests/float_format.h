@@ -5,7 +5,7 @@
 #include <cmath>
 #include <vector>
 
-#include "core/array.h"
+#include "core/memory/array.h"
 
 namespace pgsdk::test {
 

@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "core/shm_link.h"
-#include "core/tcp_link.h"
+#include "core/transport/shm/shm_link.h"
+#include "core/transport/tcp/tcp_link.h"
 #include "core/tests/simulator.h"
 #include "core/tests/wiring.h"
 

@@ -1,7 +1,7 @@
 // Operations that are pending on the same memory.
 #include <numeric>
 
-#include "core/engine.h"
+#include "core/engine/engine.h"
 #include "core/tests/call.h"
 #include "core/tests/wiring.h"
 

@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <thread>
 
-#include "core/engine.h"
-#include "core/shm_link.h"
+#include "core/engine/engine.h"
+#include "core/transport/shm/shm_link.h"
 #include "core/tests/call.h"
 #include "core/tests/wiring.h"
 

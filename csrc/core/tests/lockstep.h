@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include "core/schedule.h"
+#include "core/collectives/schedule.h"
 
 namespace pgsdk::test {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <deque>
 
-#include "core/engine.h"
+#include "core/engine/engine.h"
 #include "core/tests/sim_link.h"
 
 namespace pgsdk::test {

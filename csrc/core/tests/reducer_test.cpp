@@ -1,11 +1,11 @@
 // Every dtype and op, on each instruction set that this CPU has.
-#include "core/reducer.h"
+#include "core/reduce/reducer.h"
 
 #include <bit>
 #include <cstring>
 
-#include "core/failure.h"
-#include "core/narrow_float.h"
+#include "core/common/failure.h"
+#include "core/reduce/narrow_float.h"
 #include "core/tests/float_format.h"
 #include "core/tests/runner.h"
 

@@ -3,8 +3,8 @@
 #include <cstring>
 #include <numeric>
 
-#include "core/engine.h"
-#include "core/region_pool.h"
+#include "core/engine/engine.h"
+#include "core/memory/region_pool.h"
 #include "core/tests/call.h"
 #include "core/tests/wiring.h"
 

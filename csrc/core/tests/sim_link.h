@@ -3,8 +3,8 @@
 
 #include <list>
 
-#include "core/clock.h"
-#include "core/link.h"
+#include "core/common/clock.h"
+#include "core/transport/link.h"
 #include "core/tests/runner.h"
 
 namespace pgsdk::test {

@@ -3,7 +3,7 @@
 
 #include <deque>
 
-#include "core/engine.h"
+#include "core/engine/engine.h"
 #include "core/tests/call.h"
 #include "core/tests/sim_link.h"
 

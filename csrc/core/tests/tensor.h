@@ -1,7 +1,7 @@
 // Test tensors that know what their memory should hold, gaps and margins included.
 #pragma once
 
-#include "core/array.h"
+#include "core/memory/array.h"
 #include "core/tests/runner.h"
 
 namespace pgsdk::test {

@@ -8,7 +8,7 @@
 #include <limits>
 #include <numeric>
 
-#include "core/narrow_float.h"
+#include "core/reduce/narrow_float.h"
 #include "core/tests/lockstep.h"
 #include "core/tests/simulator.h"
 

@@ -11,9 +11,9 @@
 #include <mutex>
 #include <thread>
 
-#include "core/limits.h"
-#include "core/shm_link.h"
-#include "core/tcp_link.h"
+#include "core/common/limits.h"
+#include "core/transport/shm/shm_link.h"
+#include "core/transport/tcp/tcp_link.h"
 
 // The thread sanitizer knows memory by its address, and would see no race between two mappings of
 // one file. So the linker sends mmap here, and both ends of a link get the same mapping.

@@ -4,8 +4,8 @@
 #include <array>
 #include <functional>
 
-#include "core/descriptor.h"
-#include "core/link.h"
+#include "core/common/descriptor.h"
+#include "core/transport/link.h"
 #include "core/tests/runner.h"
 
 namespace pgsdk::test {

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "core/protocol/operation.h"
+
+namespace pgsdk {
+
+// Threads that tell attachments of their operations' ends, in order, and let go of them. Both may
+// need the GIL or run users' callbacks, which must never hold up progress. Thread-safe.
+//
+// A callback may wait for an operation that it issues. So whatever is watched from one of these
+// threads is reported by the next one, or by a spare if that one is in a callback too.
+class Notifier {
+ public:
+  Notifier();
+  Notifier(const Notifier&) = delete;
+  Notifier& operator=(const Notifier&) = delete;
+  ~Notifier();
+
+  // The thread that should report an operation that the calling thread watches. It is started now,
+  // while there is a caller to tell that it cannot be: that throws a Failure.
+  int next_watcher();
+  // Takes the operation, unless threads or memory have run out.
+  bool post(std::shared_ptr<Operation>& operation) noexcept;
+  // Waits until all that was posted is done with, and ends the threads. A callback that outlasts
+  // `limit`, or its operation's timeout, is left to go on. `interrupt` may throw to end the wait.
+  void drain(TimePoint limit, const std::function<void()>& interrupt);
+
+ private:
+  static constexpr int kThreads = 4;
+  class Queue;
+  using Queues = std::vector<std::shared_ptr<Queue>>;
+
+  Queue& queue_at(int index);
+  Queues stop();
+
+  std::mutex mutex_;
+  Queues queues_;  // made on first use
+};
+
+}  // namespace pgsdk

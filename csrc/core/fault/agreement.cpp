@@ -1,0 +1,225 @@
+#include "core/fault/agreement.h"
+
+#include <algorithm>
+
+#include "core/common/limits.h"
+#include "core/common/text.h"
+
+namespace pgsdk {
+namespace {
+
+using namespace std::chrono_literals;
+
+// How long a rank leaves the lead to each lower rank that it can reach, and to a rival's ballot.
+constexpr Duration kDeference = 250ms;
+constexpr Duration kBackoff = 10ms;
+
+}  // namespace
+
+Council::Council(Place place, uint64_t round, const Links& links, Mailbox& mailbox,
+                 const Heartbeat& heartbeat, Operations& ended)
+    : place_(place),
+      round_(round),
+      links_(links),
+      mailbox_(mailbox),
+      heartbeat_(heartbeat),
+      ended_(ended),
+      electorate_{RankSet(place.size, true), RankSet(place.size), RankSet(place.size)},
+      lost_(place.size),
+      consensus_(place, round, mailbox),
+      stances_(place.size) {}
+
+void Council::submit(const std::shared_ptr<Vote>& vote) {
+  if (!queue_.empty() && queue_.back().shrink) {
+    // A shrink that ran out of time is taken up again.
+    if (!vote->shrink || queue_.back().call) refuse("a shrink is under way, and must end first.");
+    queue_.pop_back();
+  }
+  queue_.push_back({vote->shrink, vote->flag, vote->minimum, vote});
+}
+
+void Council::receive(int peer, const Frame& frame) {
+  // A peer mails each decision before it goes on, so its letters are never of a later round.
+  if (frame.head.first != round_ || electorate_.dead.has(peer) || !members().has(peer)) return;
+  LetterReader reader(peer, frame.body);
+  switch (static_cast<Mail>(frame.head.kind)) {
+    case Mail::kVote:
+      stances_[peer] = {reader.number(1) == 1, reader.number(1) == 1,
+                        static_cast<int>(reader.number(kMaxRanks)),
+                        RankSet::read(reader, place_.size)};
+      return;
+    case Mail::kDecided:
+      decision_ = Decision::read(reader, place_.size);
+      return;
+    default:
+      consensus_.receive(peer, frame, electorate_.dead);
+      if (ballots_led_ > 0) ready_since_ = kNever;
+  }
+}
+
+void Council::look_around() {
+  RankSet suspects = lost_;
+  for (const int peer : members().ranks()) {
+    if (peer == place_.rank) continue;
+    if (lost_.has(peer) && links_[peer]->peer_is_dead()) electorate_.dead.add(peer);
+    if (heartbeat_.silent(peer)) suspects.add(peer);
+  }
+  electorate_.suspects = suspects | electorate_.dead;
+  electorate_.minimum = queue_.front().minimum;
+}
+
+// Mails this rank's stance, and again whenever its suspects or its minimum change.
+void Council::cast() {
+  std::optional<Stance>& own = stances_[place_.rank];
+  const Entry& entry = queue_.front();
+  if (own && own->suspects == electorate_.suspects && own->minimum == entry.minimum) return;
+  own = {entry.shrink, entry.flag, entry.minimum, electorate_.suspects};
+  LetterWriter writer;
+  writer.number(entry.shrink ? 1 : 0).number(entry.flag ? 1 : 0).number(entry.minimum);
+  mailbox_.post_to_all(head_of(Mail::kVote, round_),
+                       writer.numbers(electorate_.suspects.ranks()).take());
+}
+
+// Once all who can be reached have voted: as many of them as can all reach each other, if that is
+// enough for each of them.
+std::optional<Decision> Council::proposal() const {
+  Decision value{electorate_.reachable(), true, true};
+  std::vector<const Stance*> stances(place_.size);
+  for (const int rank : value.members.ranks()) {
+    const std::optional<Stance>& stance = stances_[rank];
+    if (!stance) return std::nullopt;
+    stances[rank] = &*stance;
+  }
+  while (true) {
+    std::vector<int> quarrels(place_.size);
+    for (const int rank : value.members.ranks()) {
+      for (const int suspect : stances[rank]->suspects.ranks()) {
+        if (!value.members.has(suspect)) continue;
+        ++quarrels[rank];
+        ++quarrels[suspect];
+      }
+    }
+    const auto worst = std::max_element(quarrels.rbegin(), quarrels.rend());
+    if (*worst == 0) break;
+    value.members.remove(static_cast<int>(quarrels.rend() - worst) - 1);
+  }
+  const int count = value.members.count();
+  const bool safe = electorate_.is_safe(value.members, electorate_.dead);
+  for (const int rank : value.members.ranks()) {
+    const Stance& stance = *stances[rank];
+    if (stance.minimum > 0 ? count < stance.minimum : !safe) return std::nullopt;
+    value.flag &= stance.flag;
+    value.regroup &= stance.shrink;
+  }
+  return value;
+}
+
+void Council::lead_in_turn(TimePoint now) {
+  std::optional<Decision> value = proposal();
+  if (!value) {
+    ready_since_ = kNever;
+    return;
+  }
+  ready_since_ = std::min(ready_since_, now);
+  const std::vector<int> reachable = electorate_.reachable().ranks();
+  const auto lower = std::ranges::find(reachable, place_.rank) - reachable.begin();
+  // Rivals wait for different, growing times, so that one of them gets through.
+  const Duration backoff = kBackoff * ballots_led_ * ballots_led_ * (1 + (place_.rank % 8));
+  if (now - ready_since_ < (kDeference * lower * pace()) + backoff) return;
+  ++ballots_led_;
+  ready_since_ = kNever;
+  consensus_.lead(std::move(*value), electorate_);
+}
+
+std::optional<Decision> Council::advance(TimePoint now) {
+  if (!decision_ && active()) {
+    look_around();
+    cast();
+    if (!consensus_.leading()) lead_in_turn(now);
+    decision_ = consensus_.advance(electorate_);
+  }
+  std::optional<Decision> decision = std::exchange(decision_, std::nullopt);
+  if (!decision) return std::nullopt;
+  LetterWriter writer;
+  decision->write(writer);
+  mailbox_.post_to_all(head_of(Mail::kDecided, round_), writer.take());
+  electorate_.members = decision->members;
+  consensus_ = Consensus(place_, ++round_, mailbox_);
+  std::ranges::fill(stances_, std::nullopt);
+  ready_since_ = kNever;
+  ballots_led_ = 0;
+  return decision;
+}
+
+void Council::settle(const Decision& decision) {
+  if (!decision.members.has(place_.rank)) return queue_.clear();
+  if (queue_.empty() || (queue_.front().shrink && !decision.regroup)) return;
+  if (queue_.front().call) queue_.front().call->agreed = decision.flag;
+  end(queue_.front(), nullptr);
+  queue_.pop_front();
+}
+
+void Council::end(Entry& entry, SharedFailure failure) {
+  if (!entry.call) return;
+  entry.call->end(std::move(failure));
+  ended_.push_back(std::move(entry.call));
+  entry.call.reset();
+}
+
+void Council::give_up(const Operation& vote, const SharedFailure& failure) {
+  for (Entry& entry : queue_) {
+    if (entry.call.get() == &vote) end(entry, failure);
+  }
+}
+
+void Council::give_up_all(const SharedFailure& failure) {
+  for (Entry& entry : queue_) end(entry, failure);
+}
+
+std::vector<Vote*> Council::waiting() const {
+  std::vector<Vote*> votes;
+  for (const Entry& entry : queue_) {
+    if (entry.call) votes.push_back(entry.call.get());
+  }
+  return votes;
+}
+
+Vote* Council::hopeless() const {
+  if (!active() || (members() - lost_ - electorate_.dead).count() >= queue_.front().minimum) {
+    return nullptr;
+  }
+  return queue_.front().call.get();
+}
+
+Failure Council::explain_delay(const Operation& vote, Duration waited) const {
+  const std::vector<int> out_of_reach = (members() - electorate_.reachable()).ranks();
+  if (&vote == hopeless()) {
+    return {Cause::kPeer,
+            "cannot shrink to min_size=" + std::to_string(electorate_.minimum) + " or more, with " +
+                name_ranks(out_of_reach) + " gone.",
+            out_of_reach};
+  }
+  const std::string start = vote.describe() + " did not finish " + within_timeout(waited);
+  std::vector<int> late;
+  for (const int rank : electorate_.reachable().ranks()) {
+    if (!stances_[rank]) late.push_back(rank);
+  }
+  if (late.empty() && proposal()) {
+    return {Cause::kDeadline, start +
+                                  ": all had called it, but were too slow to settle it. Call it "
+                                  "again, or raise the timeout."};
+  }
+  if (!late.empty() || out_of_reach.empty()) {
+    return {Cause::kDeadline,
+            start + ": " + (late.empty() ? "some rank" : name_ranks(late)) +
+                " had not called it. Check that every survivor does, or raise the timeout.",
+            late};
+  }
+  return {Cause::kDeadline,
+          start + ": too few ranks are left without " + name_ranks(out_of_reach) +
+              ". Going on needs a majority, unless all others are known to be dead. "
+              "If they are, pass min_size to shrink.",
+          out_of_reach};
+}
+
+}  // namespace pgsdk

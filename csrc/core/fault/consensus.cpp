@@ -1,0 +1,105 @@
+#include "core/fault/consensus.h"
+
+#include "core/common/limits.h"
+
+namespace pgsdk {
+
+void Decision::write(LetterWriter& writer) const {
+  writer.numbers(members.ranks()).number(flag ? 1 : 0).number(regroup ? 1 : 0);
+}
+
+Decision Decision::read(LetterReader& reader, int size) {
+  return {RankSet::read(reader, size), reader.number(1) == 1, reader.number(1) == 1};
+}
+
+bool Electorate::is_safe(const RankSet& ranks, const RankSet& known_dead) const {
+  return 2 * ranks.count() > members.count() || (members - ranks - known_dead).empty();
+}
+
+bool Electorate::is_quorum(const RankSet& ranks, const RankSet& known_dead) const {
+  return is_safe(ranks, known_dead) || (minimum > 0 && ranks.count() >= minimum);
+}
+
+void Consensus::lead(Decision value, const Electorate& electorate) {
+  // No ballot can come before the first rank's first, so that one needs no promises.
+  const bool first = promised_ == 0 && electorate.members.ranks().front() == place_.rank;
+  promised_ = first ? 1 : round_down(promised_, kMaxRanks) + kMaxRanks + place_.rank;
+  ballot_ = {.number = promised_,
+             .dead = electorate.dead,
+             .answered = {},
+             .value = accepted_in_ > 0 ? accepted_ : std::move(value),
+             .value_accepted_in = accepted_in_,
+             .proposed = false};
+  ask(first ? Mail::kPropose : Mail::kPrepare, electorate);
+}
+
+void Consensus::ask(Mail kind, const Electorate& electorate) {
+  if (!ballot_) return;
+  Ballot& ballot = *ballot_;
+  LetterWriter writer;
+  writer.numbers(ballot.dead.ranks());
+  if (kind == Mail::kPropose) {
+    ballot.proposed = true;
+    ballot.value.write(writer);
+    accepted_ = ballot.value;
+    accepted_in_ = ballot.number;
+  }
+  ballot.answered = RankSet(place_.size);
+  ballot.answered.add(place_.rank);
+  const std::string body = writer.take();
+  for (const int peer : (electorate.members - ballot.answered).ranks()) {
+    post(peer, kind, ballot.number, body);
+  }
+}
+
+void Consensus::receive(int peer, const Frame& frame, RankSet& dead) {
+  const auto kind = static_cast<Mail>(frame.head.kind);
+  const uint64_t number = frame.head.second;
+  LetterReader reader(peer, frame.body);
+  if (number > promised_) {
+    promised_ = number;
+    ballot_.reset();
+  }
+  if (kind == Mail::kPrepare || kind == Mail::kPropose) {
+    if (number < promised_) return post(peer, Mail::kRefuse, promised_);
+    dead = dead | RankSet::read(reader, place_.size);
+    dead.remove(place_.rank);
+    if (kind == Mail::kPropose) {
+      accepted_ = Decision::read(reader, place_.size);
+      accepted_in_ = number;
+      return post(peer, Mail::kAccepted, number);
+    }
+    LetterWriter writer;
+    accepted_.write(writer.number(accepted_in_));
+    return post(peer, Mail::kPromise, number, writer.take());
+  }
+  if (!ballot_ || number != ballot_->number) return;
+  if (kind != (ballot_->proposed ? Mail::kAccepted : Mail::kPromise)) return;
+  ballot_->answered.add(peer);
+  if (kind == Mail::kAccepted) return;
+  if (const uint64_t accepted_in = reader.number(); accepted_in > ballot_->value_accepted_in) {
+    ballot_->value = Decision::read(reader, place_.size);
+    ballot_->value_accepted_in = accepted_in;
+  }
+}
+
+std::optional<Decision> Consensus::advance(const Electorate& electorate) {
+  // Waiting for all who can be reached keeps a lowered minimum from splitting them.
+  while (ballot_ && (electorate.reachable() - ballot_->answered).empty()) {
+    if (!electorate.is_quorum(ballot_->answered, ballot_->dead)) {
+      if (electorate.dead != ballot_->dead) ballot_.reset();  // a new ballot can count them
+      break;
+    }
+    if (ballot_->proposed) return ballot_->value;
+    ask(Mail::kPropose, electorate);
+  }
+  return std::nullopt;
+}
+
+void Consensus::post(int peer, Mail kind, uint64_t ballot, std::string body) {
+  Head head = head_of(kind, round_);
+  head.second = ballot;
+  mailbox_->post(peer, head, std::move(body));
+}
+
+}  // namespace pgsdk

@@ -1,0 +1,73 @@
+// One round of agreement among ranks that may die, freeze or be cut off: Paxos, with one change.
+//
+// A quorum is a majority, or else all ranks that are not known to be dead. The second kind need
+// not meet an earlier majority that has died since, whose last letters may still be under way. So
+// each ballot names the dead, and whoever answers it ignores them from then on.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "core/protocol/message_queue.h"
+#include "core/protocol/operation.h"
+#include "core/common/rank_set.h"
+
+namespace pgsdk {
+
+struct Decision {
+  RankSet members;       // those who took part; the others are out for good
+  bool flag = false;     // the AND of their flags
+  bool regroup = false;  // they all asked to shrink
+
+  void write(LetterWriter& writer) const;
+  static Decision read(LetterReader& reader, int size);
+};
+
+// Who counts, as one rank sees it.
+struct Electorate {
+  RankSet members;
+  RankSet dead;
+  RankSet suspects;  // the dead, the silent and the cut-off
+  int minimum = 0;   // if set, this many are a quorum too, at the risk of two groups going on
+
+  RankSet reachable() const { return members - suspects; }
+  bool is_safe(const RankSet& ranks, const RankSet& known_dead) const;
+  bool is_quorum(const RankSet& ranks, const RankSet& known_dead) const;
+};
+
+class Consensus {
+ public:
+  Consensus(Place place, uint64_t round, Mailbox& mailbox)
+      : place_(place), round_(round), mailbox_(&mailbox) {}
+
+  // Opens a ballot for `value`, or for whatever may have been chosen before.
+  void lead(Decision value, const Electorate& electorate);
+  bool leading() const { return ballot_.has_value(); }
+  // Takes a letter of a kind from kPrepare to kRefuse, and adds to `dead` those that it names.
+  void receive(int peer, const Frame& frame, RankSet& dead);
+  // Moves this rank's ballot on. Gives the decision once a quorum has accepted it.
+  std::optional<Decision> advance(const Electorate& electorate);
+
+ private:
+  struct Ballot {
+    uint64_t number;
+    RankSet dead;
+    RankSet answered;
+    Decision value;
+    uint64_t value_accepted_in;
+    bool proposed;
+  };
+
+  void ask(Mail kind, const Electorate& electorate);
+  void post(int peer, Mail kind, uint64_t ballot, std::string body = {});
+
+  Place place_;
+  uint64_t round_;
+  Mailbox* mailbox_;
+  uint64_t promised_ = 0;
+  uint64_t accepted_in_ = 0;
+  Decision accepted_;
+  std::optional<Ballot> ballot_;
+};
+
+}  // namespace pgsdk

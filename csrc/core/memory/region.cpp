@@ -1,0 +1,33 @@
+#include "core/memory/region.h"
+
+#include <fcntl.h>
+#include <sys/random.h>
+
+#include <new>
+
+#include "core/memory/sealed_file.h"
+
+namespace pgsdk {
+
+uint64_t random_id() {
+  uint64_t id = 0;
+  checked(static_cast<int>(getrandom(&id, sizeof(id), 0)), "naming shared memory");
+  return id | 1U;
+}
+
+Region::Region(size_t bytes)
+    : id_(random_id()),
+      file_(make_sealed_file("pgsdk-tensors", bytes)),
+      mapping_(file_.get(), bytes, Mapping::Use::kOwnTensors) {
+  new (base()) RegionHeader{id_, false};
+}
+
+// Peers may keep the file mapped for a while, so its pages are given back here.
+Region::~Region() {
+  if (inherited()) return;
+  reinterpret_cast<RegionHeader*>(base())->retired = true;
+  fallocate(fd(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, kHeaderBytes,
+            static_cast<off_t>(bytes() - kHeaderBytes));
+}
+
+}  // namespace pgsdk

@@ -1,0 +1,46 @@
+// Memory that holds tensors, and that peers on this host can map and read.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+#include "core/common/descriptor.h"
+#include "core/memory/mapping.h"
+
+namespace pgsdk {
+
+// Never zero.
+uint64_t random_id();
+
+// The first page of a region's file.
+struct RegionHeader {
+  uint64_t id;
+  std::atomic<bool> retired;  // no tensor lies in it any more, so peers may unmap it
+};
+
+class Region : public std::enable_shared_from_this<Region> {
+ public:
+  static constexpr size_t kHeaderBytes = 4096;
+
+  // `bytes` counts the header. Pages are taken only when they are touched.
+  explicit Region(size_t bytes);
+  Region(const Region&) = delete;
+  Region& operator=(const Region&) = delete;
+  ~Region();
+
+  uint64_t id() const { return id_; }
+  int fd() const { return file_.get(); }
+  std::byte* base() const { return mapping_.data(); }
+  size_t bytes() const { return mapping_.size(); }
+  bool inherited() const { return generation_ != fork_generation(); }
+
+ private:
+  uint64_t id_;
+  Descriptor file_;
+  Mapping mapping_;
+  uint32_t generation_ = fork_generation();
+};
+
+}  // namespace pgsdk

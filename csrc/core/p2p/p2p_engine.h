@@ -1,0 +1,122 @@
+#pragma once
+
+#include <list>
+#include <map>
+#include <memory>
+#include <unordered_map>
+#include <vector>
+
+#include "core/protocol/message_queue.h"
+#include "core/p2p/match_queue.h"
+#include "core/p2p/transfer.h"
+
+namespace pgsdk {
+
+// Matches sends with recvs, and carries their bytes as mail. A small send goes at once, as long as
+// the receiver has room for it; any other is offered, and goes when a recv has accepted it. So
+// memory stays bounded, and no order of tags can block the lane. Not thread-safe.
+//
+// A mismatch, or a peer that has left, is thrown as a Failure that is fatal to the group.
+class Courier {
+ public:
+  using Pointer = std::shared_ptr<Transfer>;
+
+  // Ended transfers are appended to `ended`, except for the legs of deliveries.
+  Courier(int rank, const Links& links, Mailbox& mailbox, Operations& ended);
+
+  // Makes it pending, or else throws and changes nothing.
+  void add(Pointer transfer);
+  // Starts one that was just added. If it must wait for its memory it is held back, and so are
+  // those that would overtake it.
+  void begin(Transfer& transfer);
+  // Has a pending send let go of its tensors soon, even if its recv is long in coming.
+  void copy_aside(Transfer& send);
+  // Takes a letter of one of the kinds from kLayout to kCredit.
+  void receive(int peer, const Frame& frame);
+  // Accepts the offers that were matched, and sends a chunk to each peer that is owed one. True if
+  // anything went.
+  bool advance();
+
+  // Ends a recv that nothing has matched. False if something has.
+  bool withdraw(Transfer& recv, const SharedFailure& failure);
+  // Keeps the message that `recv` has matched for the next recv, and ends `recv` if it is pending.
+  void put_back(Transfer& recv, const SharedFailure& failure);
+  void fail_all(const SharedFailure& failure) noexcept;
+  // No more recvs will come from this rank, or no more sends from that peer. Legs are
+  // exempt, as the collectives that were issued still run.
+  void leave();
+  void peer_is_leaving(int peer);
+  // Nothing at all will come from that peer.
+  void peer_has_left(int peer);
+
+  const std::vector<Pointer>& pending() const { return pending_; }
+  bool holds_any_back() const { return !held_back_.empty(); }
+
+ private:
+  struct Layout {
+    std::string dtype;
+    std::vector<int64_t> shape;
+  };
+  // A send that is waiting for its recv.
+  struct Arrival {
+    int peer;
+    std::shared_ptr<const Layout> layout;
+    std::optional<uint64_t> offer;
+    std::vector<std::byte> body;
+    Pointer put_back = nullptr;  // if set, this has the message or is still getting it
+  };
+  // Transfers that could match the same partner share one of these, and start in order.
+  using Queue = std::tuple<Operation::Type, int32_t, int>;
+  struct Peer {
+    Layout layout_sent;
+    std::shared_ptr<const Layout> layout_heard;
+    size_t credit = 0;    // room for our eager sends
+    size_t held = 0;      // room that the peer's have taken up
+    size_t released = 0;  // of which free again, but not yet given back
+    size_t offers_held = 0;
+    uint64_t next_id = 0;
+    std::unordered_map<uint64_t, Transfer*> offered;
+    std::list<std::pair<uint64_t, Transfer*>> sending;
+    std::unordered_map<uint64_t, Transfer*> receiving;
+    bool leaving = false;
+    bool left = false;  // not the same as an ended link, whose unread mail may tell of a failure
+  };
+
+  static Queue queue_of(const Transfer& transfer);
+  void start(Transfer& transfer);
+  bool start_held_back();
+  static bool prepare_some(Transfer& transfer);
+  void send(Transfer& send);
+  void recv(Transfer& recv);
+  void arrive(int peer, const Frame& frame, std::optional<uint64_t> offer);
+  void check_layout(const Transfer& recv, const Layout& layout) const;
+  void match(Transfer& recv, int source, const Layout* layout, std::optional<uint64_t> offer,
+             Bytes body);
+  void resume(Transfer& recv, const Arrival& arrival);
+  bool send_some(Transfer& send, uint64_t id);
+  void receive_chunk(int peer, const Frame& frame);
+  Transfer& take_offered(int peer, uint64_t id);
+  void check_can_arrive(const Transfer& recv) const;
+  void end(Transfer& transfer, SharedFailure failure = nullptr) noexcept;
+
+  int rank_;
+  const Links& links_;
+  Mailbox& mailbox_;
+  Operations& ended_;
+  size_t window_;
+  std::unique_ptr<std::byte[]> scratch_;
+  std::vector<Peer> peers_;
+  MatchQueue<Transfer*> recvs_;
+  MatchQueue<Arrival> arrivals_;
+  std::vector<Pointer> pending_;
+  std::map<Queue, std::list<Transfer*>> held_back_;
+  std::list<Transfer*> copying_;  // sends that were offered before they were copied aside
+  // Held back until `advance`, so that a send which follows its recv is offered first. Both ranks
+  // of a swap then lend before either starts to copy, and they do not take turns.
+  std::vector<std::pair<int, uint64_t>> accepts_;
+  size_t sending_ = 0;
+  size_t peers_leaving_ = 0;
+  bool leaving_ = false;
+};
+
+}  // namespace pgsdk

@@ -1,0 +1,109 @@
+#include "core/p2p/transfer.h"
+
+#include <array>
+
+#include "core/memory/overlap.h"
+
+namespace pgsdk {
+namespace {
+
+constexpr int32_t kFirstObjectTag = -1 - kMaxRanks;
+constexpr int32_t kMaxObjectTag = (1 << 30) - 1;
+
+void check_tag(int64_t tag, int32_t limit) {
+  if (tag >= 0 && tag <= limit) return;
+  refuse("tag is " + std::to_string(tag) + ", but must be from 0 to " + std::to_string(limit) +
+         ".");
+}
+
+}  // namespace
+
+int32_t Transfer::object_tag(int64_t tag) {
+  check_tag(tag, kMaxObjectTag);
+  return kFirstObjectTag - static_cast<int32_t>(tag);
+}
+
+Transfer::Transfer(Type type, Place place, Array array, std::optional<int64_t> peer, int64_t tag)
+    : Operation(type, place),
+      array(std::move(array)),
+      tag(static_cast<int32_t>(tag)),
+      peer(static_cast<int>(peer.value_or(kAnyPeer))),
+      cursor(this->array) {
+  check_peer(place, peer);
+  check_tag(tag, INT32_MAX);
+  if (type == Type::kRecv && overlaps({&this->array, 1})) {
+    refuse("the output overlaps itself, so the result would be undefined. Pass a copy.");
+  }
+}
+
+Transfer::Transfer(Type type, Place place, std::shared_ptr<Parcel> parcel,
+                   std::optional<int64_t> peer, int32_t tag)
+    : Operation(type, place),
+      array(nullptr, DType{Element::kOpaque, 1, "object"}, std::array<int64_t, 1>{}),
+      parcel(std::move(parcel)),
+      tag(tag),
+      peer(static_cast<int>(peer.value_or(kAnyPeer))),
+      cursor(type == Type::kSend ? this->parcel->wire() : Cursor()) {
+  check_peer(place, peer);
+}
+
+void Transfer::check_peer(Place place, std::optional<int64_t> other) const {
+  const char* role = type == Type::kSend ? "dst" : "src";
+  if (other) place.check(role, *other);
+  if (other == place.rank || place.size == 1) {
+    refuse(std::string(role) + " must be another rank: a rank cannot send to itself.");
+  }
+}
+
+std::string Transfer::describe() const {
+  if (is_leg(tag)) return "the delivery of an object";
+  const std::string name = type == Type::kSend ? "send" : "recv";
+  const std::string other = std::string(type == Type::kSend ? "dst=" : "src=") +
+                            (peer == kAnyPeer ? "None" : std::to_string(peer));
+  if (parcel)
+    return name + "_object(" + other + ", tag=" + std::to_string(kFirstObjectTag - tag) + ")";
+  return name + "(" + array.describe() + ", " + other + ", tag=" + std::to_string(tag) + ")";
+}
+
+Summary Transfer::summary() const {
+  const bool sending = type == Type::kSend;
+  if (!parcel) return {sending ? "send" : "recv", &array, array.bytes};
+  return {sending ? "send_object" : "recv_object", nullptr,
+          sending || done() ? parcel->bytes() : 0};
+}
+
+Sides Transfer::sides() {
+  if (parcel) return {};
+  return type == Type::kSend ? Sides{{}, {&array, 1}} : Sides{{&array, 1}, {}};
+}
+
+void Transfer::list_own_accesses(Accesses& accesses) const {
+  if (!parcel) return add_accesses({&array, 1}, type == Type::kRecv, accesses);
+  if (type == Type::kSend) add_accesses(parcel->arrays(), false, accesses);
+}
+
+void Transfer::renew() {
+  Operation::renew();
+  peer = asked_peer_;
+  cursor = Cursor(array);
+  offered = accepted = copied_aside = in_company = lent = false;
+}
+
+bool Transfer::take(Bytes bytes) {
+  parcel ? parcel->write(peer, bytes) : cursor.write(bytes);
+  return has_all();
+}
+
+void Transfer::take_over(const Transfer& other) {
+  Cursor arrived(&other.array, 0, other.array.bytes - other.cursor.remaining());
+  std::vector<std::byte> scratch(std::min(arrived.remaining(), kMaxChunk));
+  while (arrived.remaining() > 0) {
+    cursor.write(arrived.read(std::min(arrived.remaining(), kMaxChunk), scratch.data()));
+  }
+  parcel = other.parcel;
+  peer = other.peer;
+  offer = other.offer;
+  spoiled = other.spoiled;
+}
+
+}  // namespace pgsdk

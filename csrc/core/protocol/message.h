@@ -1,0 +1,111 @@
+// What travels on the mail lane, and the encoding of its longer messages.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/common/failure.h"
+#include "core/transport/link.h"
+
+namespace pgsdk {
+
+// A frame's kind, with the meaning of its head's fields and its body.
+enum class Mail : uint8_t {
+  kFragment = 1,  // body: the start of the next letter's body
+  kLayout,        // body: dtype and shape of this peer's sends from now on
+  kEager,         // tag, below zero for a parcel; body: a whole small send
+  kOffer,         // tag; first: the send's id
+  kAccept,        // first: the id of an offer that a recv has matched
+  kDecline,       // first: the id of an offer that no recv will ever match
+  kChunk,         // first: the id of an accepted send; body: its next bytes
+  kCredit,        // first: room given back for eager sends
+  kQuery,         // first: the collective that the sender asks about
+  kReport,        // body: the answer
+  kPing,
+  kPong,
+  // In these seven, first is the round of consensus. In the middle five, second is the ballot.
+  kVote,     // body: whether to shrink, the flag, the minimum, and who is out of reach
+  kPrepare,  // body: the dead
+  kPromise,  // body: the last ballot that the sender accepted, and its value
+  kPropose,  // body: the dead, and the value
+  kAccepted,
+  kRefuse,
+  kDecided,  // body: the decision; if that shrinks the group, later letters are of the new one
+  kFailure,  // first: how many collectives the sender completed; body: the failure
+  kLeaving,  // first: how many collectives the sender has issued, and ever will
+  kGoodbye,  // the end of the connection that follows is not a death
+};
+
+inline Head head_of(Mail kind, uint64_t first = 0, int32_t tag = 0) {
+  return {static_cast<uint32_t>(kind), tag, first, 0};
+}
+
+class LetterWriter {
+ public:
+  LetterWriter& number(uint64_t value) {
+    body_.append(reinterpret_cast<const char*>(&value), sizeof(value));
+    return *this;
+  }
+
+  LetterWriter& text(std::string_view value) {
+    number(value.size());
+    body_ += value;
+    return *this;
+  }
+
+  template <typename T>
+  LetterWriter& numbers(const std::vector<T>& values) {
+    number(values.size());
+    for (const T value : values) number(static_cast<uint64_t>(value));
+    return *this;
+  }
+
+  std::string take() { return std::move(body_); }
+
+ private:
+  std::string body_;
+};
+
+// Throws ProtocolError rather than read past the end, or return a value past its limit.
+class LetterReader {
+ public:
+  LetterReader(int peer, Bytes body) : peer_(peer), rest_(body) {}
+
+  uint64_t number(uint64_t limit = UINT64_MAX) {
+    uint64_t value = 0;
+    std::memcpy(&value, take(sizeof(value)).data(), sizeof(value));
+    if (value > limit) {
+      throw ProtocolError(peer_, "the number " + std::to_string(value) + ", where the limit is " +
+                                     std::to_string(limit));
+    }
+    return value;
+  }
+
+  std::string text() {
+    const Bytes bytes = take(number());
+    return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
+  }
+
+  template <typename T>
+  std::vector<T> numbers(size_t count_limit, uint64_t value_limit) {
+    std::vector<T> values(number(count_limit));
+    for (T& value : values) value = static_cast<T>(number(value_limit));
+    return values;
+  }
+
+ private:
+  Bytes take(size_t count) {
+    if (count > rest_.size()) throw ProtocolError(peer_, "a message that is cut short");
+    const Bytes taken = rest_.first(count);
+    rest_ = rest_.subspan(count);
+    return taken;
+  }
+
+  int peer_;
+  Bytes rest_;
+};
+
+}  // namespace pgsdk

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "core/memory/array.h"
+#include "core/common/limits.h"
+
+namespace pgsdk {
+
+inline constexpr size_t kMaxManifestBytes = size_t{4} << 30U;
+inline constexpr size_t kMaxSegments = size_t{1} << 20U;
+inline constexpr size_t kMaxParcelBytes = size_t{1} << 40U;
+
+// A message whose size only its sender knows: a manifest, and segments that are sent from where
+// they lie. The receiver allocates each segment as its first byte arrives. Not thread-safe.
+//
+// On the wire: the manifest's size, the number of segments, their sizes, the manifest, and then
+// the segments. Each of these last starts at a multiple of 16, so no chunk ends inside an element.
+class Parcel {
+ public:
+  struct Segment {
+    std::shared_ptr<std::byte> memory;  // shared, as a recv that is cancelled passes its parcel on
+    size_t bytes = 0;
+  };
+
+  // One that is yet to arrive.
+  Parcel() = default;
+  // Copies the manifest, and borrows the segments. Refuses what is past a limit.
+  Parcel(std::string_view manifest, Arrays segments);
+  Parcel(const Parcel&) = delete;
+  Parcel& operator=(const Parcel&) = delete;
+
+  // Takes the next bytes from `peer`. Throws ProtocolError.
+  void write(int peer, Bytes bytes);
+  bool complete() const { return complete_; }
+  size_t bytes() const { return wire_bytes_; }
+
+  // These are for a complete parcel. Only a copy, or one that has arrived, owns its segments.
+  std::shared_ptr<Parcel> copy() const;
+  Cursor wire() const { return {wire_.data(), 0, wire_bytes_}; }
+  std::span<const Array> arrays() const { return wire_; }
+  std::string_view manifest() const;
+  std::span<const Segment> segments() const { return segments_; }
+
+ private:
+  struct Prefix {
+    uint64_t manifest_bytes = 0;
+    uint64_t segment_count = 0;
+  };
+
+  size_t table_bytes() const { return prefix_.segment_count * sizeof(uint64_t); }
+  uint64_t segment_bytes(size_t index) const;
+  void add_to_wire(void* data, size_t bytes);
+  std::span<std::byte> allocate(Segment& segment, size_t bytes);
+  void open_next(int peer);
+
+  Prefix prefix_;
+  Segment front_;  // the segments' sizes, and the manifest
+  std::vector<Segment> segments_;
+  Arrays wire_;
+  size_t wire_bytes_ = 0;
+  std::span<std::byte> unfilled_ = std::as_writable_bytes(std::span(&prefix_, 1));
+  bool complete_ = false;
+};
+
+}  // namespace pgsdk

@@ -1,0 +1,30 @@
+// How one rank of a group stands, and the JSON that pgsdk/_inside/records.py reads it from.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "core/protocol/operation.h"
+#include "core/protocol/record.h"
+
+namespace pgsdk {
+
+inline constexpr int kStatusVersion = 1;
+
+struct Status {
+  std::string identity;  // equal on a group's ranks, and on no two groups
+  Place place{};
+  uint64_t issued = 0;  // collectives of this membership
+  uint64_t pending = 0;
+  bool closed = false;
+  SharedFailure failure;
+  std::vector<int> awaited;
+  std::vector<Duration> waited;  // by rank
+  std::vector<Total> totals;
+  std::vector<Record> records;
+};
+
+std::string to_json(const Record& record);
+std::string to_json(const std::string& group, const Status& status);
+
+}  // namespace pgsdk

@@ -1,0 +1,46 @@
+// The c10d classes, through which torch's own call forms and its C++ callers reach a session.
+#pragma once
+
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
+#include <functional>
+#include <memory>
+
+#include "torch/util/gil.h"
+#include "torch/group/session.h"
+
+namespace pgsdk {
+
+// Calls a method of the Python group by name, with the GIL. Membership is decided there.
+using Owner = std::function<pybind11::object(const char* method, const pybind11::tuple& arguments)>;
+
+class Group final : public c10d::ProcessGroup {
+ public:
+  Group(c10::intrusive_ptr<c10d::Store> store, std::shared_ptr<Session> session, Owner owner);
+
+  // A backend for one of torch's own groups. It keeps `group`, a Python one of these, alive.
+  static c10::intrusive_ptr<c10d::Backend> as_backend(const pybind11::object& group);
+  // Shows Python that, and what callers expect of a backend because Gloo's has it.
+  static void bind_backend(pybind11::handle group_class);
+
+  Session& session() const { return *session_; }
+  // Whether `init_process_group` or `new_group` made it. They describe each group.
+  bool is_torchs() const { return !getGroupDesc().empty(); }
+  // Brings what torch's base classes keep up to date, after a shrink or a reconfigure.
+  void follow_membership(c10::intrusive_ptr<c10d::Store> store);
+  // Lists these device types, beside the CPU, as having a backend.
+  void serve(const std::vector<std::string>& devices);
+  int getRank() const override { return session_->place().rank; }
+  int getSize() const override { return session_->place().size; }
+  const std::string getBackendName() const override;  // NOLINT(*-const-return-type): torch's
+  // torch's own refuse any backend that it does not know by name.
+#ifndef C10D_BACKEND_HAS_RECONFIGURE  // the torch that brought that dropped this
+  void setSequenceNumberForGroup() override {}
+#endif
+  uint64_t getSequenceNumberForGroup() override { return session_->communicator()->issued(); }
+
+ private:
+  std::shared_ptr<Session> session_;
+};
+
+}  // namespace pgsdk

@@ -1,0 +1,166 @@
+#include <pybind11/functional.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+
+#include "core/transport/shm/shm_link.h"
+#include "torch/python/arguments.h"
+#include "torch/python/backend_work.h"
+#include "torch/group/group.h"
+#include "torch/python/bootstrap_binding.h"
+#include "torch/python/methods.h"
+#include "torch/python/objects.h"
+#include "torch/python/observer.h"
+#include "torch/util/shared_tensors.h"
+
+namespace py = pybind11;
+
+namespace pgsdk {
+namespace {
+
+// pybind11 cannot hold a communicator itself, whose destructor is private.
+struct Connection {
+  std::shared_ptr<Communicator> communicator;
+};
+
+// torch keeps a store's prefix protected, and has no getter for it.
+struct PrefixAccess : c10d::PrefixStore {
+  static constexpr auto kPrefix = &PrefixAccess::prefix_;
+};
+
+py::object error_or_none(const SharedFailure& failure) {
+  return failure ? python_error(*failure) : py::none();
+}
+
+void translate(std::exception_ptr exception) {  // NOLINT(*-value-param): pybind11's signature
+  try {
+    if (exception) std::rethrow_exception(exception);
+  } catch (const Failure& failure) {
+    const py::object error = python_error(failure);
+    PyErr_SetObject(py::type::handle_of(error).ptr(), error.ptr());
+  }
+}
+
+void bind_session(py::module_& module) {
+  bind_mesh(module).def(
+      "start", [](Mesh& mesh, std::string name, bool crowded, std::optional<double> silence) {
+        const Liveness liveness =
+            silence ? Liveness{duration_from_seconds(*silence), true} : Liveness{};
+        return Connection{mesh.start(std::move(name), crowded, liveness)};
+      });
+
+  py::class_<Connection>(module, "Communicator")
+      .def("failure", [](Connection& self) { return error_or_none(self.communicator->failure()); })
+      // Without the GIL, as failing an operation may restore its tensors.
+      .def("abort",
+           [](Connection& self, const std::string& how) {
+             const WithoutGil released;
+             self.communicator->abort(how);
+           })
+      .def("issued", [](Connection& self) { return self.communicator->issued(); })
+      .def("place",
+           [](Connection& self) {
+             const Place place = self.communicator->place();
+             return std::pair(place.rank, place.size);
+           })
+      .def("empty_like",
+           [](Connection& self, const at::Tensor& model) {
+             return shared_empty(*self.communicator, model.sizes(), model.scalar_type());
+           })
+      .def("retire",
+           [](Connection& self, const std::string& how) {
+             const WithoutGil released;
+             self.communicator->retire(how);
+           })
+      .def("enter_shrunk", [](Connection& self) { self.communicator->enter_shrunk(); })
+      .def("vote_to_shrink",
+           [](Connection& self, int minimum, double timeout) {
+             const WithoutGil released;
+             return self.communicator->vote_to_shrink(minimum, duration_from_seconds(timeout),
+                                                      check_signals);
+           })
+      .def("close", [](Connection& self, std::optional<double> patience) {
+        const WithoutGil released;
+        self.communicator->close(
+            patience ? std::optional(duration_from_seconds(*patience)) : std::nullopt,
+            check_signals);
+      });
+
+  py::class_<Session, std::shared_ptr<Session>>(module, "Session")
+      .def(py::init(
+          [](const Connection& connection, double timeout, const std::optional<std::string>& form) {
+            const Compression compression = !form             ? Compression::kNone
+                                            : *form == "bf16" ? Compression::kBf16
+                                                              : Compression::kInt8;
+            return std::make_shared<Session>(connection.communicator,
+                                             duration_from_seconds(timeout), compression);
+          }))
+      .def("replace",
+           [](Session& self, const Connection& other) { self.replace(other.communicator); })
+      .def_property(
+          "gate", [](Session& self) { return self.gate().keeper(); },
+          [](Session& self, const py::object& keeper) { self.gate().set_keeper(keeper); })
+      .def_property(
+          "timeout",
+          [](const Session& self) { return std::chrono::duration<double>(self.timeout()).count(); },
+          [](Session& self, double timeout) { self.set_timeout(duration_from_seconds(timeout)); });
+}
+
+void bind_work(py::module_& module) {
+  py::class_<Work, c10d::Work, WorkPointer> work(
+      module, "Work", "An operation under way. It goes on whether or not anyone waits for it.");
+  // torch binds these too, but with warnings, or with results that Python cannot take.
+  work.def("is_success", &Work::isSuccess, "Whether the operation has ended without an error.")
+      .def("source_rank", &Work::sourceRank, "The rank that a finished recv took its data from.")
+      .def(
+          "result",
+          [](Work& self) {
+            const std::vector<at::Tensor> outputs = self.result();
+            if (self.outcome() != nullptr && self.outcome()->is_object()) {
+              return py::reinterpret_borrow<py::object>(self.outcome()->object().toPyObject());
+            }
+            return self.agreed() ? py::cast(self.agreed()) : py::cast(outputs);
+          },
+          "Waits, and returns the list of output tensors, the flag of an agree, or the object.")
+      .def(
+          "exception",
+          [](Work& self) { return error_or_none(self.isCompleted() ? self.failure() : nullptr); },
+          "The error that the operation ended with, or None. It does not wait.")
+      .def("_cancel", &Work::cancel)
+      .def("_call_at_end",
+           [](Work& self, py::object callback) {
+             self.watch()->addCallback([held = std::make_shared<Held>(std::move(callback))](
+                                           c10::ivalue::Future&) { held->call("__call__"); });
+           })
+      .def("__repr__", [](const Work& self) { return "<pgsdk.Work " + self.describe() + ">"; });
+  add_work_methods(work);
+}
+
+}  // namespace
+}  // namespace pgsdk
+
+PYBIND11_MODULE(_pgsdk_native, module) {
+  using namespace pgsdk;
+  py::register_exception_translator(translate);
+  module.attr("PROTOCOL_VERSION") = kProtocolVersion;
+  module.attr("MAX_RANKS") = kMaxRanks;
+  module.def("shm_segment_bytes", shm_segment_bytes);
+  module.def("prefix_of", [](const c10d::PrefixStore& store) {
+    return py::bytes(store.*PrefixAccess::kPrefix);
+  });
+  bind_objects(module);
+  bind_session(module);
+  bind_work(module);
+  bind_observer(module);
+  backends::bind(module);
+  py::class_<Group, c10d::ProcessGroup, c10::intrusive_ptr<Group>> group(module, "Group");
+  group.def(py::init<c10::intrusive_ptr<c10d::Store>, std::shared_ptr<Session>, Owner>())
+      .def("_serve", &Group::serve)
+      .def("_allgather_natively",
+           [](Group& self, const at::Tensor& output, const at::Tensor& input, double timeout) {
+             return self.session().allgather_natively(
+                 {at::TensorList(output)}, input, std::optional(duration_from_seconds(timeout)));
+           })
+      .def("_follow_membership", &Group::follow_membership);
+  add_group_methods(group);
+}

@@ -1,0 +1,208 @@
+#include "torch/python/objects.h"
+
+#include <torch/csrc/utils/pybind.h>
+
+#include "core/collectives/collective.h"
+#include "core/collectives/delivery.h"
+#include "core/p2p/transfer.h"
+#include "torch/util/gil.h"
+#include "torch/serialize/manifest.h"
+
+namespace py = pybind11;
+
+namespace pgsdk {
+namespace {
+
+// A Python object that any thread may let go of. torch's own holder would double the time that
+// this module takes to compile.
+class HeldObject final : public c10::ivalue::PyObjectHolder {
+ public:
+  explicit HeldObject(py::object object) : object_(std::move(object)) {}
+  HeldObject(const HeldObject&) = delete;
+  HeldObject& operator=(const HeldObject&) = delete;
+
+  ~HeldObject() override {  // NOLINT(bugprone-exception-escape): taking the GIL does not throw
+    PyObject* const object = object_.release().ptr();
+    if (Py_IsInitialized() == 0) return;
+    const py::gil_scoped_acquire gil;
+    Py_DECREF(object);
+  }
+
+  PyObject* getPyObject() override { return object_.ptr(); }
+  c10::InferredType tryToInferType() override { return {c10::PyObjectType::get()}; }
+  c10::IValue toIValue(const c10::TypePtr& /*type*/, std::optional<int32_t> /*count*/) override {
+    refuse("the result of an object collective is only for Python.");
+  }
+  std::string toStr() override { return "an object"; }
+  std::vector<at::Tensor> extractTensors() override { return {}; }
+
+ private:
+  py::object object_;
+};
+
+c10::IValue held(py::handle object) {
+  return c10::intrusive_ptr<c10::ivalue::PyObjectHolder>(
+      c10::make_intrusive<HeldObject>(py::reinterpret_borrow<py::object>(object)));
+}
+
+py::object borrowed(const c10::IValue& value) {
+  if (value.isNone()) return py::none();
+  return py::reinterpret_borrow<py::object>(value.toPyObject());
+}
+
+// Rebuilds the objects when they are first asked for. The GIL guards it.
+class Objects final : public Outcome {
+ public:
+  // `allow_pickle` is null or None if it was not given.
+  explicit Objects(PyObject* allow_pickle) {
+    if (allow_pickle == nullptr || allow_pickle == Py_None || allow_pickle == Py_False) return;
+    allowed_ = held(manifest::helper("checked_allowance")(py::handle(allow_pickle)));
+  }
+
+  void add_own(py::handle object) { entries_.push_back({.object = held(object)}); }
+  void add(std::shared_ptr<Parcel> parcel, int origin) {
+    entries_.push_back({.parcel = std::move(parcel), .origin = origin});
+  }
+
+  bool is_object() const override { return true; }
+
+  c10::IValue object() override {
+    const py::gil_scoped_acquire gil;
+    if (!gathered) return rebuilt(entries_[0]);
+    py::list all;
+    for (Entry& entry : entries_) all.append(borrowed(rebuilt(entry)));
+    return held(all);
+  }
+
+  bool gathered = false;           // if set, the result is a list
+  const Transfer* recv = nullptr;  // if set, it knows the origin and has the parcel
+
+ private:
+  struct Entry {
+    std::shared_ptr<Parcel> parcel = nullptr;
+    int origin = 0;
+    std::optional<std::vector<at::Tensor>> segments = std::nullopt;
+    c10::IValue object = {};
+  };
+
+  c10::IValue rebuilt(Entry& entry) const {
+    if (!entry.object.isNone()) return entry.object;
+    const Parcel& parcel = recv != nullptr ? *recv->parcel : *entry.parcel;
+    if (!entry.segments) entry.segments = manifest::segments_of(parcel);
+    const py::object made =
+        manifest::decode(parcel.manifest(), *entry.segments,
+                         recv != nullptr ? recv->peer : entry.origin, borrowed(allowed_));
+    // Decoding may let another thread in, and both must give the same object.
+    if (entry.object.isNone()) entry.object = held(made);
+    return entry.object;
+  }
+
+  c10::IValue allowed_;
+  std::vector<Entry> entries_;
+};
+
+Objects& expect_objects(Tensors& kept, PyObject* allow_pickle) {
+  kept.outcome = std::make_unique<Objects>(allow_pickle);
+  return static_cast<Objects&>(*kept.outcome);
+}
+
+constexpr const char* kPackedName = "pgsdk.packed";
+
+std::shared_ptr<Parcel> encode(Session& session, py::handle object, Tensors& kept) {
+  return manifest::encode(object, kept,
+                          [&](const at::Tensor& read) { session.check_readable(read); });
+}
+
+std::shared_ptr<Parcel> parcel_of(Session& session, PyObject* object, Tensors& kept) {
+  if (PyCapsule_IsValid(object, kPackedName) == 0) return encode(session, object, kept);
+  return *static_cast<std::shared_ptr<Parcel>*>(PyCapsule_GetPointer(object, kPackedName));
+}
+
+int32_t tag_in(const Arguments& in, size_t index) {
+  return Transfer::object_tag(in.optional_integer(index).value_or(0));
+}
+
+// With no root, every rank is an origin.
+std::shared_ptr<Operation> share_objects(Session& session, const char* name,
+                                         std::optional<int64_t> root, const Arguments& in,
+                                         size_t allow_pickle, Place place, Tensors& kept) {
+  if (root) place.check("root", *root);
+  Objects& objects = expect_objects(kept, in.raw(allow_pickle));
+  objects.gathered = !root;
+  Delivery::Parcels parcels(place.size);
+  for (int origin = 0; origin < place.size; ++origin) {
+    if (root && origin != root) continue;
+    if (origin == place.rank) {
+      parcels[origin] = encode(session, in.required(0), kept);
+      objects.add_own(in.raw(0));
+    } else {
+      parcels[origin] = std::make_shared<Parcel>();
+      objects.add(parcels[origin], origin);
+    }
+  }
+  auto collective = std::make_shared<Collective>(place);
+  collective->announce(name, root.value_or(-1));
+  collective->delivery = std::make_unique<Delivery>(place, std::move(parcels));
+  return collective;
+}
+
+// A copy of the object, tensors included, that `send_object` takes in its place any number of
+// times.
+py::object pack_object(py::handle object) {
+  Tensors kept;
+  const std::shared_ptr<Parcel> parcel = manifest::encode(object, kept, [](const at::Tensor&) {});
+  auto copy = std::make_unique<std::shared_ptr<Parcel>>();
+  {
+    const WithoutGil released(parcel->bytes() >= manifest::kLeastBulk);
+    while (kept.before && kept.before->advance()) {
+    }
+    *copy = parcel->copy();
+  }
+  return py::capsule(copy.release(), kPackedName,
+                     [](void* parcel) { delete static_cast<std::shared_ptr<Parcel>*>(parcel); });
+}
+
+}  // namespace
+
+void bind_objects(py::module_& module) {
+  module.def("pack_object", pack_object);
+  // What a receiver does, for the tests that feed it manifests which no sender would write.
+  module.def("decode_manifest", [](const std::string& manifest, std::vector<at::Tensor> segments) {
+    return manifest::decode(manifest, std::move(segments), 0, py::none());
+  });
+}
+
+WorkPointer BroadcastObject::call(Session& session, const Arguments& in) {
+  return session.issue(c10d::OpType::BROADCAST, in.timeout(2), [&](Place place, Tensors& kept) {
+    return share_objects(session, kName, in.integer(1), in, 3, place, kept);
+  });
+}
+
+WorkPointer AllgatherObject::call(Session& session, const Arguments& in) {
+  return session.issue(c10d::OpType::ALLGATHER, in.timeout(1), [&](Place place, Tensors& kept) {
+    return share_objects(session, kName, std::nullopt, in, 2, place, kept);
+  });
+}
+
+WorkPointer SendObject::call(Session& session, const Arguments& in) {
+  return session.issue(c10d::OpType::SEND, in.timeout(3), [&](Place place, Tensors& kept) {
+    const int64_t dst = in.integer(1);
+    expect_objects(kept, nullptr).add_own(Py_None);
+    return std::make_shared<Transfer>(Operation::Type::kSend, place,
+                                      parcel_of(session, in.required(0), kept), dst, tag_in(in, 2));
+  });
+}
+
+WorkPointer RecvObject::call(Session& session, const Arguments& in) {
+  return session.issue(c10d::OpType::RECV, in.timeout(2), [&](Place place, Tensors& kept) {
+    auto recv =
+        std::make_shared<Transfer>(Operation::Type::kRecv, place, std::make_shared<Parcel>(),
+                                   in.optional_integer(0), tag_in(in, 1));
+    Objects& objects = expect_objects(kept, in.raw(3));
+    objects.add(nullptr, recv->peer);
+    objects.recv = recv.get();
+    return recv;
+  });
+}
+
+}  // namespace pgsdk

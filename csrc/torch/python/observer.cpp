@@ -1,0 +1,76 @@
+#include "torch/python/observer.h"
+
+#include <pybind11/functional.h>
+#include <pybind11/stl.h>
+
+#include <array>
+
+#include "core/reduce/instruction_set.h"
+#include "torch/util/gil.h"
+#include "torch/python/methods.h"
+#include "torch/group/session.h"
+
+namespace py = pybind11;
+
+namespace pgsdk {
+namespace {
+
+// It stays with the communicator that its session had when it was made.
+struct Observer {
+  std::shared_ptr<Communicator> communicator;
+};
+
+void subscribe(Observer& self, const std::function<void(const std::string&)>& before, bool ends) {
+  Tap::Before call;
+  if (before) call = [before](const Record& record) { before(to_json(record)); };
+  self.communicator->tap().subscribe(std::move(call), ends);
+}
+
+py::list take_events(Observer& self) {
+  static constexpr std::array kKinds = {"ended", "failed", "shrunk", "closed"};
+  const std::vector<Tap::Event> events = [&] {
+    const WithoutGil released;
+    return self.communicator->tap().take();
+  }();
+  py::list taken;
+  for (const Tap::Event& event : events) {
+    const py::object detail =
+        event.failure ? python_error(*event.failure) : py::str(to_json(event.record));
+    taken.append(py::make_tuple(kKinds.at(static_cast<size_t>(event.kind)), detail, event.missed));
+  }
+  return taken;
+}
+
+}  // namespace
+
+void bind_observer(py::module_& module) {
+  module.attr("MAX_RECORDS") = Journal::kMaxCapacity;
+  module.attr("STATUS_VERSION") = kStatusVersion;
+  module.def("instruction_set", [] {
+    static constexpr std::array kNames = {"baseline", "AVX2", "AVX-512"};
+    return kNames.at(static_cast<size_t>(best_instruction_set()));
+  });
+  py::class_<Observer>(module, "Observer")
+      .def(py::init([](const Session& session, std::string identity, std::optional<size_t> kept) {
+        Observer observer{session.communicator()};
+        observer.communicator->configure_journal(std::move(identity),
+                                                 kept.value_or(Journal::kDefaultCapacity));
+        return observer;
+      }))
+      .def("place",
+           [](const Observer& self) {
+             const Place place = self.communicator->place();
+             return std::pair(place.rank, place.size);
+           })
+      .def("status", [](Observer& self,
+                        size_t records) { return py::bytes(self.communicator->status(records)); })
+      .def("subscribe", subscribe)
+      .def("take_events", take_events)
+      .def("finish", [](Observer& self) { self.communicator->tap().finish(); })
+      .def("flush", [](Observer& self) {
+        const WithoutGil released;
+        self.communicator->tap().flush(kNever, check_signals);
+      });
+}
+
+}  // namespace pgsdk

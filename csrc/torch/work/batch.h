@@ -1,0 +1,34 @@
+// torch's coalescing. Operations start as they are called, and one Work stands for them all.
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "torch/work/work.h"
+
+namespace pgsdk {
+
+// The batch that each thread has open. Thread-safe.
+class Batches {
+ public:
+  void open();
+  c10::intrusive_ptr<c10d::Work> close();
+
+  WorkPointer note(WorkPointer work) {
+    // Relaxed: a thread needs to see only its own batch.
+    if (any_open_.load(std::memory_order_relaxed)) add(work);
+    return work;
+  }
+
+ private:
+  void add(const WorkPointer& work);
+
+  std::mutex mutex_;
+  std::map<std::thread::id, std::vector<WorkPointer>> open_;
+  std::atomic<bool> any_open_ = false;
+};
+
+}  // namespace pgsdk

@@ -1,0 +1,62 @@
+#include "torch/work/work_cache.h"
+
+#include <algorithm>
+
+#include "core/memory/overlap.h"
+
+namespace pgsdk {
+namespace {
+
+constexpr size_t kMostTensorsInAWork = 256;
+
+// `shape` is that of the call's first tensor.
+size_t hash_of(const Form& form, std::span<const int64_t> shape) {
+  constexpr uint64_t kOdd = 0x9e3779b97f4a7c15ULL;
+  uint64_t hash = (static_cast<uint64_t>(form.type) << 8U) + static_cast<uint64_t>(form.op);
+  for (const int64_t value : {form.peer.value_or(-1), form.tag}) hash = (hash * kOdd) + value;
+  for (const int64_t extent : shape) hash = (hash * kOdd) + extent;
+  return (hash * kOdd) >> 48U;
+}
+
+bool all_fit(std::span<const Array> arrays, at::TensorList tensors) {
+  return std::ranges::equal(arrays, tensors, Tensors::fits);
+}
+
+}  // namespace
+
+// Flattened, as half of its instructions would otherwise be calls of small functions.
+[[gnu::flatten]] WorkPointer Shelf::take(const Form& form, at::TensorList outputs,
+                                         at::TensorList inputs) {
+  const at::TensorList first = outputs.empty() ? inputs : outputs;
+  if (first.empty() || !Tensors::is_plain(first[0])) return {};
+  WorkPointer work = std::move(works_[hash_of(form, first[0].sizes()) % works_.size()]);
+  if (!work || work->form_ != form) return {};
+  Operation& operation = *work->operation_;
+  const Sides sides = operation.sides();
+  if (operation.epoch != work->communicator_->place().epoch || !all_fit(sides.outputs, outputs) ||
+      !all_fit(sides.inputs, inputs)) {
+    return {};
+  }
+  const bool moved = work->tensors().rebind(sides, outputs, inputs);
+  if (moved && overlaps(sides.outputs, sides.inputs)) return {};
+  operation.renew();
+  return work;
+}
+
+[[gnu::flatten]] void Shelf::drop(WorkPointer work) {
+  if (work.use_count() > 1 || work->operation_.use_count() > 1 || work->has_future_ ||
+      work->cancelled_)
+    return;
+  // Acquire: pairs with the release of each other reference, whose owner may have used the Work.
+  std::atomic_thread_fence(std::memory_order_acquire);
+  const std::shared_ptr<Shelf> shelf = work->shelf_.lock();
+  if (!shelf || !work->operation_->done() || work->operation_->failure()) return;
+  const Sides sides = work->operation_->sides();
+  const size_t count = sides.outputs.size() + sides.inputs.size();
+  if (count == 0 || count > kMostTensorsInAWork) return;
+  work->tensors().release();  // first, as it may run Python code that uses the shelf
+  const Array& first = (sides.outputs.empty() ? sides.inputs : sides.outputs)[0];
+  shelf->works_[hash_of(work->form_, first.shape) % shelf->works_.size()].swap(work);
+}
+
+}  // namespace pgsdk
