@@ -8,7 +8,7 @@ import torch
 
 import pgsdk
 import pgsdk.testing
-from pgsdk._bench.markdown import Markdown, number, times
+from pgsdk._cli.bench.markdown import Markdown, number, times
 
 RANKS = 3
 FACTOR = 10

@@ -11,8 +11,8 @@ from harness import MIB, resident_mib
 
 import pgsdk
 import pgsdk.testing
-from pgsdk._bench.markdown import MARKS, Markdown, number, times
-from pgsdk._bench.measure import Call, Contender, measure
+from pgsdk._cli.bench.markdown import MARKS, Markdown, number, times
+from pgsdk._cli.bench.measure import Call, Contender, measure
 
 RANKS = 2
 FACTOR = 10

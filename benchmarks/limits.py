@@ -10,11 +10,11 @@ from harness import MIB
 
 import pgsdk
 import pgsdk.testing
-from pgsdk._bench.cases import Case
-from pgsdk._bench.libraries import contender, pgsdk_calls
-from pgsdk._bench.markdown import MARKS, Markdown, number, times
-from pgsdk._bench.measure import Contender, measure
-from pgsdk._bench.plan import format_size
+from pgsdk._cli.bench.cases import Case
+from pgsdk._cli.bench.libraries import contender, pgsdk_calls
+from pgsdk._cli.bench.markdown import MARKS, Markdown, number, times
+from pgsdk._cli.bench.measure import Contender, measure
+from pgsdk._cli.bench.plan import format_size
 
 RANKS = 2
 LARGE = (MIB, 16 * MIB, 128 * MIB)

@@ -16,10 +16,10 @@ import torch
 
 import pgsdk
 import pgsdk.testing
-from pgsdk._bench.cases import EXACT_LIMIT, Case
-from pgsdk._bench.libraries import contender, gloo_calls, pgsdk_calls
-from pgsdk._bench.markdown import MARKS, Markdown, number, times
-from pgsdk._bench.measure import measure
+from pgsdk._cli.bench.cases import EXACT_LIMIT, Case
+from pgsdk._cli.bench.libraries import contender, gloo_calls, pgsdk_calls
+from pgsdk._cli.bench.markdown import MARKS, Markdown, number, times
+from pgsdk._cli.bench.measure import measure
 
 LEAST_SHARE = 0.9
 SMALL_BYTES = 1024

@@ -10,8 +10,8 @@ from harness import MIB
 
 import pgsdk
 import pgsdk.testing
-from pgsdk._bench.markdown import MARKS, Markdown, number
-from pgsdk._bench.measure import slowest
+from pgsdk._cli.bench.markdown import MARKS, Markdown, number
+from pgsdk._cli.bench.measure import slowest
 
 RANKS = 2
 SLEEP_OVER_WAITED = 2

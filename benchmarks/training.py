@@ -20,7 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import pgsdk
 import pgsdk.testing
-from pgsdk._bench.markdown import MARKS, Markdown, number
+from pgsdk._cli.bench.markdown import MARKS, Markdown, number
 
 LAYERS = 8
 WARMUP_STEPS = 3

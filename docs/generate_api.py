@@ -22,7 +22,7 @@ _INTRODUCTION = """\
 
 `make docs` writes this page from the docstrings. `Timeout` is seconds or a `timedelta`.
 """
-_STUBS = ast.parse(Path(pgsdk.__file__).with_name("_native.pyi").read_text())
+_STUBS = ast.parse(Path(pgsdk.__file__).with_name("_native").joinpath("__init__.pyi").read_text())
 # Private aliases, in a user's words.
 _ALIASES = {"_torch": "dist", "_Tensors": "Tensor | Sequence[Tensor]", "_Op": "str | ReduceOp"}
 _WIDTH = 100

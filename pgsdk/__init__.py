@@ -3,8 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from pgsdk import _platform  # noqa: F401  (refuses other platforms, so it comes first)
-from pgsdk._errors import (
+from pgsdk._common import platform  # noqa: F401  (refuses other platforms, so it comes first)
+from pgsdk._common.errors import (
     AbortedError,
     ClosedError,
     DeadlineError,
@@ -33,24 +33,24 @@ if TYPE_CHECKING:
     from pgsdk._backends.api import Backend, BackendContext, get_include
     from pgsdk._backends.registry import register_backend
     from pgsdk._elastic import Elastic, Step
-    from pgsdk._for_torch import register_with_torch
-    from pgsdk._group import ProcessGroup
-    from pgsdk._inside.records import Record, Stats, Totals
-    from pgsdk._inside.watch import HookHandle
+    from pgsdk._torch_compat.registration import register_with_torch
+    from pgsdk._group.process_group import ProcessGroup
+    from pgsdk._trace.records import Record, Stats, Totals
+    from pgsdk._group.watch import HookHandle
     from pgsdk._join import Join, Joinable, JoinHook
-    from pgsdk._work import Work
+    from pgsdk._native.work import Work
 else:
     # These load on first use: they need the core, which may have to be built, and stores do not.
     _LAZY = {
         "_backends.api": ("Backend", "BackendContext", "get_include"),
         "_backends.registry": ("register_backend",),
         "_elastic": ("Elastic", "Step"),
-        "_for_torch": ("register_with_torch",),
-        "_group": ("ProcessGroup",),
-        "_inside.records": ("Record", "Stats", "Totals"),
-        "_inside.watch": ("HookHandle",),
+        "_torch_compat.registration": ("register_with_torch",),
+        "_group.process_group": ("ProcessGroup",),
+        "_trace.records": ("Record", "Stats", "Totals"),
+        "_group.watch": ("HookHandle",),
         "_join": ("Join", "Joinable", "JoinHook"),
-        "_work": ("Work",),
+        "_native.work": ("Work",),
     }
 
     def __getattr__(name: str) -> object:

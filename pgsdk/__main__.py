@@ -5,9 +5,9 @@ import os
 import sys
 from collections.abc import Sequence
 
-from pgsdk._bench import command as bench
-from pgsdk._commands import build, claims, doctor, timeline
-from pgsdk._errors import Error, UsageError
+from pgsdk._cli.bench import command as bench
+from pgsdk._cli import build, claims, doctor, timeline
+from pgsdk._common.errors import Error, UsageError
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-from pgsdk._errors import Error
+from pgsdk._common.errors import Error
 
 MODULE_NAME = "_pgsdk_native"
 _BUILDS_KEPT = 4

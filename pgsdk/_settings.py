@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 import torch.distributed as dist
 
 from pgsdk._backends.routes import Route, in_words, routes_of
-from pgsdk._deadline import to_seconds
-from pgsdk._errors import UsageError
+from pgsdk._common.deadline import to_seconds
+from pgsdk._common.errors import UsageError
 from pgsdk._native import MAX_RANKS
 
 _OPTIONS = (

@@ -15,10 +15,10 @@ except ImportError as error:
         f'pgsdk.torchft needs torchft: run `pip install ".[torchft]"` in a clone. ({error})'
     ) from error
 
-from pgsdk import _group
-from pgsdk._deadline import Timeout, to_seconds
-from pgsdk._errors import AbortedError, StoreError, UsageError
-from pgsdk._torch_private import GradBucket
+from pgsdk._group import process_group
+from pgsdk._common.deadline import Timeout, to_seconds
+from pgsdk._common.errors import AbortedError, StoreError, UsageError
+from pgsdk._common.torch_private import GradBucket
 from pgsdk.stores import MemoryStore, TCPStore
 from pgsdk.stores._prefix import View
 
@@ -43,7 +43,7 @@ class ProcessGroup(ProcessGroupWrapper):
         self._start_alone()
 
     def _start_alone(self) -> None:
-        self._pg = self._group = _group.ProcessGroup(
+        self._pg = self._group = process_group.ProcessGroup(
             MemoryStore(), 0, 1, timeout=self._timeout, secret=self._secret, options=self._options
         )
         self._bridge = self._group._bridge  # Stops torch's own DDP after a change of size.

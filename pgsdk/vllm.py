@@ -13,12 +13,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from pgsdk import _torch_private as private
-from pgsdk._deadline import Timeout, to_seconds
-from pgsdk._errors import UsageError
-from pgsdk._group import ProcessGroup
+from pgsdk._common import torch_private as private
+from pgsdk._common.deadline import Timeout, to_seconds
+from pgsdk._common.errors import UsageError
+from pgsdk._group.process_group import ProcessGroup
 from pgsdk._native import pack_object
-from pgsdk._objects import Allowance, AllowPickle, checked_allowance
+from pgsdk._native.objects import Allowance, AllowPickle, checked_allowance
 from pgsdk._settings import checked_integer, checked_place
 from pgsdk.stores import PrefixStore, TCPStore
 

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, NoReturn
 
 from typing_extensions import Self
 
-from pgsdk._deadline import MAX_SECONDS, Timeout, to_seconds
-from pgsdk._errors import StoreError, UsageError
-from pgsdk._text import past_limit, printable
+from pgsdk._common.deadline import MAX_SECONDS, Timeout, to_seconds
+from pgsdk._common.errors import StoreError, UsageError
+from pgsdk._common.text import past_limit, printable
 from pgsdk.stores import _keepalive, _torch
 from pgsdk.stores._call import Call
 

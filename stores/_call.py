@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
-from pgsdk._deadline import Deadline
-from pgsdk._errors import ClosedError, DeadlineError
-from pgsdk._text import printable
+from pgsdk._common.deadline import Deadline
+from pgsdk._common.errors import ClosedError, DeadlineError
+from pgsdk._common.text import printable
 
 if TYPE_CHECKING:
     from pgsdk.stores._base import Store

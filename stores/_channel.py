@@ -8,10 +8,10 @@ import ssl
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from pgsdk import _fork
-from pgsdk._errors import UsageError
-from pgsdk._text import printable
-from pgsdk._threads import Errand
+from pgsdk._common import fork
+from pgsdk._common.errors import UsageError
+from pgsdk._common.text import printable
+from pgsdk._common.threads import Errand
 from pgsdk.stores._call import Call
 
 T = TypeVar("T")
@@ -62,7 +62,7 @@ class Channel:
         self.call: Call | None = None
         self.socket = socket.socket(family, socket.SOCK_STREAM)
         self.socket.setblocking(False)
-        _fork.track(self)
+        fork.track(self)
 
     def connect(self, address: tuple[Any, ...], patience: float) -> None:
         """Connects, or gives up on this address after `patience` seconds."""

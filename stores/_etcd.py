@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
-from pgsdk._deadline import Timeout
-from pgsdk._errors import UsageError
+from pgsdk._common.deadline import Timeout
+from pgsdk._common.errors import UsageError
 from pgsdk.stores._call import Call
 from pgsdk.stores._channel import Channel, ProtocolError
 from pgsdk.stores._etcd_wire import Json, Login, Wire, decode, encode, parsing

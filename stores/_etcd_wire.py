@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from pgsdk._errors import Error
-from pgsdk._text import host_port, past_limit
+from pgsdk._common.errors import Error
+from pgsdk._common.text import host_port, past_limit
 from pgsdk.stores._channel import Channel, ProtocolError
 from pgsdk.stores._url import Url
 

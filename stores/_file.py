@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO, TypeVar
 
-from pgsdk import _fork
-from pgsdk._deadline import Timeout
-from pgsdk._errors import Error, StoreError, UsageError
-from pgsdk._text import printable
+from pgsdk._common import fork
+from pgsdk._common.deadline import Timeout
+from pgsdk._common.errors import Error, StoreError, UsageError
+from pgsdk._common.text import printable
 from pgsdk.stores._base import Store
 from pgsdk.stores._call import Call
 from pgsdk.stores._file_log import FormatError, Index, header, record
@@ -43,7 +43,7 @@ class FileStore(Store):
         self.path = os.path.realpath(name)
         self._index = Index()
         self._open: dict[int, int] = {}  # Each thread's descriptor, while it is in a call.
-        _fork.track(self)
+        fork.track(self)
         self._run(self._call("opening"), lambda file: None, os.O_CREAT)
 
     def __repr__(self) -> str:
@@ -52,7 +52,7 @@ class FileStore(Store):
     def _after_fork(self) -> None:
         # A child's copy would keep the lock held if the parent died inside a call.
         for fd in self._open.values():
-            _fork.disarm(fd)
+            fork.disarm(fd)
         self._open.clear()
         self._index = Index()
 

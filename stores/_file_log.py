@@ -5,7 +5,7 @@ import struct
 import zlib
 from typing import BinaryIO, NamedTuple
 
-from pgsdk._text import past_limit
+from pgsdk._common.text import past_limit
 from pgsdk.stores._base import MAX_KEY_BYTES, MAX_VALUE_BYTES
 
 _MAGIC = b"pgsdkfs\n"

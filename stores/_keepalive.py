@@ -7,7 +7,7 @@ store looks at the C++ reference count, and is parked here until C++ has let go 
 
 import sys
 
-from pgsdk._torch_private import cpp_references
+from pgsdk._common.torch_private import cpp_references
 from pgsdk.stores import _torch
 
 _parked: dict[int, _torch.Store] = {}

@@ -3,8 +3,8 @@
 import os
 import threading
 
-from pgsdk._deadline import Timeout
-from pgsdk._errors import UsageError
+from pgsdk._common.deadline import Timeout
+from pgsdk._common.errors import UsageError
 from pgsdk.stores._base import Store
 from pgsdk.stores._call import Call
 

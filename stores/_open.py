@@ -1,7 +1,7 @@
 """Makes a store from a URL."""
 
-from pgsdk._deadline import Timeout
-from pgsdk._errors import UsageError
+from pgsdk._common.deadline import Timeout
+from pgsdk._common.errors import UsageError
 from pgsdk.stores._base import Store
 from pgsdk.stores._etcd import EtcdStore
 from pgsdk.stores._file import FileStore

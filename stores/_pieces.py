@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from pgsdk._text import past_limit
+from pgsdk._common.text import past_limit
 from pgsdk.stores._channel import ProtocolError
 
 MAGIC = b"<pgsdk large value, read it with pgsdk; "

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Generic, TypeVar
 
-from pgsdk import _fork
-from pgsdk._deadline import Deadline
-from pgsdk._errors import DeadlineError, Error, StoreError
-from pgsdk._limits import shortage
-from pgsdk._text import printable
+from pgsdk._common import fork
+from pgsdk._common.deadline import Deadline
+from pgsdk._common.errors import DeadlineError, Error, StoreError
+from pgsdk._common.limits import shortage
+from pgsdk._common.text import printable
 from pgsdk.stores._call import Call
 from pgsdk.stores._channel import Address, Channel, ProtocolError, resolve
 
@@ -55,7 +55,7 @@ class Pool(Generic[Client]):
         self._addresses: list[Address] = []
         self._closed = False
         self._gone = False
-        _fork.track(self)
+        fork.track(self)
 
     def await_server(self, call: Call) -> None:
         """Makes the first connection, waiting for a server that has not started yet."""

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, TypeVar
 
-from pgsdk._errors import Error, StoreError, UsageError
-from pgsdk._text import printable
+from pgsdk._common.errors import Error, StoreError, UsageError
+from pgsdk._common.text import printable
 from pgsdk.stores import _keepalive, _torch
 from pgsdk.stores._base import Store, checked_key, seconds_of
 from pgsdk.stores._call import Call

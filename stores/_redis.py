@@ -3,9 +3,9 @@
 import functools
 from typing import Any, TypeVar
 
-from pgsdk._deadline import Timeout
-from pgsdk._errors import StoreError, UsageError
-from pgsdk._text import past_limit
+from pgsdk._common.deadline import Timeout
+from pgsdk._common.errors import StoreError, UsageError
+from pgsdk._common.text import past_limit
 from pgsdk.stores._call import Call
 from pgsdk.stores._hosted import HostedStore
 from pgsdk.stores._receipts import Receipt, Receipts

@@ -5,7 +5,7 @@ from typing import Any
 
 import redis
 
-from pgsdk._text import past_limit
+from pgsdk._common.text import past_limit
 from pgsdk.stores._base import MAX_VALUE_BYTES
 from pgsdk.stores._channel import Channel, ProtocolError
 from pgsdk.stores._url import Url

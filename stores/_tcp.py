@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TypeVar
 
-from pgsdk._deadline import Timeout
-from pgsdk._errors import Error, UsageError
-from pgsdk._text import host_port, past_limit
+from pgsdk._common.deadline import Timeout
+from pgsdk._common.errors import Error, UsageError
+from pgsdk._common.text import host_port, past_limit
 from pgsdk.stores import _keepalive
 from pgsdk.stores._base import Store, checked_sum
 from pgsdk.stores._call import Call

@@ -13,11 +13,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from datetime import timedelta
 
-from pgsdk import _fork
-from pgsdk._deadline import Deadline
-from pgsdk._errors import Error, StoreError, UsageError
-from pgsdk._limits import shortage
-from pgsdk._text import printable
+from pgsdk._common import fork
+from pgsdk._common.deadline import Deadline
+from pgsdk._common.errors import Error, StoreError, UsageError
+from pgsdk._common.limits import shortage
+from pgsdk._common.text import printable
 from pgsdk.stores import _torch
 from pgsdk.stores._call import Call
 from pgsdk.stores._channel import check_name, is_literal, resolve
@@ -138,7 +138,7 @@ class Server:
             cause = f"{printable(error)}. {shortage(error) or ''}".strip()
             raise StoreError(f"The TCPStore server did not start: {cause}") from error
         _running.add(self)
-        _fork.track(self)
+        fork.track(self)
 
     def linger(self) -> None:
         """Waits, briefly, until no client is in a rendezvous."""
@@ -161,7 +161,7 @@ class Server:
         with suppress(OSError):
             for fd, host, port, _ in _tcp_sockets():
                 if port == self.port and (host == self._bound or self._bound in _LOOPBACK_OF):
-                    _fork.disarm(fd)
+                    fork.disarm(fd)
 
     def __del__(self) -> None:
         if not sys.is_finalizing():

@@ -5,8 +5,8 @@ import ssl
 from dataclasses import dataclass, field
 from urllib.parse import unquote
 
-from pgsdk._errors import UsageError
-from pgsdk._text import host_port, printable
+from pgsdk._common.errors import UsageError
+from pgsdk._common.text import host_port, printable
 
 _DEFAULT_PORTS = {"tcp": None, "redis": 6379, "rediss": 6379, "etcd": 2379, "etcds": 2379}
 _TLS_SCHEMES = ("rediss", "etcds")

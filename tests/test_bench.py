@@ -16,12 +16,12 @@ import torch
 import torch.distributed as dist
 
 from pgsdk.__main__ import main
-from pgsdk._bench import launchers, plots, rivals
-from pgsdk._bench.cases import Case, WrongResultError
-from pgsdk._bench.measure import Contender, measure, summarize
-from pgsdk._bench.plan import OPS, Plan
-from pgsdk._bench.report import Table
-from pgsdk._bench.targets import sweeps, verdicts
+from pgsdk._cli.bench import launchers, plots, rivals
+from pgsdk._cli.bench.cases import Case, WrongResultError
+from pgsdk._cli.bench.measure import Contender, measure, summarize
+from pgsdk._cli.bench.plan import OPS, Plan
+from pgsdk._cli.bench.report import Table
+from pgsdk._cli.bench.targets import sweeps, verdicts
 
 QUICK = ["bench", "--seconds", "0.005"]
 needs_mpi = pytest.mark.skipif(
@@ -33,8 +33,8 @@ needs_mpi = pytest.mark.skipif(
 SABOTAGE = """
 import sys
 
-if "pgsdk._bench.worker" in sys.orig_argv:
-    from pgsdk._bench import libraries
+if "pgsdk._cli.bench.worker" in sys.orig_argv:
+    from pgsdk._cli.bench import libraries
 
     honest = libraries.pgsdk_calls
 
@@ -227,7 +227,7 @@ def test_median_and_p99():
 
 def test_the_fastest_form_counts_and_hopeless_ones_are_dropped(monkeypatch):
     clock, calls = [0], dict.fromkeys(["slow", "close", "fast", "other"], 0)
-    monkeypatch.setattr("pgsdk._bench.measure.perf_counter_ns", lambda: clock[0])
+    monkeypatch.setattr("pgsdk._cli.bench.measure.perf_counter_ns", lambda: clock[0])
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
 
     def contender(name, form, ms):

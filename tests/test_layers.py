@@ -6,15 +6,12 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 # From the top. Each part may import only those after it, in its own line or a later one.
 LAYERS = {
-    "tools": "__main__ _bench _commands testing __init__",
-    "integrations": "torchft vllm _elastic _join _for_torch",
-    "group": "_group _changes _lifetime _stack _inside _dispatch _launchers _handles",
-    "membership": "_subgroups _membership _connection _drafts",
+    "tools": "__main__ _cli testing __init__",
+    "integrations": "torchft vllm _elastic _join",
+    "group": "_torch_compat _group _trace",
     "rendezvous": "_rendezvous _settings _backends",
-    "core": "_work _fields _native _objects _build",
-    "stores": "stores",
-    "basics": "_torch_private _threads _closing _atomic",
-    "leaves": "_deadline _limits _text _fork _errors _platform",
+    "core": "_native _build",
+    "basics": "stores _common",
 }
 ORDER = " ".join(LAYERS.values()).split()
 

@@ -56,7 +56,7 @@ def test_the_module_has_what_is_declared_and_no_more():
 
 @pytest.mark.parametrize("stub", CLASSES, ids=lambda stub: stub.name)
 def test_each_class_has_what_is_declared_and_no_more(stub):
-    import pgsdk._work  # noqa: F401  (adds `__await__`)
+    import pgsdk._native.work  # noqa: F401  (adds `__await__`)
 
     real, names = EXTENSION[stub.name], declared(stub)
     assert {name for name in vars(real) if not re.match("__|_pybind11", name)} <= names.keys()

@@ -10,10 +10,10 @@ import pytest
 import torch
 
 import pgsdk
-from pgsdk import _torch_private as private
+from pgsdk._common import torch_private as private
 
 ROOT = Path(__file__).parent.parent
-PRIVATE = ROOT / "pgsdk" / "_torch_private.py"
+PRIVATE = ROOT / "pgsdk/_common/torch_private.py"
 SOURCES = sorted(
     {path.resolve() for name in ("pgsdk", "stores") for path in (ROOT / name).rglob("*.py")}
 )
@@ -87,10 +87,10 @@ def test_each_function_whose_frames_are_read_is_in_this_torch():
 
 
 def test_an_unknown_torch_fails_clearly_but_keeps_the_group_s_own_methods(monkeypatch):
-    from pgsdk import _stack
+    from pgsdk import _torch_compat
 
     monkeypatch.setattr(torch, "__version__", "2.99.0")
-    monkeypatch.setattr(_stack, "_undo", {})
+    monkeypatch.setattr(_torch_compat, "_undo", {})
     with pytest.warns(RuntimeWarning, match="does not know torch 2.99.0"):
         pg = pgsdk.ProcessGroup(pgsdk.MemoryStore(), 0, 1)
     with pg:

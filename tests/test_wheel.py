@@ -77,7 +77,7 @@ def test_a_users_mypy_sees_the_signatures(home, tmp_path):
     lines = report.stdout.replace("builtins.", "").splitlines()
     assert [line.split('"')[1] for line in lines if "Revealed" in line] == [
         "pgsdk._native.Work",
-        "pgsdk._errors.Error | None",
+        "pgsdk._common.errors.Error | None",
         "int",
         "tuple[float, ...]",
     ], report.stdout + report.stderr

@@ -4,7 +4,7 @@ import re
 from importlib.metadata import entry_points
 
 from pgsdk._backends.api import Factory
-from pgsdk._errors import UsageError
+from pgsdk._common.errors import UsageError
 
 BUILT_IN = ("native", "gloo", "nccl")
 ENTRY_POINT_GROUP = "pgsdk.backends"

@@ -9,7 +9,7 @@ import torch
 from pgsdk import _native
 from pgsdk._backends import registry
 from pgsdk._backends.api import Factory
-from pgsdk._errors import UsageError
+from pgsdk._common.errors import UsageError
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ from typing import TypeVar
 
 import torch.distributed as dist
 
-from pgsdk._connection import Connection
-from pgsdk._deadline import Deadline
+from pgsdk._group.connection import Connection
+from pgsdk._common.deadline import Deadline
 from pgsdk._elastic.admission import connect, exchange_members
 from pgsdk._elastic.door import Door, Knock
 from pgsdk._elastic.listing import Listing, log
@@ -23,7 +23,7 @@ from pgsdk._elastic.record import JobRecord
 from pgsdk._elastic.roll_call import News, call_roll
 from pgsdk._elastic.roster import Roster
 from pgsdk._elastic.state import State
-from pgsdk._errors import (
+from pgsdk._common.errors import (
     AbortedError,
     DeadlineError,
     Error,
@@ -33,9 +33,9 @@ from pgsdk._errors import (
     StoreError,
     UsageError,
 )
-from pgsdk._fields import checked
-from pgsdk._group import ProcessGroup
-from pgsdk._limits import shortage
+from pgsdk._native.fields import checked
+from pgsdk._group.process_group import ProcessGroup
+from pgsdk._common.limits import shortage
 from pgsdk._native import MAX_RANKS
 from pgsdk._rendezvous import own_address
 from pgsdk._rendezvous.presence import Presence

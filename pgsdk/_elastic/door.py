@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from pgsdk._deadline import Deadline
+from pgsdk._common.deadline import Deadline
 from pgsdk._rendezvous.channel import BROKEN, Channel
 from pgsdk._rendezvous.presence import Presence
 from pgsdk._rendezvous.records import Member

@@ -8,14 +8,14 @@ import torch.distributed as dist
 from typing_extensions import Self
 
 from pgsdk._backends.api import Choice
-from pgsdk._deadline import Timeout
+from pgsdk._common.deadline import Timeout
 from pgsdk._elastic.crew import LOSSES, Crew, lone_store
 from pgsdk._elastic.state import State
-from pgsdk._errors import ClosedError, MismatchError, UsageError
-from pgsdk._group import ProcessGroup
+from pgsdk._common.errors import ClosedError, MismatchError, UsageError
+from pgsdk._group.process_group import ProcessGroup
 from pgsdk._native import MAX_RANKS
 from pgsdk._settings import Settings, checked_integer, checked_store
-from pgsdk._stack import restart_outdated_ddps
+from pgsdk._torch_compat import restart_outdated_ddps
 
 
 def _may_come_of_a_loss(error: BaseException) -> bool:

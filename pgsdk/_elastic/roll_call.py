@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from pgsdk._elastic.state import State
-from pgsdk._group import ProcessGroup
+from pgsdk._group.process_group import ProcessGroup
 
 
 class News(NamedTuple):

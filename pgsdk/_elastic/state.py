@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from pgsdk._errors import MismatchError, UsageError
-from pgsdk._fields import checked
+from pgsdk._common.errors import MismatchError, UsageError
+from pgsdk._native.fields import checked
 from pgsdk._native import Group
-from pgsdk._objects import is_plain
-from pgsdk._stack import is_zero
-from pgsdk._text import printable
+from pgsdk._native.objects import is_plain
+from pgsdk._torch_compat import is_zero
+from pgsdk._common.text import printable
 
 
 class State:

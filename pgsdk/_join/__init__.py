@@ -13,8 +13,8 @@ import torch
 from torch.distributed.algorithms import join as torch_join
 from typing_extensions import Self
 
-from pgsdk._errors import UsageError
-from pgsdk._group import ProcessGroup
+from pgsdk._common.errors import UsageError
+from pgsdk._group.process_group import ProcessGroup
 from pgsdk._join.active import Active
 from pgsdk._join.announcements import Announcements
 from pgsdk._join.joined import Joined

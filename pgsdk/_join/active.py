@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from pgsdk._errors import UsageError
+from pgsdk._common.errors import UsageError
 from pgsdk._join import mirror
 from pgsdk._join.announcements import Announcements, Kind
 from pgsdk._join.callers import Callers
 from pgsdk._join.parts import Parts
 from pgsdk._join.zero import lend_gradients
-from pgsdk._work import Work
+from pgsdk._native.work import Work
 
 
 class Active:

@@ -13,10 +13,10 @@ from typing import NamedTuple, NoReturn
 
 import torch
 
-from pgsdk._errors import Error, MismatchError, UnevenInputsError, UsageError
-from pgsdk._group import ProcessGroup
-from pgsdk._text import name_ranks
-from pgsdk._work import Work
+from pgsdk._common.errors import Error, MismatchError, UnevenInputsError, UsageError
+from pgsdk._group.process_group import ProcessGroup
+from pgsdk._common.text import name_ranks
+from pgsdk._native.work import Work
 
 
 class Kind(enum.IntEnum):

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import torch
 
-from pgsdk._group import ProcessGroup
-from pgsdk._work import Work
+from pgsdk._group.process_group import ProcessGroup
+from pgsdk._native.work import Work
 
 
 def describe(tensors: Sequence[torch.Tensor], op: str) -> str:

@@ -7,10 +7,10 @@ import torch
 from torch.distributed.algorithms.join import Joinable, JoinHook
 from torch.nn.parallel import DistributedDataParallel
 
-from pgsdk import _torch_private as private
-from pgsdk._errors import UsageError
-from pgsdk._group import ProcessGroup
-from pgsdk._stack import is_zero
+from pgsdk._common import torch_private as private
+from pgsdk._common.errors import UsageError
+from pgsdk._group.process_group import ProcessGroup
+from pgsdk._torch_compat import is_zero
 
 _DIVIDE = "divide_by_initial_world_size"
 

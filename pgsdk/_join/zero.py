@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from pgsdk import _torch_private as private
-from pgsdk._group import ProcessGroup
+from pgsdk._common import torch_private as private
+from pgsdk._group.process_group import ProcessGroup
 
 
 def lend_gradients(group: ProcessGroup, zero: Any, active: Sequence[int]) -> None:

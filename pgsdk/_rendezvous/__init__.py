@@ -10,9 +10,9 @@ import time
 
 import torch.distributed as dist
 
-from pgsdk._deadline import Deadline
-from pgsdk._errors import PrefixInUseError, RendezvousError
-from pgsdk._fields import Malformed
+from pgsdk._common.deadline import Deadline
+from pgsdk._common.errors import PrefixInUseError, RendezvousError
+from pgsdk._native.fields import Malformed
 from pgsdk._rendezvous.addresses import REACH_ADVICE, is_loopback, own_address
 from pgsdk._rendezvous.attempt import Applicant, Formed, explained
 from pgsdk._rendezvous.claims import ClaimKey

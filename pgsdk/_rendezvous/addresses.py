@@ -10,12 +10,12 @@ from collections.abc import Iterable, Iterator
 
 import torch.distributed as dist
 
-from pgsdk._deadline import Deadline
-from pgsdk._errors import RendezvousError
-from pgsdk._limits import raise_if_shortage
+from pgsdk._common.deadline import Deadline
+from pgsdk._common.errors import RendezvousError
+from pgsdk._common.limits import raise_if_shortage
 from pgsdk._settings import Interfaces, Settings
-from pgsdk._text import printable
-from pgsdk._threads import Errand, within
+from pgsdk._common.text import printable
+from pgsdk._common.threads import Errand, within
 from pgsdk.stores._channel import is_literal
 from pgsdk.stores._introspect import is_confined, server_host, server_port
 

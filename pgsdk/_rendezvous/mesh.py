@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NoReturn
 
-from pgsdk._errors import RendezvousError
-from pgsdk._limits import shortage
+from pgsdk._common.errors import RendezvousError
+from pgsdk._common.limits import shortage
 from pgsdk._native import Mesh
 from pgsdk._rendezvous.addresses import REACH_ADVICE
 from pgsdk._rendezvous.presence import Presence

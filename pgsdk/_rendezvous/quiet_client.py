@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import torch.distributed as dist
 
-from pgsdk import _torch_private as private
+from pgsdk._common import torch_private as private
 from pgsdk._native import prefix_of
 from pgsdk.stores import TCPStore
 from pgsdk.stores._prefix import View, layers

@@ -8,11 +8,11 @@ import socket
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from pgsdk import _fork
-from pgsdk._limits import raise_if_shortage
+from pgsdk._common import fork
+from pgsdk._common.limits import raise_if_shortage
 from pgsdk._rendezvous.addresses import family_of, source_towards
 from pgsdk._rendezvous.tasks import Loop, Task, readable, writable
-from pgsdk._text import host_port
+from pgsdk._common.text import host_port
 
 # How long one of several addresses is tried before the next. Each round doubles it.
 _FIRST_TRY_SECONDS = 0.25
@@ -25,14 +25,14 @@ class Socket(socket.socket):
 
     def __init__(self, family: int, fileno: int | None = None) -> None:
         super().__init__(family, socket.SOCK_STREAM, 0, fileno)
-        _fork.track(self)
+        fork.track(self)
         self.setblocking(False)
         if family != socket.AF_UNIX:
             self.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     def _after_fork(self) -> None:
         if self.fileno() >= 0:
-            _fork.disarm(self.fileno())
+            fork.disarm(self.fileno())
 
 
 class Endpoint(NamedTuple):

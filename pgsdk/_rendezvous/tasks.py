@@ -10,7 +10,7 @@ import types
 from collections.abc import Callable, Coroutine, Generator
 from typing import NamedTuple, Protocol
 
-from pgsdk._deadline import Deadline
+from pgsdk._common.deadline import Deadline
 
 _TROUBLE = select.POLLERR | select.POLLHUP | select.POLLNVAL
 

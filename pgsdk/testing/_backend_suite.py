@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import pgsdk
-from pgsdk._errors import AbortedError, MismatchError, UsageError
+from pgsdk._common.errors import AbortedError, MismatchError, UsageError
 from pgsdk.testing._asserts import equal, raises
 from pgsdk.testing._ranks import launch
 

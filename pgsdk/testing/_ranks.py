@@ -16,8 +16,8 @@ from typing import Any
 import torch
 
 import pgsdk
-from pgsdk._deadline import Deadline, Timeout
-from pgsdk._errors import AbortedError, Error, PeerError, UsageError
+from pgsdk._common.deadline import Deadline, Timeout
+from pgsdk._common.errors import AbortedError, Error, PeerError, UsageError
 
 # Once a rank has failed, how long the others get to end by themselves.
 _GRACE_SECONDS = 3.0
@@ -159,7 +159,7 @@ def _processes(function: Callable[..., Any], job: _Job, size: int) -> Iterator[_
         ) from None
     # Forking from a server that has imported torch saves each rank a second or two.
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["pgsdk._group", __name__])
+    context.set_forkserver_preload(["pgsdk._group.process_group", __name__])
     processes: list[multiprocessing.context.ForkServerProcess] = []
     pipes: dict[Any, int] = {}
 

@@ -20,7 +20,7 @@ import pytest
 import torch
 
 import pgsdk
-from pgsdk._deadline import Deadline
+from pgsdk._common.deadline import Deadline
 from pgsdk.testing import RankError, launch
 
 # Far below the timeout, so that an error within it did not come from a deadline.

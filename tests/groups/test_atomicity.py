@@ -27,8 +27,8 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from training import batch, mlp, weights, wrapped
 
 import pgsdk
-from pgsdk._stack import replicas
-from pgsdk._stack.bridge import Bridge
+from pgsdk._torch_compat import replicas
+from pgsdk._torch_compat.bridge import Bridge
 from pgsdk.testing import run
 
 

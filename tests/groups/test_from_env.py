@@ -12,7 +12,7 @@ from networks import enter, two_hosts
 from store_servers import reserved_port
 
 import pgsdk
-from pgsdk._launchers import find_launch
+from pgsdk._rendezvous.launchers import find_launch
 from pgsdk.testing import launch
 
 WORKER = """

@@ -24,7 +24,7 @@ from harness import (
 )
 
 import pgsdk
-from pgsdk._deadline import Deadline
+from pgsdk._common.deadline import Deadline
 from pgsdk._rendezvous.records import Claim
 from pgsdk._rendezvous.status import ask_status
 from pgsdk.testing import RankError, launch

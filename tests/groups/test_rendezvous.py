@@ -32,10 +32,10 @@ from harness import (
 from store_servers import Etcd, Redis, missing
 
 import pgsdk
-from pgsdk import _deadline
+from pgsdk._common import deadline as deadlines
 from pgsdk._rendezvous import guest, host, presence
 from pgsdk._rendezvous.mesh import MeshBuilder
-from pgsdk._threads import within
+from pgsdk._common.threads import within
 from pgsdk.testing import launch
 
 
@@ -163,8 +163,8 @@ def test_with_ranks_given_on_arrival_a_deadline_counts_them(tcp):
 
 def test_a_store_is_not_blamed_for_time_that_had_run_out_before_it_was_asked(monkeypatch):
     now, asked = [0.0], threading.Event()
-    monkeypatch.setattr(_deadline, "time", SimpleNamespace(monotonic=lambda: now[0]))
-    deadline = _deadline.Deadline(60, check=asked.set)
+    monkeypatch.setattr(deadlines, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    deadline = deadlines.Deadline(60, check=asked.set)
     now[0] = 60.1
     assert within(deadline, "the store", lambda: asked.wait(PROMPT))
     now[0], thaw = 60.5, threading.Event()

@@ -26,8 +26,9 @@ from harness import (
 )
 
 import pgsdk
-from pgsdk import _deadline, _rendezvous
-from pgsdk._deadline import Deadline
+from pgsdk._common import deadline as deadlines
+from pgsdk import _rendezvous
+from pgsdk._common.deadline import Deadline
 from pgsdk._rendezvous import join_group, mesh
 from pgsdk._rendezvous.claims import ClaimKey
 from pgsdk._rendezvous.mesh import MeshBuilder
@@ -77,7 +78,7 @@ def assert_no_trace(store, before, step):
 
 
 def at_each_line(_, rank, size, gathers):
-    _deadline._CHECK_SECONDS = 0.001
+    deadlines._CHECK_SECONDS = 0.001
     store, seen = pgsdk.MemoryStore(), []
 
     def trace(frame, event, _):

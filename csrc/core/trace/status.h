@@ -1,4 +1,4 @@
-// How one rank of a group stands, and the JSON that pgsdk/_inside/records.py reads it from.
+// How one rank of a group stands, and the JSON that pgsdk/_trace/records.py reads it from.
 #pragma once
 
 #include <string>

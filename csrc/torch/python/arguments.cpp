@@ -213,7 +213,7 @@ Duration Arguments::to_timeout(PyObject* value) {
     if (seconds > 0 && seconds < kPlainSeconds) return duration_from_seconds(seconds);
     PyErr_Clear();
   }
-  const py::object to_seconds = py::module_::import("pgsdk._deadline").attr("to_seconds");
+  const py::object to_seconds = py::module_::import("pgsdk._common.deadline").attr("to_seconds");
   return duration_from_seconds(to_seconds(py::handle(value)).cast<double>());
 }
 

@@ -361,7 +361,7 @@ py::object python_error(const Failure& failure) {
   static constexpr std::array kClasses = {"UsageError",    "MismatchError", "PeerError",
                                           "DeadlineError", "AbortedError",  "ClosedError"};
   const py::object message = py::bytes(failure.what()).attr("decode")("utf-8", "replace");
-  return py::module_::import("pgsdk._errors")
+  return py::module_::import("pgsdk._common.errors")
       .attr(kClasses.at(static_cast<size_t>(failure.cause())))(message, failure.ranks());
 }
 

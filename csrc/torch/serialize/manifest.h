@@ -33,7 +33,7 @@ enum class Code : uint8_t {
   kSet,
   kFrozenSet,
   kDict,    // keys and values by turns
-  kParts,   // of any other type, as `pgsdk._objects` takes it apart
+  kParts,   // of any other type, as `pgsdk._native.objects` takes it apart
   kTensor,  // dtype, device type, segment, dimensions, and the extent and stride of each
   kAgain,   // which of the values that were marked as shared, in the order of their ends
 };
@@ -50,7 +50,7 @@ pybind11::object decode(std::string_view manifest, std::vector<at::Tensor> segme
                         pybind11::handle allowed);
 
 inline pybind11::object helper(const char* name) {
-  return pybind11::module_::import("pgsdk._objects").attr(name);
+  return pybind11::module_::import("pgsdk._native.objects").attr(name);
 }
 
 inline pybind11::object owned(PyObject* made) {

@@ -1,0 +1,1 @@
+"""Errors, deadlines, threads and the other parts that every layer uses."""

@@ -1,0 +1,76 @@
+"""Threads for calls that ignore time and Ctrl-C, such as name lookups and torch's stores."""
+
+import _thread
+import errno
+import os
+import threading
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from pgsdk._common.deadline import Deadline
+from pgsdk._common.errors import DeadlineError, Error
+from pgsdk._common.limits import shortage
+
+T = TypeVar("T")
+
+# A call that begins as the time runs out gets this long, or it would take the blame for the delay.
+_GRACE_SECONDS = 0.5
+
+
+def start(function: Callable[[], None]) -> None:
+    """Runs `function` on a new thread, or raises `Error` if the system has none to give."""
+    # Not `Thread.start`: Ctrl-C inside it can come out as a RuntimeError, with the thread running.
+    try:
+        _thread.start_new_thread(function, ())
+    except (RuntimeError, MemoryError) as error:
+        if "interpreter shutdown" not in str(error):
+            raise Error(explain(error)) from error
+    else:
+        return
+    function()  # Some versions of Python start no threads while exiting.
+
+
+def explain(error: BaseException) -> str:
+    """The words of a system error, and the limit that it ran into, if they do not name one."""
+    text = os.strerror(errno.ENOMEM) if isinstance(error, MemoryError) else str(error).rstrip(".")
+    advice = None if "ulimit" in text else shortage(text)
+    return f"{text}. {advice}" if advice else f"{text}."
+
+
+class Errand(Generic[T]):
+    """A call on a thread of its own, which one caller waits for, or leaves behind."""
+
+    def __init__(self, function: Callable[[], T]) -> None:
+        self._values: list[T] = []
+        self._errors: list[BaseException] = []
+        self._ended = False
+        self._finished = threading.Lock()
+        self._finished.acquire()
+        start(lambda: self._run(function))
+
+    def wait(self, seconds: float) -> bool:
+        """Whether the call has ended."""
+        return self._ended or self._finished.acquire(timeout=seconds)
+
+    def result(self) -> T:
+        if self._errors:
+            raise self._errors.pop()  # Its traceback refers to this object.
+        return self._values.pop()
+
+    def _run(self, function: Callable[[], T]) -> None:
+        try:
+            self._values.append(function())
+        except BaseException as error:
+            self._errors.append(error)
+        self._ended = True
+        self._finished.release()
+
+
+def within(deadline: Deadline, what: str, function: Callable[[], T]) -> T:
+    """Calls `function`, and gives up on it at the deadline."""
+    deadline = deadline.with_grace(min(_GRACE_SECONDS, deadline.seconds))
+    errand = Errand(function)
+    while not errand.wait(deadline.next_wait()):
+        if deadline.expired():
+            raise DeadlineError(f"{what} did not answer within {deadline.seconds:g} s.")
+    return errand.result()

@@ -1,0 +1,1 @@
+"""`ProcessGroup`, and the parts that make, change and end one."""

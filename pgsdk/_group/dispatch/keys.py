@@ -1,0 +1,70 @@
+"""A backend's part of the store, which it leaves empty."""
+
+import contextlib
+import json
+
+from pgsdk._common.errors import Error
+from pgsdk._rendezvous.quiet_client import quiet_client
+from pgsdk._common.torch_private import PrefixStore as TorchPrefixStore
+from pgsdk.stores import Store
+from pgsdk.stores._prefix import View
+
+# A store that is slower than this keeps the keys.
+_SWEEP_SECONDS = 2.0
+
+
+class _Recording(View):
+    def __init__(self, store: Store) -> None:
+        super().__init__(store, "keys")
+        self.seen: set[str] = set()
+
+    def _full(self, key: str) -> str:
+        self.seen.add(key)
+        return super()._full(key)
+
+
+class Keys:
+    """`prefix` must be new, and the same on all `size` ranks."""
+
+    def __init__(self, prefix: Store, size: int, timeout: float) -> None:
+        self._prefix, self._size = prefix, size
+        self._recording = _Recording(prefix)
+        self._recording.set_timeout(timeout)
+        # Behind torch's class, views of this cannot be flattened past the recording.
+        self.store: Store = View(TorchPrefixStore("", self._recording))
+        self.store.set_timeout(timeout)
+
+    def abandon(self) -> None:
+        """Ends blocked calls, and deletes every key that this rank knows of."""
+        self._leave(failed=True)
+
+    def close(self) -> None:
+        """Others may still read this rank's keys, so the last rank to close deletes them all."""
+        self._leave(failed=False)
+
+    def _leave(self, failed: bool) -> None:
+        if self.store.closed:
+            return
+        self.store.close()
+        self._recording.close()
+        known = set(self._recording.seen)
+        with (
+            contextlib.suppress(Error, OSError, ValueError, TypeError),
+            quiet_client(self._prefix, _SWEEP_SECONDS) as store,
+        ):
+            if store is not None:
+                self._sweep(View(store), known, failed)
+
+    def _sweep(self, ledger: Store, known: set[str], failed: bool) -> None:
+        ledger.set_timeout(_SWEEP_SECONDS)
+        if not failed:
+            ledger.append("known", json.dumps(sorted(known)) + "\n")
+            if ledger.add("closed", 1) < self._size:
+                return
+        if ledger.check(["known"]):
+            known.update(*map(json.loads, ledger.get("known").splitlines()))
+        keys = ledger.prefix("keys")
+        for key in known:
+            keys.delete_key(key)
+        ledger.delete_key("known")
+        ledger.delete_key("closed")

@@ -1,0 +1,161 @@
+"""Makes one membership's backends. The C++ dispatcher calls all of this, on its own threads."""
+
+import logging
+import os
+import re
+import threading
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from pgsdk import _native
+from pgsdk._common import torch_private
+from pgsdk._backends.api import Backend, BackendContext
+from pgsdk._backends.routes import Route, refuse_other_abi
+from pgsdk._common.deadline import MAX_SECONDS
+from pgsdk._group.dispatch.keys import Keys
+from pgsdk._common.errors import AbortedError, UsageError
+from pgsdk._group.membership import Membership
+from pgsdk._settings import Settings
+from pgsdk.stores import PrefixStore
+from pgsdk.stores._introspect import prefix_name
+
+_log = logging.getLogger("pgsdk")
+
+
+class Made:
+    """A backend, with what the dispatcher needs to know of it."""
+
+    def __init__(self, backend: Any, route: Route, context: BackendContext, keys: Keys) -> None:
+        self.backend = backend
+        self.rank, self.size = context.rank, context.size
+        self._name, self._keys, self._aborted = route.name, keys, False
+        from_torch = isinstance(backend, dist.ProcessGroup | torch_private.C10dBackend)
+        if from_torch:
+            _check_place(backend, route, context)
+        elif not isinstance(backend, Backend):
+            _check_capsule(backend, route)
+        own = isinstance(backend, _native.Group)
+        takes_devices = getattr(backend, "on_device", from_torch and not own)
+        self.on_device = bool(takes_devices) and route.device != "cpu" and route.name != "gloo"
+        self.averages = own or route.name == "nccl"
+        self.reports_errors = route.name == "nccl"
+
+    def perform(self, method: str, *arguments: object) -> bool:
+        return getattr(self.backend, method)(*arguments) is not NotImplemented
+
+    def abort(self) -> None:
+        self._aborted = True
+        self._quietly("abort")
+
+    def close(self) -> None:
+        if isinstance(self.backend, Backend | _native.Group):
+            self._quietly("close")
+        elif not self._aborted:  # c10d's shutdown would wait for what was aborted.
+            self._quietly("shutdown")
+        self.backend = None
+        self._keys.abandon() if self._aborted else self._keys.close()
+
+    def _quietly(self, method: str) -> None:
+        try:
+            getattr(self.backend, method, lambda: None)()
+        except BaseException:
+            _log.exception('The backend "%s" failed in %s().', self._name, method)
+
+
+class Maker:
+    def __init__(
+        self, membership: Membership, settings: Settings, new_group: Callable[..., _native.Group]
+    ) -> None:
+        self._new_group = new_group
+        self._store, self._host = membership.connection.store, membership.connection.address
+        self._unique_id = membership.unique_id
+        self._parent_ranks = membership.parent_ranks or range(membership.size)
+        self._settings, self._rank = settings, membership.rank
+        self._lock = threading.Lock()
+        self._keys: list[Keys] = []
+        self._aborted = False
+
+    def make(self, device: torch.device, pair: Sequence[int], timeout: float) -> Made:
+        """The backend of the collectives, or else of the sends from one of `pair` to the other."""
+        (route,) = (each for each in self._settings.backend if each.device == device.type)
+        name = ".".join(map(str, ["pgsdk.backend", self._unique_id, route.device, *pair]))
+        rank = pair.index(self._rank) if pair else self._rank
+        ranks = list(pair or self._parent_ranks)
+        timeout = max(timeout, self._settings.timeout)
+        keys = Keys(PrefixStore(name, self._store), len(ranks), timeout)
+        with self._lock:
+            if self._aborted:
+                raise AbortedError("the group has failed.")
+            self._keys.append(keys)
+        options = self._settings.backend_options
+        context = BackendContext(
+            keys.store, rank, len(ranks), timeout, options, ranks, route.device, self._host
+        )
+        built_in: dict[str, Callable[[BackendContext], object]] = {
+            "native": self._native,
+            "gloo": _gloo,
+            "nccl": lambda context: _nccl(context, name),
+        }
+        return Made((route.factory or built_in[route.name])(context), route, context, keys)
+
+    def abort(self) -> None:
+        with self._lock:
+            self._aborted = True
+        for keys in self._keys:
+            keys.abandon()
+
+    def _native(self, context: BackendContext) -> object:
+        """A second group, so that the wait for a device's data holds up no other collective."""
+        settings = self._settings
+        return self._new_group(
+            context.store.prefix(f"{prefix_name(self._store)[-200:]} on {context.device}"),
+            context.rank,
+            context.size,
+            timeout=context.timeout,
+            secret=settings.secret or None,
+            options={
+                "transport": "auto" if settings.shares_memory else "tcp",
+                "host": self._host,
+                "compression": settings.compression,
+            },
+        )
+
+
+def _gloo(context: BackendContext) -> object:
+    if not dist.is_gloo_available():
+        raise UsageError("this torch was built without Gloo.")
+    host = None if os.environ.get("GLOO_SOCKET_IFNAME") else context.host
+    timeout = timedelta(seconds=context.timeout)
+    return torch_private.make_gloo(context.store, context.rank, context.size, timeout, host)
+
+
+def _nccl(context: BackendContext, name: str) -> object:
+    if not dist.is_nccl_available():
+        raise UsageError('this torch was built without NCCL. Pass backend={"cuda": "native"}.')
+    # The group's deadlines must come first, as NCCL's watchdog would end the process.
+    never = timedelta(seconds=MAX_SECONDS + 60)
+    return torch_private.make_nccl(context.store, context.rank, context.parent_ranks, never, name)
+
+
+def _check_place(backend: Any, route: Route, context: BackendContext) -> None:
+    if (backend.rank(), backend.size()) != (context.rank, context.size):
+        raise UsageError(
+            f'The factory of "{route.name}" was asked for rank {context.rank} of {context.size}, '
+            f"but returned rank {backend.rank()} of {backend.size()}. It must make a new backend "
+            "from its context at each call."
+        )
+
+
+def _check_capsule(backend: object, route: Route) -> None:
+    is_capsule = type(backend).__name__ == "PyCapsule"
+    named = re.search(r'"pgsdk\.backend/([0-9]+)"', repr(backend)) if is_capsule else None
+    if named is None:
+        raise UsageError(
+            f'The factory of "{route.name}" returned {type(backend).__name__}. It must return a '
+            "pgsdk.Backend, a backend made with pgsdk's C++ headers, or one of c10d's."
+        )
+    refuse_other_abi(route.name, int(named[1]))

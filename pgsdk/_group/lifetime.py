@@ -1,0 +1,128 @@
+"""Ends a group in good order: on `close`, when it is collected, or when the process exits."""
+
+import atexit
+import functools
+import os
+import time
+import weakref
+from collections.abc import Iterable
+
+import torch.distributed as dist
+
+from pgsdk._common.closing import close_each, close_wholly
+from pgsdk._group.connection import Connection
+from pgsdk._group.dispatch import Dispatch
+from pgsdk._common.errors import Error
+from pgsdk._group.handles import Handles
+from pgsdk._group.membership import Membership
+from pgsdk._common.threads import Errand, start
+from pgsdk.stores._introspect import surely_apart
+
+# How long an exiting process lets pending work go on, such as a send that nobody waited for.
+_EXIT_PATIENCE_SECONDS = 2.0
+# How much longer it waits for the groups to tell their peers, and to stop their threads.
+_EXIT_GRACE_SECONDS = 0.5
+
+# Those that the process closes when it exits. They share nothing but that deadline.
+_open: set["Lifetime"] = set()
+
+
+class Lifetime:
+    """Holds what must be closed. It does not refer to the group, and so can outlive it."""
+
+    def __init__(self, membership: Membership, handles: Handles, dispatch: Dispatch) -> None:
+        self.membership = membership
+        self.closed = False
+        self.pid = os.getpid()
+        self._abandoned: list[Connection] = []
+        self._handles = handles
+        self._dispatch = dispatch
+        self._finalizer: weakref.finalize[[], object] | None = None
+
+    @property
+    def connection(self) -> Connection:
+        return self.membership.connection
+
+    def end_with(self, owner: object) -> None:
+        """From now on it closes when `owner` is collected, or at exit."""
+        _close_all_at_exit()
+        if self._finalizer is None:
+            self._finalizer = weakref.finalize(owner, self._collected)
+        self._finalizer.atexit = False
+        _open.add(self)
+
+    def retire(self) -> None:
+        """Fails the group for good, ahead of a `reconfigure`."""
+        if self._dispatch.has_pending():  # The core sees only its own work.
+            self.connection.communicator.abort("called reconfigure()")
+        self.connection.communicator.retire("called reconfigure()")
+
+    def abandon(self, next_store: dist.Store) -> None:
+        """Closes the retired connection. Its store may be frozen, so only a prefix that may be
+        `next_store`'s is freed before this returns, and any other in the background."""
+        self._abandoned = [old for old in (*self._abandoned, self.connection) if not old.released]
+        if surely_apart(self.connection.store, next_store):
+            start(self.connection.release)
+        for old in self._abandoned:
+            if not surely_apart(old.store, next_store):
+                old.release()
+        self.connection.communicator.close(0)
+
+    def close(self, patience: float | None) -> None:
+        if os.getpid() == self.pid:
+            close_wholly([self._close], patience)
+
+    def _close(self, patience: float | None) -> None:
+        self.closed = True
+        close_each([self._dispatch.close, self.connection.close], patience)
+        for old in self._abandoned:
+            old.release()
+        self.membership.drafts.discard()
+        self._handles.close()
+        if self._finalizer is not None:
+            self._finalizer.detach()
+        _open.discard(self)
+
+    def _collected(self) -> None:
+        if os.getpid() != self.pid:
+            return
+        # The prefix is free when `del` returns, but the collector must not wait for peers.
+        self.connection.release()
+        try:
+            start(lambda: self.close(None))
+        except Error:
+            self.close(0)
+
+
+@functools.cache
+def _close_all_at_exit() -> None:
+    """Registered with the first group, so that the program's later handlers can use any group."""
+    atexit.register(_close_all)
+
+
+def _close_all() -> None:
+    """The groups close side by side, as each may wait for a peer, a store, a hook or a callback."""
+    lifetimes = [each for each in _open.copy() if each.pid == os.getpid()]
+    end = time.monotonic() + _EXIT_PATIENCE_SECONDS
+
+    def close(lifetime: Lifetime) -> None:
+        lifetime.close(max(0.0, end - time.monotonic()))
+
+    closing: list[Errand[None]] = []
+    try:
+        for lifetime in lifetimes:
+            try:
+                closing.append(Errand(functools.partial(close, lifetime)))
+            except Error:  # No thread is left for it.
+                close(lifetime)
+        _wait_for(closing, end + _EXIT_GRACE_SECONDS)
+    except BaseException:
+        for lifetime in lifetimes:
+            lifetime.connection.communicator.abort("was interrupted while exiting")
+        _wait_for(closing, time.monotonic() + _EXIT_GRACE_SECONDS)
+        raise
+
+
+def _wait_for(errands: Iterable[Errand[None]], end: float) -> None:
+    for errand in errands:
+        errand.wait(max(0.0, end - time.monotonic()))

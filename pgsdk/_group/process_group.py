@@ -1,0 +1,366 @@
+"""`ProcessGroup`: how one is made, changed and ended. Its operations are in C++."""
+
+import dataclasses
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NoReturn, overload
+
+import torch
+import torch.distributed as dist
+from typing_extensions import Self
+
+from pgsdk import _torch_compat
+from pgsdk._group import subgroups
+from pgsdk._native import work  # noqa: F401  (it makes Work awaitable)
+from pgsdk._common.atomic import at_once
+from pgsdk._backends.api import Choice
+from pgsdk._backends.routes import routes_of
+from pgsdk._group.changes import Changes
+from pgsdk._common.closing import close_wholly
+from pgsdk._group.connection import Connection, making
+from pgsdk._common.deadline import Deadline, Timeout, to_seconds
+from pgsdk._group.dispatch import Dispatch
+from pgsdk._group.drafts import Draft
+from pgsdk._common.errors import AbortedError, ClosedError, Error, UsageError
+from pgsdk._group.handles import Handles
+from pgsdk._group.observed import Observed
+from pgsdk._group.watch import Watch
+from pgsdk._rendezvous.launchers import find_launch
+from pgsdk._group.lifetime import Lifetime
+from pgsdk._group.membership import Membership, Selection
+from pgsdk._native import Group, Session
+from pgsdk._settings import Settings, checked_integer, checked_place, checked_store
+
+
+class ProcessGroup(Observed, Group):
+    """A group of `size` ranks that meet through `store`. Every method is safe from any thread.
+
+    It returns once all ranks are connected. The store's prefix names this group alone until it is
+    closed. With `rank=None`, ranks are given out on arrival. `timeout` bounds the rendezvous, and
+    each operation that has none of its own. With a `secret`, or `PGSDK_SECRET`, only ranks that
+    know it can join. `options` takes `transport` ("auto" or "tcp"), `host` or `interface`
+    (where to listen), `heartbeat_timeout` (after which a silent peer fails pending work) and
+    `compression` ("bf16" or "int8", for large float32 sums between hosts).
+
+    `backend` is a name, a factory, or a dict from device type to either. A single one serves the
+    CPU, beside NCCL for CUDA. Factories get `options["backend"]`, and `options["check"]` says
+    whether ranks compare their calls on devices other than the CPU.
+    """
+
+    def __init__(
+        self,
+        store: dist.Store,
+        rank: int | None = None,
+        size: int | None = None,
+        *,
+        backend: Choice = "native",
+        timeout: Timeout = 300,
+        secret: str | bytes | None = None,
+        options: Mapping[str, object] | None = None,
+    ) -> None:
+        place = checked_place(rank, size)
+        settings = Settings.check(backend, timeout, secret, options)
+        deadline = Deadline(settings.timeout)
+        connection = None
+        try:
+            connection = Connection.join(checked_store(store), *place, settings, deadline)
+            with making(connection.name):
+                self._take_up(Membership.first_of(connection), settings)._begin()
+        except BaseException:
+            if connection is not None:
+                getattr(self, "_lifetime", connection).close(0)
+            raise
+
+    def _take_up(self, membership: Membership, settings: Settings) -> Self:
+        """Makes a new object the group of `membership`. Until `_begin`, it can be just dropped."""
+        connection, owner = membership.connection, weakref.ref(self)
+        self._settings = settings
+        self._session = Session(connection.communicator, settings.timeout, settings.compression)
+        super().__init__(
+            connection.store, self._session, lambda name, args: _call(owner(), name, args)
+        )
+        # Held while the members change, and to build anything that must end with them.
+        self._lock = threading.RLock()
+        self._handles = Handles()
+        self._dispatch = Dispatch(self, self._session, settings, ProcessGroup)
+        at_once(self._dispatch.prepare(membership))
+        self._lifetime = Lifetime(membership, self._handles, self._dispatch)
+        self._watch = Watch(connection, self._lock)
+        self._bridge = _torch_compat.attach(self)
+        self._changes = Changes(
+            self._lock, self._lifetime, self._session, self._dispatch, self._watch, self._bridge
+        )
+        return self
+
+    def _begin(self) -> None:
+        """The rest of making a group. It is harmless to repeat."""
+        self._lifetime.end_with(self)
+        self._watch.begin()
+
+    @property
+    def _membership(self) -> Membership:
+        return self._lifetime.membership
+
+    @classmethod
+    def from_env(
+        cls,
+        prefix: str = "default",
+        *,
+        backend: Choice = "native",
+        timeout: Timeout = 300,
+        secret: str | bytes | None = None,
+        options: Mapping[str, object] | None = None,
+    ) -> Self:
+        """The group of all processes that torchrun, mpirun or Slurm started.
+
+        Give each such group that is open at the same time its own `prefix`.
+        """
+        launch = find_launch()
+        rank, size = checked_place(launch.rank, launch.size)
+        store = launch.open_store(prefix, timeout)
+        return cls(
+            store, rank, size, backend=backend, timeout=timeout, secret=secret, options=options
+        )
+
+    def subgroup(
+        self,
+        ranks: Iterable[int],
+        *,
+        backend: Choice | None = None,
+        timeout: Timeout | None = None,
+    ) -> "ProcessGroup":
+        """The group of these `ranks`, numbered in the order given. Only they call it.
+
+        It waits for nobody and needs no store, so subgroups may be made in any order. Each member's
+        n-th call with the same `ranks` gives the same group. It has this group's settings, unless
+        given its own, and lives on whatever happens to this group and its other ranks.
+        """
+        parent = self._membership
+        selection = subgroups.by_ranks(parent, ranks)
+        return self._derive(parent, {"": selection}, self._inherit(backend, timeout))[""]
+
+    def split(
+        self,
+        color: int | None,
+        key: int | None = None,
+        *,
+        backend: Choice | None = None,
+        timeout: Timeout | None = None,
+    ) -> "ProcessGroup | None":
+        """The `subgroup` of the ranks that pass this integer or bool `color`. None gives None.
+
+        All ranks call it, as a collective. Members are ordered by `key`, then by their ranks here.
+        """
+        parent, settings = self._membership, self._inherit(backend, timeout)
+
+        def build(_: str, draft: Draft) -> "ProcessGroup | None":
+            selection = subgroups.by_color(self, parent, draft, color, key, settings)
+            if self._membership is not parent:
+                raise AbortedError("the group changed its members during this split().")
+            return selection and _build_subgroup(parent, draft, selection, settings)
+
+        return parent.drafts.finish({"": "split"}, build)[""]
+
+    def grid(
+        self,
+        *,
+        backend: Choice | None = None,
+        timeout: Timeout | None = None,
+        **axes: int,
+    ) -> dict[str, "ProcessGroup"]:
+        """This rank's `subgroup` along each axis, as in `grid(dp=-1, tp=2)["tp"]`.
+
+        All ranks call it alike. One size may be -1. Ranks are adjacent along the last axis.
+        """
+        parent, settings = self._membership, self._inherit(backend, timeout)
+        return self._derive(parent, subgroups.by_axes(parent, axes), settings)
+
+    @property
+    def parent_ranks(self) -> list[int] | None:
+        """A subgroup's members, as the ranks that they had in its parent. None on other groups."""
+        ranks = self._membership.parent_ranks
+        return None if ranks is None else list(ranks)
+
+    def _inherit(self, backend: object, timeout: Timeout | None) -> Settings:
+        self.errored()  # Refuses a forked child.
+        if self._lifetime.closed:
+            raise ClosedError(f'group "{self._lifetime.connection.name}" has been closed.')
+        settings = dataclasses.replace(self._settings, timeout=self._seconds(timeout))
+        if backend is None:
+            return settings
+        return dataclasses.replace(settings, backend=routes_of(backend))
+
+    def _derive(
+        self,
+        parent: Membership,
+        selections: Mapping[str, Selection],
+        settings: Settings,
+        keep: Callable[["ProcessGroup"], None] = lambda _: None,
+    ) -> dict[str, "ProcessGroup"]:
+        """A subgroup for each selection, which `keep` gets too. If it raises, none has counted."""
+
+        def build(name: str, draft: Draft) -> "ProcessGroup":
+            keep(group := _build_subgroup(parent, draft, selections[name], settings))
+            return group
+
+        keys = {name: each.key(settings) for name, each in selections.items()}
+        return parent.drafts.finish(keys, build)
+
+    def empty(self, *shape: int | Sequence[int], dtype: torch.dtype | None = None) -> torch.Tensor:
+        """Like `torch.empty`, in memory that peers on this host read without a copy.
+
+        It works with any group, and outlives this one. A forked child shares it.
+        """
+        try:
+            model = torch.empty(*shape or [()], dtype=dtype, device="meta")
+        except (TypeError, RuntimeError) as error:
+            raise UsageError(
+                f"empty: no tensor has the shape {shape} and dtype {dtype}."
+            ) from error
+        return self._lifetime.connection.communicator.empty_like(model)
+
+    def errored(self) -> Error | None:
+        """The failure that ended this group's work, or None while it is sound."""
+        return self._lifetime.connection.communicator.failure()
+
+    def set_timeout(self, timeout: Timeout) -> None:
+        """Sets the timeout of later operations that have none of their own."""
+        self._session.timeout = to_seconds(timeout)
+
+    def abort(self) -> None:
+        """Fails the group, which wakes every waiter on every rank."""
+        self._abort("called abort()")
+
+    def _abort(self, how: str) -> None:
+        """`how` tells the other ranks what this one did."""
+        self._changes.abort(how)
+
+    def shrink(self, *, min_size: int | None = None, timeout: Timeout | None = None) -> list[int]:
+        """Goes on with the ranks that call it too, in their order, and returns their old ranks.
+
+        It needs a majority, unless all others are known to be dead. `min_size` replaces that rule:
+        at half the size or less, both sides of a partition may go on. If it times out or is
+        interrupted, call it again.
+        """
+        minimum = 0 if min_size is None else checked_integer("min_size", min_size)
+        if min_size is not None and not 1 <= minimum <= self.size():
+            raise UsageError(f"min_size is {minimum}, but must be from 1 to {self.size()}.")
+        return self._changes.shrink(self, minimum, self._seconds(timeout))
+
+    @overload
+    def reconfigure(
+        self, store: dist.Store, rank: int | None, size: int, *, timeout: Timeout | None = None
+    ) -> None: ...
+    @overload
+    def reconfigure(self, store: Any, /) -> dist.Work: ...
+
+    def reconfigure(
+        self,
+        store: Any,
+        rank: int | None = None,
+        size: int | None = None,
+        *,
+        timeout: Timeout | None = None,
+    ) -> dist.Work | None:
+        """Leaves the present ranks, aborting pending work, and forms anew as the constructor does.
+
+        If that fails, the group stays failed until the next `reconfigure`. It also takes the
+        `ReconfigureOptions` of torch 2.14.
+        """
+        if type(store).__name__ == "ReconfigureOptions":
+            seconds = self._seconds(store.timeout)
+            self.reconfigure(*self._handles.meet(store, seconds), timeout=seconds)
+            return self.barrier(seconds)
+        arguments = checked_store(store), checked_place(rank, size), self._settings
+        self.errored()  # Refuses a forked child.
+        self._changes.reconfigure(self, *arguments, self._seconds(timeout))
+        return None
+
+    def resync(self, *parts: object, root: int | None = None) -> None:
+        """Brings DDP, ZeRO and other `parts` in step after `shrink` or `reconfigure`.
+
+        All ranks call it, and take `root`'s weights and state. By default that is the first rank
+        that was there before the change. Until then, DDP and ZeRO raise `UsageError`. If it is
+        cut short, the group fails, and the survivors have all taken the state or none has.
+        """
+        _torch_compat.resync(self, parts, root)
+
+    def scope(self) -> AbstractContextManager[Self]:
+        """Inside it, on this thread, torch code that asks for the default group gets this one."""
+        return _torch_compat.scope(self)
+
+    def device_mesh(self, device_type: str = "cpu", /, **axes: int) -> dist.DeviceMesh:
+        """A mesh of all ranks for DTensor and FSDP2, as in `device_mesh(dp=-1, tp=2)`.
+
+        All ranks call it alike. One size may be -1, and no axes give a mesh of one. It needs no
+        `scope`, and ends when this group is closed or changes its members.
+        """
+        return _torch_compat.device_mesh(self, device_type, axes)
+
+    @property
+    def group_name(self) -> str:  # type: ignore[override]
+        """What torch's functional collectives know this membership by, in this process."""
+        return self._bridge.name()
+
+    def _adopt(self, connection: Connection) -> Connection:
+        """Carries on over `connection`, and returns the one before it."""
+        return self._changes.adopt(self, connection)
+
+    def _reconfigure_handle(self) -> str:
+        return self._handles.own(self._lifetime.connection.address)
+
+    def _seconds(self, timeout: Timeout | None) -> float:
+        return self._session.timeout if timeout is None else to_seconds(timeout)
+
+    def close(self) -> None:
+        """Frees the prefix, lets issued work end, then frees everything else."""
+        self._close(None)
+
+    def _close(self, patience: float | None) -> None:
+        close_wholly([self._bridge.on_close, self._lifetime.close], patience)
+
+    def shutdown(self) -> None:
+        """torch's name for `close`."""
+        self.close()
+
+    def _get_backend_name(self) -> str:
+        return _torch_compat.backend_name("pgsdk")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        # After an exception the peers may never join in, so pending work is aborted.
+        self._close(None if kind is None else 0)
+
+    def __deepcopy__(self, _: object) -> Self:
+        return self  # A copy of a model or of a hook's state shares its group.
+
+    def __reduce__(self) -> NoReturn:
+        raise UsageError("A ProcessGroup cannot be copied or pickled. Make one in each process.")
+
+    def __repr__(self) -> str:
+        own = self._membership
+        return f'<pgsdk.ProcessGroup "{own.connection.name}", rank {own.rank} of {own.size}>'
+
+
+def _build_subgroup(
+    parent: Membership, draft: Draft, selection: Selection, settings: Settings
+) -> ProcessGroup:
+    with making(parent.name_for(selection)):
+        membership = draft.once("membership", parent.derive, draft, selection, settings)
+        take_up = ProcessGroup.__new__(ProcessGroup)._take_up
+        group = draft.once("group", take_up, membership, settings)
+        # An earlier try may have had another timeout.
+        group._settings, group._session.timeout = settings, settings.timeout
+        group._begin()
+    return group
+
+
+def _call(group: ProcessGroup | None, method: str, arguments: tuple[Any, ...]) -> object:
+    """Serves torch's C++, which may outlive the Python object."""
+    if group is None and method not in ("abort", "close"):
+        raise ClosedError("the group has been closed.")
+    return None if group is None else getattr(group, method)(*arguments)

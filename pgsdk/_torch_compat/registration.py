@@ -1,0 +1,63 @@
+"""pgsdk as a backend of `torch.distributed.init_process_group`."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch.distributed as dist
+
+from pgsdk._common import torch_private as private
+from pgsdk._backends.api import Choice
+from pgsdk._common.deadline import MAX_SECONDS
+from pgsdk._group.process_group import ProcessGroup
+from pgsdk._rendezvous.launchers import as_launched
+from pgsdk._settings import Settings
+from pgsdk.stores import PrefixStore
+
+_RANKS_NAMED = 8
+
+
+def register_with_torch(
+    *,
+    backend: Choice = "native",
+    secret: str | bytes | None = None,
+    options: Mapping[str, object] | None = None,
+) -> None:
+    """Lets `init_process_group("pgsdk")` make a `ProcessGroup`, and `new_group` too.
+
+    They are made with these arguments. Calling it again sets those of later groups. In a mix
+    such as "cpu:pgsdk,cuda:nccl", the group is torch's own, with pgsdk as one of its backends.
+    """
+    routes = Settings.check(backend, 1, secret, options).backend
+
+    def create(
+        made: Any, _pg_options: object
+    ) -> object:  # Those are NCCL's. Gloo ignores them too.
+        prefix = _prefix(made.group_id, made.global_ranks_in_group)
+        group = ProcessGroup(
+            as_launched(PrefixStore(prefix, made.store)),
+            made.group_rank,
+            made.group_size,
+            backend=backend,
+            timeout=made.timeout or MAX_SECONDS,  # To torch, zero means none.
+            secret=secret,
+            options=options,
+        )
+        prepared = private.group_being_made()
+        if prepared is None or prepared[1] == {"pgsdk"}:
+            return group
+        # torch would take a whole group in place of its own, and drop the other devices' backends.
+        private.default_to_plug_in(prepared[0])
+        return group._as_backend()
+
+    devices = [route.device for route in routes]
+    dist.Backend.register_backend("pgsdk", create, extended_api=True, devices=devices)
+
+
+def _prefix(group_id: str, ranks: Sequence[int]) -> str:
+    """Each process counts its own groups, so ones with other members may have the same id."""
+    members = ",".join(map(str, ranks))
+    if len(ranks) > _RANKS_NAMED:
+        digest = hashlib.blake2b(members.encode(), digest_size=8).hexdigest()
+        members = f"{ranks[0]},{ranks[1]},...,{ranks[-1]} #{digest}"
+    return f"torch group {group_id}" + (f" [{members}]" if ranks else "")

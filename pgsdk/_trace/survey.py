@@ -1,0 +1,117 @@
+"""Finds the claims in a store, and how the processes that hold them are."""
+
+import contextlib
+import enum
+import errno
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+from pgsdk._common.deadline import Deadline
+from pgsdk._common.errors import DeadlineError, PeerError, PrefixInUseError, UsageError
+from pgsdk._native.fields import Malformed
+from pgsdk._trace.records import Status, read_status
+from pgsdk._rendezvous.addresses import is_loopback
+from pgsdk._rendezvous.claims import ClaimKey
+from pgsdk._rendezvous.presence import Presence
+from pgsdk._rendezvous.records import LIVE, RELEASING, Claim, Member
+from pgsdk._rendezvous.status import ask_status
+from pgsdk._settings import checked_secret
+from pgsdk._common.text import printable
+from pgsdk.stores import Store, _torch, open_store
+from pgsdk.stores._prefix import CLAIM_KEY, View
+from pgsdk.stores._url import parse
+
+_ASKED_AT_ONCE = 256
+
+
+class Health(enum.Enum):
+    ALIVE = "is alive"
+    FROZEN = "is frozen: its process is there, but does not answer"
+    GONE = "is gone: it died, or closed its groups"
+    UNREACHABLE = "cannot be reached from here"
+
+
+@dataclass(frozen=True)
+class Holder:
+    member: Member
+    health: Health
+    statuses: list[Status] = field(default_factory=list)
+    trouble: str | None = None  # why one that is alive gave none
+
+
+class Survey:
+    """Prefixes are written as in the store's keys: escaped names, joined with slashes."""
+
+    def __init__(self, store: Store, presence: Presence, timeout: float) -> None:
+        self._root = store.underlying_store if isinstance(store, View) else store
+        self._path = store._path if isinstance(store, View) else ""
+        self._presence = presence
+        self._timeout = timeout
+        self._secret = checked_secret(None)
+
+    def prefixes(self) -> list[str]:
+        """Those under the URL's own that are claimed."""
+        keys: list[str] = self._root.list_keys()
+        inside = (key.removeprefix(self._path) for key in keys if key.startswith(self._path))
+        parts = (key.rpartition("/") for key in inside)
+        return sorted(prefix for prefix, _, name in parts if name == CLAIM_KEY)
+
+    def read(self, prefix: str) -> bytes:
+        return self._key(prefix).read(Deadline(self._timeout))
+
+    def decode(self, record: bytes) -> tuple[Claim, bool]:
+        return Claim.decode(record, self._secret)
+
+    def visit(self, claim: Claim, trusted: bool) -> list[Holder]:
+        with ThreadPoolExecutor(_ASKED_AT_ONCE) as pool:
+            return list(pool.map(lambda member: self._visit(claim, trusted, member), claim.members))
+
+    def delete(self, prefix: str, record: bytes) -> None:
+        """Deletes the claim only if it is still `record`, as `ClaimKey.release` does."""
+        mark = Claim(RELEASING, "0" * 32, (self._presence.member,)).encode(self._secret)
+        if self._key(prefix).swap(record, mark, Deadline(self._timeout)) != mark:
+            raise PrefixInUseError("the claim changed meanwhile, so someone is using this prefix.")
+        self._store(prefix).delete_key(CLAIM_KEY)
+
+    def _store(self, prefix: str) -> _torch.Store:
+        path = (self._path + prefix).removesuffix("/")
+        return _torch.PrefixStore(path, self._root) if path else self._root
+
+    def _key(self, prefix: str) -> ClaimKey:
+        return ClaimKey(self._store(prefix), self._secret)
+
+    def _visit(self, claim: Claim, trusted: bool, member: Member) -> Holder:
+        knock = self._presence.knock(member, trusted)
+        if knock == errno.ECONNREFUSED:
+            return Holder(member, Health.GONE)
+        listens = knock == 0 or (knock == errno.EAGAIN and self._presence.is_beside(member))
+        unproven = Health.ALIVE if listens else Health.UNREACHABLE
+        if not trusted or claim.state != LIVE or (not listens and is_loopback(member.address)):
+            return Holder(member, unproven)
+        try:
+            texts = ask_status(claim, member, self._secret, Deadline(self._timeout))
+            return Holder(member, Health.ALIVE, [read_status(text) for text in texts])
+        except Malformed as error:
+            return Holder(member, Health.ALIVE, trouble=f"its status cannot be read: {error}")
+        except DeadlineError:
+            return Holder(member, Health.FROZEN if listens else Health.UNREACHABLE)
+        except PeerError as error:
+            # On another host, some other program may have taken a dead member's port.
+            beside = listens and self._presence.is_beside(member)
+            health = Health.ALIVE if beside else Health.UNREACHABLE
+            return Holder(member, health, trouble=printable(error))
+
+
+@contextlib.contextmanager
+def survey(url: str, timeout: float) -> Iterator[Survey]:
+    parsed = parse(url)
+    if parsed.scheme == "file" and not os.path.exists(parsed.path):  # Opening would make it.
+        raise UsageError(f"there is no store at {printable(parsed.path)}.")
+    with open_store(url, timeout=timeout) as store:
+        presence = Presence(None, 1, "survey", "127.0.0.1", False)
+        try:
+            yield Survey(store, presence, timeout)
+        finally:
+            presence.close()
