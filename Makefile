@@ -7,8 +7,8 @@ TEST_JOBS ?= 2
 
 BIN := $(abspath $(VENV))/bin
 CORE_TESTS := $(MAKE) --no-print-directory -j$(JOBS) -C csrc/core/tests
-SANITIZED := backend_faults backend_plugins c10d_calls cancel collectives faults manifests \
-	memory_order mistakes objects repeats shrink sparse torch_interop transfers work
+SANITIZED := operations backends/test_backend_faults.py backends/test_backend_plugins.py \
+	group/test_faults.py group/test_shrink.py torch_compat/test_torch_interop.py
 CXX_FILES := $(shell find csrc -name '*.h' -o -name '*.cpp')
 
 .PHONY: run test test-python test-races test-slow test-install test-torch-2.14 test-torch-2.11
@@ -24,22 +24,22 @@ test: test-python
 	$(CORE_TESTS) plain
 
 test-python: $(VENV)/.has-test,bench,torchft $(VENV)/mpich
-	tests/fetch_servers.sh
+	tests/support/fetch_servers.sh
 	$(BIN)/python -m pytest --numprocesses $(TEST_JOBS) --dist loadfile $(ARGS)
 
 # Most of its time is spent asleep, so it runs more files at once.
 test-races: $(VENV)/.has-test,bench,torchft
-	tests/fetch_servers.sh
-	PYTHONPATH=$(CURDIR)/tests/jitter $(BIN)/python -m pytest --numprocesses 4 --dist loadfile \
-		$(or $(ARGS),tests/groups tests/stores)
+	tests/support/fetch_servers.sh
+	PYTHONPATH=$(CURDIR)/tests/support/jitter $(BIN)/python -m pytest --numprocesses 4 --dist loadfile \
+		$(or $(ARGS),--ignore tests/project --ignore tests/examples)
 
 test-slow: $(VENV)/.has-test,bench,torchft $(VENV)/.has-slow
-	tests/fetch_servers.sh slurm
+	tests/support/fetch_servers.sh slurm
 	$(BIN)/python -m pytest -m slow $(ARGS)
 	PGSDK_TEST_SCALE=12 $(CORE_TESTS) plain
 
 test-install: $(VENV)/.has-test,bench,torchft $(VENV)/.has-slow
-	$(BIN)/python -m pytest tests/install_matrix.py $(ARGS)
+	$(BIN)/python -m pytest tests/project/install_matrix.py $(ARGS)
 
 test-torch-2.14:
 	$(MAKE) test-python VENV=.venv-2.14 TORCH=2.14.1
@@ -47,7 +47,7 @@ test-torch-2.14:
 # The oldest torch that the core builds on. torch's training stack is not supported there.
 test-torch-2.11:
 	$(MAKE) .venv-2.11/.has-test VENV=.venv-2.11 TORCH=2.11.0
-	.venv-2.11/bin/python -m pytest tests/groups/test_collectives.py $(ARGS)
+	.venv-2.11/bin/python -m pytest tests/operations/test_collectives.py $(ARGS)
 
 # PyPI's builds of the last three are for CUDA, and break vLLM's imports beside a CPU torch.
 vllm-environment:
@@ -55,7 +55,7 @@ vllm-environment:
 	.venv-vllm/bin/pip uninstall --quiet --quiet --yes torchvision torchaudio torchcodec
 
 test-vllm: vllm-environment
-	.venv-vllm/bin/python -m pytest -m slow tests/groups/test_vllm_real.py $(ARGS)
+	.venv-vllm/bin/python -m pytest -m slow tests/integrations/test_vllm_real.py $(ARGS)
 
 bench-vllm: vllm-environment
 	.venv-vllm/bin/python benchmarks/objects.py $(ARGS)
@@ -70,10 +70,10 @@ sanitize-torch: $(VENV)/.has-test,bench,torchft
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:exitcode=86 \
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		$(BIN)/python -m pytest --numprocesses $(TEST_JOBS) --dist loadfile --timeout 900 \
-		$(or $(ARGS),$(SANITIZED:%=tests/groups/test_%.py))
+		$(or $(ARGS),$(SANITIZED:%=tests/%))
 
 chaos: $(VENV)/.has-test,bench,torchft
-	$(BIN)/python tests/groups/chaos.py $(ARGS)
+	PYTHONPATH=tests $(BIN)/python tests/elastic/chaos.py $(ARGS)
 
 bench: $(VENV)/.has-test,bench,torchft $(VENV)/mpich
 	$(BIN)/python -m pgsdk bench --plots build/plots $(ARGS)

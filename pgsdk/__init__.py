@@ -33,12 +33,12 @@ if TYPE_CHECKING:
     from pgsdk._backends.api import Backend, BackendContext, get_include
     from pgsdk._backends.registry import register_backend
     from pgsdk._elastic import Elastic, Step
-    from pgsdk._torch_compat.registration import register_with_torch
     from pgsdk._group.process_group import ProcessGroup
-    from pgsdk._trace.records import Record, Stats, Totals
     from pgsdk._group.watch import HookHandle
     from pgsdk._join import Join, Joinable, JoinHook
     from pgsdk._native.work import Work
+    from pgsdk._torch_compat.registration import register_with_torch
+    from pgsdk._trace.records import Record, Stats, Totals
 else:
     # These load on first use: they need the core, which may have to be built, and stores do not.
     _LAZY = {

@@ -5,8 +5,8 @@ import os
 import sys
 from collections.abc import Sequence
 
-from pgsdk._cli.bench import command as bench
 from pgsdk._cli import build, claims, doctor, timeline
+from pgsdk._cli.bench import command as bench
 from pgsdk._common.errors import Error, UsageError
 
 

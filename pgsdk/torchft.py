@@ -15,10 +15,10 @@ except ImportError as error:
         f'pgsdk.torchft needs torchft: run `pip install ".[torchft]"` in a clone. ({error})'
     ) from error
 
-from pgsdk._group import process_group
 from pgsdk._common.deadline import Timeout, to_seconds
 from pgsdk._common.errors import AbortedError, StoreError, UsageError
 from pgsdk._common.torch_private import GradBucket
+from pgsdk._group import process_group
 from pgsdk.stores import MemoryStore, TCPStore
 from pgsdk.stores._prefix import View
 

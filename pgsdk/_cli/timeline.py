@@ -20,8 +20,8 @@ def add_parser(add: AddParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from pgsdk._trace.timeline import merge
     from pgsdk._trace.file import SUFFIX, read_trace, write_whole
+    from pgsdk._trace.timeline import merge
 
     paths: list[Path] = []
     for given in args.traces:

@@ -14,15 +14,7 @@ from typing import TypeVar
 
 import torch.distributed as dist
 
-from pgsdk._group.connection import Connection
 from pgsdk._common.deadline import Deadline
-from pgsdk._elastic.admission import connect, exchange_members
-from pgsdk._elastic.door import Door, Knock
-from pgsdk._elastic.listing import Listing, log
-from pgsdk._elastic.record import JobRecord
-from pgsdk._elastic.roll_call import News, call_roll
-from pgsdk._elastic.roster import Roster
-from pgsdk._elastic.state import State
 from pgsdk._common.errors import (
     AbortedError,
     DeadlineError,
@@ -33,10 +25,18 @@ from pgsdk._common.errors import (
     StoreError,
     UsageError,
 )
-from pgsdk._native.fields import checked
-from pgsdk._group.process_group import ProcessGroup
 from pgsdk._common.limits import shortage
+from pgsdk._elastic.admission import connect, exchange_members
+from pgsdk._elastic.door import Door, Knock
+from pgsdk._elastic.listing import Listing, log
+from pgsdk._elastic.record import JobRecord
+from pgsdk._elastic.roll_call import News, call_roll
+from pgsdk._elastic.roster import Roster
+from pgsdk._elastic.state import State
+from pgsdk._group.connection import Connection
+from pgsdk._group.process_group import ProcessGroup
 from pgsdk._native import MAX_RANKS
+from pgsdk._native.fields import checked
 from pgsdk._rendezvous import own_address
 from pgsdk._rendezvous.presence import Presence
 from pgsdk._rendezvous.records import RUNNING, Member

@@ -9,9 +9,9 @@ from typing_extensions import Self
 
 from pgsdk._backends.api import Choice
 from pgsdk._common.deadline import Timeout
+from pgsdk._common.errors import ClosedError, MismatchError, UsageError
 from pgsdk._elastic.crew import LOSSES, Crew, lone_store
 from pgsdk._elastic.state import State
-from pgsdk._common.errors import ClosedError, MismatchError, UsageError
 from pgsdk._group.process_group import ProcessGroup
 from pgsdk._native import MAX_RANKS
 from pgsdk._settings import Settings, checked_integer, checked_store

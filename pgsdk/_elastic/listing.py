@@ -13,13 +13,13 @@ from collections.abc import Callable, Sequence, Set
 from dataclasses import replace
 
 from pgsdk._common.deadline import MAX_SECONDS, Deadline
-from pgsdk._elastic.record import JobRecord, read_record
 from pgsdk._common.errors import Error, StoreError
+from pgsdk._common.threads import start
+from pgsdk._elastic.record import JobRecord, read_record
 from pgsdk._rendezvous import in_use
 from pgsdk._rendezvous.claims import ClaimKey
 from pgsdk._rendezvous.presence import Presence
 from pgsdk._rendezvous.records import RUNNING, Member
-from pgsdk._common.threads import start
 
 log = logging.getLogger("pgsdk.elastic")
 

@@ -8,14 +8,14 @@ import time
 import torch.distributed as dist
 
 from pgsdk._common.deadline import Deadline
+from pgsdk._common.errors import RendezvousError
+from pgsdk._common.threads import within
 from pgsdk._elastic.listing import CHECK_SECONDS, RESTORE_SECONDS, Listing
 from pgsdk._elastic.record import JobRecord, read_record
-from pgsdk._common.errors import RendezvousError
 from pgsdk._rendezvous import in_use
 from pgsdk._rendezvous.claims import ClaimKey
 from pgsdk._rendezvous.presence import Presence
 from pgsdk._rendezvous.records import GATHERING, RELEASING, RUNNING, Member
-from pgsdk._common.threads import within
 from pgsdk.stores._hosted import HostedStore
 from pgsdk.stores._prefix import CLAIM_KEY, layers
 

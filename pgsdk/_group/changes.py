@@ -7,13 +7,13 @@ from functools import partial
 import torch.distributed as dist
 
 from pgsdk._common.atomic import Step, at_once, to_the_end
-from pgsdk._group.connection import Connection, making
 from pgsdk._common.deadline import Deadline
-from pgsdk._group.dispatch import Dispatch
 from pgsdk._common.errors import AbortedError, ClosedError, UsageError
-from pgsdk._group.watch import Watch
+from pgsdk._group.connection import Connection, making
+from pgsdk._group.dispatch import Dispatch
 from pgsdk._group.lifetime import Lifetime
 from pgsdk._group.membership import Listener, Membership
+from pgsdk._group.watch import Watch
 from pgsdk._native import Group, Session
 from pgsdk._settings import Settings
 

@@ -9,14 +9,14 @@ import torch.distributed as dist
 
 from pgsdk._common.closing import close_wholly
 from pgsdk._common.deadline import Deadline
-from pgsdk._group.drafts import Draft
 from pgsdk._common.errors import Error, RendezvousError
+from pgsdk._common.text import printable
+from pgsdk._common.threads import explain
+from pgsdk._group.drafts import Draft
 from pgsdk._native import Communicator, Mesh
 from pgsdk._rendezvous import join_group
 from pgsdk._rendezvous.membership import Membership
 from pgsdk._settings import Settings
-from pgsdk._common.text import printable
-from pgsdk._common.threads import explain
 from pgsdk.stores._introspect import prefix_name
 
 

@@ -10,12 +10,12 @@ from collections.abc import Iterable
 import torch.distributed as dist
 
 from pgsdk._common.closing import close_each, close_wholly
+from pgsdk._common.errors import Error
+from pgsdk._common.threads import Errand, start
 from pgsdk._group.connection import Connection
 from pgsdk._group.dispatch import Dispatch
-from pgsdk._common.errors import Error
 from pgsdk._group.handles import Handles
 from pgsdk._group.membership import Membership
-from pgsdk._common.threads import Errand, start
 from pgsdk.stores._introspect import surely_apart
 
 # How long an exiting process lets pending work go on, such as a send that nobody waited for.

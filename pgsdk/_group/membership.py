@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+from pgsdk._common.text import printable
 from pgsdk._group.connection import Connection
 from pgsdk._group.drafts import Draft, Drafts
 from pgsdk._settings import Settings
-from pgsdk._common.text import printable
 
 _RANKS_NAMED = 8
 

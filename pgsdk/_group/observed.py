@@ -5,8 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from pgsdk._common.errors import Error
-from pgsdk._trace.records import Record, Stats
 from pgsdk._group.watch import HookHandle, Watch
+from pgsdk._trace.records import Record, Stats
 
 
 class Observed:

@@ -12,25 +12,28 @@ import torch.distributed as dist
 from typing_extensions import Self
 
 from pgsdk import _torch_compat
-from pgsdk._group import subgroups
-from pgsdk._native import work  # noqa: F401  (it makes Work awaitable)
-from pgsdk._common.atomic import at_once
 from pgsdk._backends.api import Choice
 from pgsdk._backends.routes import routes_of
-from pgsdk._group.changes import Changes
+from pgsdk._common.atomic import at_once
 from pgsdk._common.closing import close_wholly
-from pgsdk._group.connection import Connection, making
 from pgsdk._common.deadline import Deadline, Timeout, to_seconds
+from pgsdk._common.errors import AbortedError, ClosedError, Error, UsageError
+from pgsdk._group import subgroups
+from pgsdk._group.changes import Changes
+from pgsdk._group.connection import Connection, making
 from pgsdk._group.dispatch import Dispatch
 from pgsdk._group.drafts import Draft
-from pgsdk._common.errors import AbortedError, ClosedError, Error, UsageError
 from pgsdk._group.handles import Handles
-from pgsdk._group.observed import Observed
-from pgsdk._group.watch import Watch
-from pgsdk._rendezvous.launchers import find_launch
 from pgsdk._group.lifetime import Lifetime
 from pgsdk._group.membership import Membership, Selection
-from pgsdk._native import Group, Session
+from pgsdk._group.observed import Observed
+from pgsdk._group.watch import Watch
+from pgsdk._native import (
+    Group,
+    Session,
+    work,  # noqa: F401  (it makes Work awaitable)
+)
+from pgsdk._rendezvous.launchers import find_launch
 from pgsdk._settings import Settings, checked_integer, checked_place, checked_store
 
 

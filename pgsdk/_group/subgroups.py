@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Set
 
 import torch
 
-from pgsdk._group.drafts import Draft
 from pgsdk._common.errors import MismatchError, UsageError
+from pgsdk._group.drafts import Draft
 from pgsdk._group.membership import Membership, Selection
 from pgsdk._native import Group
 from pgsdk._settings import Settings, checked_integer

@@ -14,14 +14,14 @@ from typing import Any, Literal
 from typing_extensions import Self
 
 from pgsdk._common.atomic import Step
-from pgsdk._group.connection import Connection
 from pgsdk._common.errors import Error, UsageError
-from pgsdk._trace.records import Record, Status, read_record, read_status
-from pgsdk._trace.file import Origin, write_trace
-from pgsdk._native import MAX_RECORDS, Observer, Session
-from pgsdk._settings import from_environment
 from pgsdk._common.text import printable
 from pgsdk._common.threads import explain
+from pgsdk._group.connection import Connection
+from pgsdk._native import MAX_RECORDS, Observer, Session
+from pgsdk._settings import from_environment
+from pgsdk._trace.file import Origin, write_trace
+from pgsdk._trace.records import Record, Status, read_record, read_status
 
 # Only a hook's or a trace's own trouble is logged above INFO, so nothing else shows by default.
 _log = logging.getLogger("pgsdk")

@@ -14,8 +14,8 @@ from typing import NamedTuple, NoReturn
 import torch
 
 from pgsdk._common.errors import Error, MismatchError, UnevenInputsError, UsageError
-from pgsdk._group.process_group import ProcessGroup
 from pgsdk._common.text import name_ranks
+from pgsdk._group.process_group import ProcessGroup
 from pgsdk._native.work import Work
 
 

@@ -11,9 +11,9 @@ from types import FrameType
 
 from torch.distributed.algorithms.join import Join
 
+from pgsdk._common.torch_private import GradBucket
 from pgsdk._join.announcements import Kind
 from pgsdk._join.parts import Parts
-from pgsdk._common.torch_private import GradBucket
 
 _NOTICE = Join.notify_join_context.__code__
 

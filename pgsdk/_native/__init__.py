@@ -3,8 +3,8 @@
 import importlib.util
 from types import ModuleType
 
-from pgsdk._common import errors
 from pgsdk._build import MODULE_NAME, built_extension
+from pgsdk._common import errors
 
 
 def _load() -> ModuleType:

@@ -13,9 +13,9 @@ import torch.distributed as dist
 from pgsdk._common.deadline import Deadline
 from pgsdk._common.errors import RendezvousError
 from pgsdk._common.limits import raise_if_shortage
-from pgsdk._settings import Interfaces, Settings
 from pgsdk._common.text import printable
 from pgsdk._common.threads import Errand, within
+from pgsdk._settings import Interfaces, Settings
 from pgsdk.stores._channel import is_literal
 from pgsdk.stores._introspect import is_confined, server_host, server_port
 

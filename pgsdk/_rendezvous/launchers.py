@@ -10,10 +10,10 @@ from pathlib import Path
 from pgsdk._common.deadline import Deadline, Timeout
 from pgsdk._common.errors import DeadlineError, StoreError, UsageError
 from pgsdk._common.limits import shortage
+from pgsdk._common.threads import explain
 from pgsdk._rendezvous.addresses import is_elsewhere
 from pgsdk._rendezvous.restarts import SupervisedStore
 from pgsdk._settings import from_environment
-from pgsdk._common.threads import explain
 from pgsdk.stores import FileStore, Store, TCPStore, open_store
 from pgsdk.stores._introspect import server_port
 from pgsdk.stores._tcp_server import listens_on

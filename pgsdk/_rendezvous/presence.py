@@ -11,11 +11,11 @@ from pathlib import Path
 
 from pgsdk._common.errors import RendezvousError
 from pgsdk._common.limits import raise_if_shortage
+from pgsdk._common.text import printable
 from pgsdk._native import PROTOCOL_VERSION, Mesh
 from pgsdk._rendezvous.addresses import is_loopback, source_towards
 from pgsdk._rendezvous.records import Member
 from pgsdk._rendezvous.sockets import Address, listen, listen_at, local_address, socket_for
-from pgsdk._common.text import printable
 
 _PROBE_SECONDS = 0.3
 

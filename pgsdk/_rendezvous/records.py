@@ -7,11 +7,11 @@ import socket
 from dataclasses import dataclass
 from typing import Any
 
-from pgsdk._native.fields import Malformed, checked, checked_list, dump_json, load_json
+from pgsdk._common.text import printable
 from pgsdk._native import MAX_RANKS
+from pgsdk._native.fields import Malformed, checked, checked_list, dump_json, load_json
 from pgsdk._rendezvous.addresses import MAX_ADDRESSES, family_of
 from pgsdk._rendezvous.sockets import Address, Endpoint, local_address
-from pgsdk._common.text import printable
 
 # Of the store record, the handshake and the messages that follow it.
 FORMAT_VERSION = 1

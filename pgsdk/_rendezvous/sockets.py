@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from pgsdk._common import fork
 from pgsdk._common.limits import raise_if_shortage
+from pgsdk._common.text import host_port
 from pgsdk._rendezvous.addresses import family_of, source_towards
 from pgsdk._rendezvous.tasks import Loop, Task, readable, writable
-from pgsdk._common.text import host_port
 
 # How long one of several addresses is tried before the next. Each round doubles it.
 _FIRST_TRY_SECONDS = 0.25

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from pgsdk._common import torch_private as private
+from pgsdk._common.torch_private import Site
 from pgsdk._native import Group
 from pgsdk._torch_compat import bridge, checkpoint, mesh, replicas, world
 from pgsdk._torch_compat.bridge import Bridge
@@ -22,7 +23,6 @@ from pgsdk._torch_compat.replicas import restart_outdated_ddps
 from pgsdk._torch_compat.resync import is_zero, resync
 from pgsdk._torch_compat.scopes import scope
 from pgsdk._torch_compat.world import backend_name
-from pgsdk._common.torch_private import Site
 
 if TYPE_CHECKING:
     from pgsdk._group.process_group import ProcessGroup

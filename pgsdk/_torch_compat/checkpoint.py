@@ -10,10 +10,10 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from pgsdk._common.errors import UsageError
+from pgsdk._common.torch_private import Save
 from pgsdk._torch_compat.bridge import is_ours
 from pgsdk._torch_compat.mesh import is_over_ours
 from pgsdk._torch_compat.scopes import scoped
-from pgsdk._common.torch_private import Save
 
 
 def check(save: Save) -> None:

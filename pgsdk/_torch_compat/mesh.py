@@ -8,9 +8,9 @@ import torch.distributed as dist
 
 from pgsdk._common import torch_private as private
 from pgsdk._common.errors import UsageError
+from pgsdk._group.subgroups import sizes_of_axes
 from pgsdk._torch_compat.bridge import bridge_of, disable, is_ours
 from pgsdk._torch_compat.scopes import our_default, scope, scoped
-from pgsdk._group.subgroups import sizes_of_axes
 
 if TYPE_CHECKING:
     from pgsdk._group.process_group import ProcessGroup

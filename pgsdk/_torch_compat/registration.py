@@ -6,8 +6,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from pgsdk._common import torch_private as private
 from pgsdk._backends.api import Choice
+from pgsdk._common import torch_private as private
 from pgsdk._common.deadline import MAX_SECONDS
 from pgsdk._group.process_group import ProcessGroup
 from pgsdk._rendezvous.launchers import as_launched

@@ -15,8 +15,8 @@ from torch.utils.hooks import RemovableHandle
 
 from pgsdk._common import torch_private as private
 from pgsdk._common.errors import UsageError
-from pgsdk._torch_compat.bridge import bridge_of, is_ours
 from pgsdk._common.torch_private import GradBucket
+from pgsdk._torch_compat.bridge import bridge_of, is_ours
 
 if TYPE_CHECKING:
     from pgsdk._group.process_group import ProcessGroup

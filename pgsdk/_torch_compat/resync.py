@@ -13,9 +13,9 @@ from torch.nn.parallel import DistributedDataParallel
 from pgsdk._common import torch_private as private
 from pgsdk._common.atomic import Step, appending
 from pgsdk._common.errors import AbortedError, Error, MismatchError, UsageError
+from pgsdk._common.text import printable
 from pgsdk._settings import checked_integer
 from pgsdk._torch_compat import replicas
-from pgsdk._common.text import printable
 
 if TYPE_CHECKING:
     from pgsdk._group.process_group import ProcessGroup

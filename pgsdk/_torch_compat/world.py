@@ -14,10 +14,10 @@ import torch.distributed as dist
 from pgsdk._common import torch_private as private
 from pgsdk._common.deadline import Timeout
 from pgsdk._common.errors import UsageError
+from pgsdk._common.torch_private import Asker
 from pgsdk._torch_compat import bridge, checkpoint, mesh, pipelines, replicas
 from pgsdk._torch_compat.bridge import is_ours
 from pgsdk._torch_compat.scopes import our_default, scoped
-from pgsdk._common.torch_private import Asker
 
 if TYPE_CHECKING:
     from pgsdk._group.process_group import ProcessGroup

@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from pgsdk._native.fields import Malformed
-from pgsdk._native import MAX_RANKS
 from pgsdk._common.text import printable
+from pgsdk._native import MAX_RANKS
+from pgsdk._native.fields import Malformed
 
 _COUNTS = range(1 << 64)
 _MISSING = object()

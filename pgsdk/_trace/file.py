@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pgsdk._common.errors import UsageError
+from pgsdk._common.limits import shortage
+from pgsdk._common.text import past_limit, printable
+from pgsdk._native import MAX_RANKS
 from pgsdk._native.fields import Malformed, dump_json
 from pgsdk._trace.fields import Fields
 from pgsdk._trace.records import Status, parse_status
-from pgsdk._common.limits import shortage
-from pgsdk._native import MAX_RANKS
-from pgsdk._common.text import past_limit, printable
 
 TRACE_VERSION = 1
 MAX_TRACE_BYTES = 256 << 20

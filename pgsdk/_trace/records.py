@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+from pgsdk._common.text import printable
+from pgsdk._native import MAX_RANKS, STATUS_VERSION
 from pgsdk._native.fields import Malformed
 from pgsdk._trace.fields import Fields
-from pgsdk._native import MAX_RANKS, STATUS_VERSION
-from pgsdk._common.text import printable
 
 _ERRORS = (
     "UsageError",

@@ -10,15 +10,15 @@ from dataclasses import dataclass, field
 
 from pgsdk._common.deadline import Deadline
 from pgsdk._common.errors import DeadlineError, PeerError, PrefixInUseError, UsageError
+from pgsdk._common.text import printable
 from pgsdk._native.fields import Malformed
-from pgsdk._trace.records import Status, read_status
 from pgsdk._rendezvous.addresses import is_loopback
 from pgsdk._rendezvous.claims import ClaimKey
 from pgsdk._rendezvous.presence import Presence
 from pgsdk._rendezvous.records import LIVE, RELEASING, Claim, Member
 from pgsdk._rendezvous.status import ask_status
 from pgsdk._settings import checked_secret
-from pgsdk._common.text import printable
+from pgsdk._trace.records import Status, read_status
 from pgsdk.stores import Store, _torch, open_store
 from pgsdk.stores._prefix import CLAIM_KEY, View
 from pgsdk.stores._url import parse

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from pgsdk._trace.records import Record
 from pgsdk._trace.file import Origin, Trace
+from pgsdk._trace.records import Record
 
 TIMELINE_VERSION = 1
 

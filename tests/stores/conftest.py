@@ -1,9 +1,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from store_servers import Etcd, Redis
-
-from pgsdk.stores import TCPStore
+from support.store_servers import Etcd, Redis
 
 
 @pytest.fixture(scope="session")
@@ -16,12 +14,6 @@ def redis_server(tmp_path_factory):
 def etcd_server(tmp_path_factory):
     with Etcd(tmp_path_factory.mktemp("etcd")) as server:
         yield server.start()
-
-
-@pytest.fixture
-def tcp():
-    with TCPStore("127.0.0.1", 0, is_server=True, timeout=30) as server:
-        yield server
 
 
 @pytest.fixture

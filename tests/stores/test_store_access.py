@@ -3,17 +3,17 @@
 import re
 import subprocess
 import traceback
-from pathlib import Path
 from urllib.parse import quote
 
 import pytest
-from store_servers import Etcd, Redis, fake_server, program
+from support import ROOT
+from support.store_servers import Etcd, Redis, fake_server, program
 
 from pgsdk import StoreError, UsageError
 from pgsdk.stores import open_store
 
 PASSWORD = "s3cret/@:#?x"
-MANUAL = (Path(__file__).parents[2] / "docs/stores.md").read_text()
+MANUAL = (ROOT / "docs/stores.md").read_text()
 
 
 def with_login(url, user, password):

@@ -12,7 +12,7 @@ from concurrent.futures import wait
 
 import pytest
 import torch.distributed as dist
-from store_servers import Etcd, Redis, Relay
+from support.store_servers import Etcd, Redis, Relay
 from torch.distributed.elastic.utils import store as torch_utils
 
 from pgsdk import DeadlineError, StoreError

@@ -8,7 +8,7 @@ import struct
 
 import pytest
 import torch.distributed as dist
-from store_servers import fake_server
+from support.store_servers import fake_server
 
 from pgsdk import StoreError
 from pgsdk.stores import open_store

@@ -8,7 +8,7 @@ import time
 from concurrent.futures import wait
 
 import pytest
-from store_servers import Etcd, Redis, Relay, Tcp, reserved_port
+from support.store_servers import Etcd, Redis, Relay, Tcp, reserved_port
 
 from pgsdk import DeadlineError, StoreError, UsageError
 from pgsdk.stores import EtcdStore, RedisStore, open_store

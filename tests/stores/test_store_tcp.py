@@ -10,7 +10,7 @@ from datetime import timedelta
 
 import pytest
 import torch.distributed as dist
-from store_servers import Relay
+from support.store_servers import Relay
 
 from pgsdk import DeadlineError, StoreError, UsageError
 from pgsdk.stores import TCPStore, _tcp_server

@@ -8,10 +8,10 @@
 #include <system_error>
 
 #include "core/bootstrap/group_connections.h"
-#include "core/memory/sealed_file.h"
-#include "core/transport/shm/shm_link.h"
-#include "core/trace/status_report.h"
 #include "core/common/thread.h"
+#include "core/memory/sealed_file.h"
+#include "core/trace/status_report.h"
+#include "core/transport/shm/shm_link.h"
 
 namespace pgsdk {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "core/transport/link.h"
 #include "core/memory/sealed_file.h"
+#include "core/transport/link.h"
 
 namespace pgsdk {
 namespace {

@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "core/common/clock.h"
 #include "core/bootstrap/handshake.h"
+#include "core/common/clock.h"
 
 namespace pgsdk {
 

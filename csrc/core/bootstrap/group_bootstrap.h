@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "core/engine/communicator.h"
 #include "core/bootstrap/group_connections.h"
+#include "core/engine/communicator.h"
 
 namespace pgsdk {
 

@@ -14,8 +14,8 @@
 #include <system_error>
 #include <utility>
 
-#include "core/transport/envelope.h"
 #include "core/common/hmac.h"
+#include "core/transport/envelope.h"
 #include "core/transport/link.h"
 
 namespace pgsdk {

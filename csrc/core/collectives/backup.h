@@ -4,8 +4,8 @@
 #include <memory>
 #include <vector>
 
-#include "core/memory/array.h"
 #include "core/common/limits.h"
+#include "core/memory/array.h"
 
 namespace pgsdk {
 

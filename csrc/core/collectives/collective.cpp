@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
-#include "core/memory/overlap.h"
 #include "core/common/text.h"
+#include "core/memory/overlap.h"
 
 namespace pgsdk {
 namespace {

@@ -6,8 +6,8 @@
 
 #include "core/collectives/backup.h"
 #include "core/collectives/delivery.h"
-#include "core/protocol/operation.h"
 #include "core/collectives/plan.h"
+#include "core/protocol/operation.h"
 
 namespace pgsdk {
 

@@ -3,9 +3,9 @@
 
 #include <vector>
 
+#include "core/collectives/plan.h"
 #include "core/common/limits.h"
 #include "core/transport/link.h"
-#include "core/collectives/plan.h"
 
 namespace pgsdk {
 

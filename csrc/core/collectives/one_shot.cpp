@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "core/transport/chunks.h"
 #include "core/collectives/planner.h"
+#include "core/transport/chunks.h"
 
 namespace pgsdk {
 

@@ -6,8 +6,8 @@
 
 #include "core/memory/array.h"
 #include "core/reduce/codec.h"
-#include "core/transport/link.h"
 #include "core/reduce/reducer.h"
+#include "core/transport/link.h"
 
 namespace pgsdk {
 

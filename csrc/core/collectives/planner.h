@@ -8,9 +8,9 @@
 #include <vector>
 
 #include "core/collectives/collective.h"
-#include "core/common/limits.h"
 #include "core/collectives/plan.h"
 #include "core/collectives/topology.h"
+#include "core/common/limits.h"
 
 namespace pgsdk {
 

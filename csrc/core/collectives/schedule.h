@@ -6,8 +6,8 @@
 
 #include "core/collectives/collective.h"
 #include "core/collectives/exchange.h"
-#include "core/collectives/planner.h"
 #include "core/collectives/one_shot.h"
+#include "core/collectives/planner.h"
 
 namespace pgsdk {
 

@@ -10,10 +10,10 @@
 #include <thread>
 
 #include "core/common/descriptor.h"
-#include "core/engine/engine.h"
-#include "core/trace/flight_recorder.h"
 #include "core/engine/callback_executor.h"
+#include "core/engine/engine.h"
 #include "core/memory/region_pool.h"
+#include "core/trace/flight_recorder.h"
 
 namespace pgsdk {
 

@@ -8,12 +8,12 @@
 #include <vector>
 
 #include "core/collectives/collective.h"
-#include "core/fault/agreement.h"
-#include "core/p2p/p2p_engine.h"
-#include "core/fault/diagnosis.h"
-#include "core/protocol/message_queue.h"
-#include "core/fault/regroup.h"
 #include "core/collectives/schedule.h"
+#include "core/fault/agreement.h"
+#include "core/fault/diagnosis.h"
+#include "core/fault/regroup.h"
+#include "core/p2p/p2p_engine.h"
+#include "core/protocol/message_queue.h"
 
 namespace pgsdk {
 

@@ -1,6 +1,6 @@
 // The part of the engine that acts on heartbeats and on votes.
-#include "core/engine/engine.h"
 #include "core/common/text.h"
+#include "core/engine/engine.h"
 
 namespace pgsdk {
 

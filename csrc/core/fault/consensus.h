@@ -8,9 +8,9 @@
 #include <optional>
 #include <string>
 
+#include "core/common/rank_set.h"
 #include "core/protocol/message_queue.h"
 #include "core/protocol/operation.h"
-#include "core/common/rank_set.h"
 
 namespace pgsdk {
 

@@ -5,10 +5,10 @@
 #include <cstring>
 #include <optional>
 
-#include "core/memory/copy.h"
 #include "core/common/failure.h"
 #include "core/common/limits.h"
 #include "core/common/text.h"
+#include "core/memory/copy.h"
 
 namespace pgsdk {
 namespace {

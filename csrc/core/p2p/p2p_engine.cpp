@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "core/transport/chunks.h"
 #include "core/common/limits.h"
 #include "core/common/text.h"
+#include "core/transport/chunks.h"
 
 namespace pgsdk {
 namespace {

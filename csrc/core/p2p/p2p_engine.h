@@ -6,9 +6,9 @@
 #include <unordered_map>
 #include <vector>
 
-#include "core/protocol/message_queue.h"
 #include "core/p2p/match_queue.h"
 #include "core/p2p/transfer.h"
+#include "core/protocol/message_queue.h"
 
 namespace pgsdk {
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <bit>
 
-#include "core/protocol/operation.h"
 #include "core/memory/overlap.h"
+#include "core/protocol/operation.h"
 
 namespace pgsdk {
 namespace {

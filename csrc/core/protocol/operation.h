@@ -5,11 +5,11 @@
 #include <string>
 #include <vector>
 
-#include "core/memory/array.h"
 #include "core/common/clock.h"
 #include "core/common/failure.h"
-#include "core/protocol/hazards.h"
 #include "core/common/limits.h"
+#include "core/memory/array.h"
+#include "core/protocol/hazards.h"
 #include "core/protocol/local_work.h"
 
 namespace pgsdk {

@@ -8,8 +8,8 @@
 #include <cstring>
 #include <string>
 
-#include "core/memory/copy.h"
 #include "core/common/failure.h"
+#include "core/memory/copy.h"
 
 namespace pgsdk {
 namespace {

@@ -5,8 +5,8 @@
 #include <string_view>
 #include <vector>
 
-#include "core/memory/array.h"
 #include "core/common/limits.h"
+#include "core/memory/array.h"
 
 namespace pgsdk {
 

@@ -5,8 +5,8 @@
 #include <bit>
 #include <limits>
 
-#include "core/reduce/kernels.h"
 #include "core/common/limits.h"
+#include "core/reduce/kernels.h"
 
 namespace pgsdk {
 namespace {

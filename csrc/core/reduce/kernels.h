@@ -7,8 +7,8 @@
 #include <cstring>
 #include <type_traits>
 
-#include "core/reduce/instruction_set.h"
 #include "core/common/limits.h"
+#include "core/reduce/instruction_set.h"
 #include "core/reduce/narrow_float.h"
 
 #ifdef __x86_64__

@@ -5,8 +5,8 @@
 #include <string>
 
 #include "core/common/failure.h"
-#include "core/reduce/kernels.h"
 #include "core/common/limits.h"
+#include "core/reduce/kernels.h"
 
 namespace pgsdk {
 namespace {

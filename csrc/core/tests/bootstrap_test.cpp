@@ -6,8 +6,8 @@
 
 #include <numeric>
 
-#include "core/common/hmac.h"
 #include "core/bootstrap/group_bootstrap.h"
+#include "core/common/hmac.h"
 #include "core/tests/call.h"
 #include "core/tests/wiring.h"
 

@@ -5,8 +5,8 @@
 #include <list>
 
 #include "core/collectives/collective.h"
-#include "core/tests/tensor.h"
 #include "core/p2p/transfer.h"
+#include "core/tests/tensor.h"
 
 namespace pgsdk::test {
 

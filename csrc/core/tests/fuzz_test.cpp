@@ -4,10 +4,10 @@
 
 #include <algorithm>
 
-#include "core/transport/shm/shm_link.h"
-#include "core/transport/tcp/tcp_link.h"
 #include "core/tests/simulator.h"
 #include "core/tests/wiring.h"
+#include "core/transport/shm/shm_link.h"
+#include "core/transport/tcp/tcp_link.h"
 
 namespace pgsdk::test {
 namespace {

@@ -3,9 +3,9 @@
 #include <thread>
 
 #include "core/engine/engine.h"
-#include "core/transport/shm/shm_link.h"
 #include "core/tests/call.h"
 #include "core/tests/wiring.h"
+#include "core/transport/shm/shm_link.h"
 
 namespace pgsdk::test {
 namespace {

@@ -4,8 +4,8 @@
 #include <list>
 
 #include "core/common/clock.h"
-#include "core/transport/link.h"
 #include "core/tests/runner.h"
+#include "core/transport/link.h"
 
 namespace pgsdk::test {
 

@@ -5,8 +5,8 @@
 #include <functional>
 
 #include "core/common/descriptor.h"
-#include "core/transport/link.h"
 #include "core/tests/runner.h"
+#include "core/transport/link.h"
 
 namespace pgsdk::test {
 

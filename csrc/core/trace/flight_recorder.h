@@ -6,9 +6,9 @@
 #include <vector>
 
 #include "core/engine/engine.h"
+#include "core/trace/event_queue.h"
 #include "core/trace/peer_waits.h"
 #include "core/trace/status.h"
-#include "core/trace/event_queue.h"
 
 namespace pgsdk {
 

@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
-#include "core/memory/copy.h"
 #include "core/common/limits.h"
+#include "core/memory/copy.h"
 #include "core/transport/link.h"
 
 namespace pgsdk {

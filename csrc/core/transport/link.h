@@ -8,8 +8,8 @@
 #include <optional>
 #include <vector>
 
-#include "core/memory/array.h"
 #include "core/common/failure.h"
+#include "core/memory/array.h"
 
 namespace pgsdk {
 

@@ -6,8 +6,8 @@
 #include <functional>
 #include <memory>
 
-#include "torch/util/gil.h"
 #include "torch/group/session.h"
+#include "torch/util/gil.h"
 
 namespace pgsdk {
 

@@ -2,9 +2,9 @@
 
 #include "core/collectives/collective.h"
 #include "core/p2p/transfer.h"
+#include "torch/group/sparse.h"
 #include "torch/python/backend_work.h"
 #include "torch/util/gil.h"
-#include "torch/group/sparse.h"
 
 namespace pgsdk {
 namespace {

@@ -10,11 +10,11 @@
 
 #include "core/engine/communicator.h"
 #include "torch/backends/dispatcher.h"
-#include "torch/work/batch.h"
-#include "torch/util/call_options.h"
 #include "torch/group/gate.h"
-#include "torch/work/work_cache.h"
+#include "torch/util/call_options.h"
+#include "torch/work/batch.h"
 #include "torch/work/work.h"
+#include "torch/work/work_cache.h"
 
 namespace pgsdk {
 

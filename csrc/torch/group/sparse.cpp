@@ -9,8 +9,8 @@
 #include "core/collectives/collective.h"
 #include "core/collectives/delivery.h"
 #include "core/common/text.h"
-#include "torch/util/gil.h"
 #include "torch/serialize/manifest.h"
+#include "torch/util/gil.h"
 
 namespace pgsdk {
 namespace {

@@ -1,9 +1,9 @@
 #include "torch/python/backend_work.h"
 
 #include "pgsdk/backend.h"
+#include "torch/group/session.h"
 #include "torch/python/arguments.h"
 #include "torch/util/gil.h"
-#include "torch/group/session.h"
 
 namespace py = pybind11;
 

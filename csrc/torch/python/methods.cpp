@@ -5,8 +5,8 @@
 #include <array>
 #include <optional>
 
-#include "torch/python/arguments.h"
 #include "torch/group/group.h"
+#include "torch/python/arguments.h"
 #include "torch/python/objects.h"
 #include "torch/python/work_object.h"
 

@@ -4,9 +4,9 @@
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
 #include "core/transport/shm/shm_link.h"
+#include "torch/group/group.h"
 #include "torch/python/arguments.h"
 #include "torch/python/backend_work.h"
-#include "torch/group/group.h"
 #include "torch/python/bootstrap_binding.h"
 #include "torch/python/methods.h"
 #include "torch/python/objects.h"

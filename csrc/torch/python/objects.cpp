@@ -5,8 +5,8 @@
 #include "core/collectives/collective.h"
 #include "core/collectives/delivery.h"
 #include "core/p2p/transfer.h"
-#include "torch/util/gil.h"
 #include "torch/serialize/manifest.h"
+#include "torch/util/gil.h"
 
 namespace py = pybind11;
 

@@ -3,8 +3,8 @@
 
 #include <array>
 
-#include "torch/python/arguments.h"
 #include "torch/group/session.h"
+#include "torch/python/arguments.h"
 
 namespace pgsdk {
 

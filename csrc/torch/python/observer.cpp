@@ -6,9 +6,9 @@
 #include <array>
 
 #include "core/reduce/instruction_set.h"
-#include "torch/util/gil.h"
-#include "torch/python/methods.h"
 #include "torch/group/session.h"
+#include "torch/python/methods.h"
+#include "torch/util/gil.h"
 
 namespace py = pybind11;
 

@@ -8,8 +8,8 @@
 #include <unordered_map>
 
 #include "core/common/text.h"
-#include "torch/util/gil.h"
 #include "torch/serialize/manifest.h"
+#include "torch/util/gil.h"
 
 namespace py = pybind11;
 

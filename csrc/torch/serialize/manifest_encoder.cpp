@@ -6,8 +6,8 @@
 #include <tuple>
 #include <unordered_map>
 
-#include "torch/util/gil.h"
 #include "torch/serialize/manifest.h"
+#include "torch/util/gil.h"
 
 namespace py = pybind11;
 

@@ -7,8 +7,8 @@
 #include <atomic>
 #include <vector>
 
-#include "core/memory/array.h"
 #include "core/fault/agreement.h"
+#include "core/memory/array.h"
 #include "torch/util/call_options.h"
 #include "torch/util/outcome.h"
 #include "torch/util/storage_pins.h"

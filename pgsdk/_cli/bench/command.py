@@ -9,6 +9,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import TypeVar
 
+from pgsdk._cli import AddParser, add_command
 from pgsdk._cli.bench import launch, launchers, plots, report, rivals
 from pgsdk._cli.bench.plan import (
     DTYPES,
@@ -24,7 +25,6 @@ from pgsdk._cli.bench.plan import (
     Row,
     format_size,
 )
-from pgsdk._cli import AddParser, add_command
 from pgsdk._common.errors import Error, UsageError
 
 T = TypeVar("T")

@@ -4,8 +4,8 @@ import contextlib
 import json
 
 from pgsdk._common.errors import Error
-from pgsdk._rendezvous.quiet_client import quiet_client
 from pgsdk._common.torch_private import PrefixStore as TorchPrefixStore
+from pgsdk._rendezvous.quiet_client import quiet_client
 from pgsdk.stores import Store
 from pgsdk.stores._prefix import View
 

@@ -12,12 +12,12 @@ import torch
 import torch.distributed as dist
 
 from pgsdk import _native
-from pgsdk._common import torch_private
 from pgsdk._backends.api import Backend, BackendContext
 from pgsdk._backends.routes import Route, refuse_other_abi
+from pgsdk._common import torch_private
 from pgsdk._common.deadline import MAX_SECONDS
-from pgsdk._group.dispatch.keys import Keys
 from pgsdk._common.errors import AbortedError, UsageError
+from pgsdk._group.dispatch.keys import Keys
 from pgsdk._group.membership import Membership
 from pgsdk._settings import Settings
 from pgsdk.stores import PrefixStore

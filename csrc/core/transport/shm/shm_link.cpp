@@ -11,9 +11,9 @@
 #include <system_error>
 #include <utility>
 
-#include "core/memory/copy.h"
 #include "core/common/failure.h"
 #include "core/common/limits.h"
+#include "core/memory/copy.h"
 #include "core/memory/mapping.h"
 #include "core/memory/peer_memory.h"
 #include "core/transport/shm/shm_socket.h"

@@ -7,9 +7,9 @@
 #include <cerrno>
 #include <system_error>
 
-#include "core/transport/envelope.h"
 #include "core/common/failure.h"
 #include "core/memory/sealed_file.h"
+#include "core/transport/envelope.h"
 
 namespace pgsdk {
 namespace {

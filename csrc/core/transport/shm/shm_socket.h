@@ -5,8 +5,8 @@
 #include <optional>
 #include <utility>
 
-#include "core/memory/array.h"
 #include "core/common/descriptor.h"
+#include "core/memory/array.h"
 #include "core/memory/region.h"
 
 namespace pgsdk {

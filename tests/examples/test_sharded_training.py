@@ -1,0 +1,48 @@
+"""The FSDP2 example, and the benchmark of training steps."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+from support import ROOT
+
+sys.path.insert(0, str(ROOT / "examples"))
+
+import char_lm
+
+
+def output_of(script, *arguments):
+    command = [sys.executable, ROOT / script, *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=170)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_the_example_resumes_at_another_size_as_one_process_would(tmp_path):
+    (tmp_path / "step-000000009").mkdir()  # A save that was cut short.
+    flags = "--ranks", "3", "2", "--steps", "3", "--checkpoints", tmp_path
+    lines = re.findall(
+        r"step (\d+)  ranks (\d)  loss (.+)", output_of("examples/train_fsdp.py", *flags)
+    )
+    assert [line[:2] for line in lines] == [("3", "3"), ("6", "2")]
+
+    corpus, losses = char_lm.Corpus(char_lm.read_text(None)), []
+    torch.manual_seed(0)
+    model = char_lm.CharLM(len(corpus.alphabet))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=4e-3)
+    for step in range(6):
+        optimizer.zero_grad()
+        losses.append(model.loss(corpus.batch(step, 24)))
+        losses[-1].backward()
+        optimizer.step()
+    expected = losses[2].item(), losses[5].item()
+    assert [float(line[2]) for line in lines] == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.slow
+def test_the_benchmark_passes_its_own_check_and_prints_its_table():
+    printed = output_of("benchmarks/training.py", "--width", "16", "--trials", "2")
+    row = r"^\| (\w+) .*× \| (?:met|\*\*missed\*\*) .*% \|.*% \|$"
+    assert re.findall(row, printed, re.M) == ["DDP", "FSDP2"]
