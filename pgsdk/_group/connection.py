@@ -13,7 +13,7 @@ from pgsdk._common.errors import Error, RendezvousError
 from pgsdk._common.text import printable
 from pgsdk._common.threads import explain
 from pgsdk._group.drafts import Draft
-from pgsdk._native import Communicator, Mesh
+from pgsdk._native import Communicator, GroupBootstrap
 from pgsdk._rendezvous import join_group
 from pgsdk._rendezvous.membership import Membership
 from pgsdk._settings import Settings
@@ -38,7 +38,7 @@ class Connection:
         name: str,
         unique_id: str,
         family: Family,
-        mesh: Mesh,
+        mesh: GroupBootstrap,
         communicator: Communicator,
         membership: Membership | None = None,
     ) -> None:

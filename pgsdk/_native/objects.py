@@ -1,4 +1,4 @@
-"""The types that objects may hold beyond those of `csrc/torch/serialize/manifest.h`, as tuples of those.
+"""Turns the types that `csrc/torch/serialize/manifest.h` lacks into tuples of those that it has.
 
 A tuple's first item names its kind. `put_together` trusts nothing in it.
 """

@@ -9,7 +9,7 @@ from pgsdk._common.errors import DeadlineError, Error, RendezvousError
 from pgsdk._common.limits import shortage
 from pgsdk._common.text import name_ranks, printable
 from pgsdk._common.threads import explain
-from pgsdk._native import Mesh
+from pgsdk._native import GroupBootstrap
 from pgsdk._native.fields import checked, checked_ranks
 from pgsdk._rendezvous.addresses import REACH_ADVICE
 from pgsdk._rendezvous.claims import ClaimKey
@@ -64,7 +64,7 @@ class Applicant:
 @dataclass(frozen=True)
 class Formed:
     claim: Claim
-    mesh: Mesh
+    mesh: GroupBootstrap
 
 
 def explained(error: OSError | RuntimeError) -> Error:

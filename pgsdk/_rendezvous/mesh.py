@@ -5,7 +5,7 @@ from typing import NoReturn
 
 from pgsdk._common.errors import RendezvousError
 from pgsdk._common.limits import shortage
-from pgsdk._native import Mesh
+from pgsdk._native import GroupBootstrap
 from pgsdk._rendezvous.addresses import REACH_ADVICE
 from pgsdk._rendezvous.presence import Presence
 from pgsdk._rendezvous.records import Member
@@ -20,7 +20,7 @@ _SECONDS_TO_HEAR_WHY = 1.0
 class MeshBuilder:
     """`mesh` is there once no rank is `missing`."""
 
-    mesh: Mesh
+    mesh: GroupBootstrap
 
     def __init__(self, loop: Loop, presence: Presence, members: Sequence[Member], key: bytes):
         self._loop, self._presence, self._members, self._key = loop, presence, members, key

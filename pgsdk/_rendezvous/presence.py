@@ -12,7 +12,7 @@ from pathlib import Path
 from pgsdk._common.errors import RendezvousError
 from pgsdk._common.limits import raise_if_shortage
 from pgsdk._common.text import printable
-from pgsdk._native import PROTOCOL_VERSION, Mesh
+from pgsdk._native import PROTOCOL_VERSION, GroupBootstrap
 from pgsdk._rendezvous.addresses import is_loopback, source_towards
 from pgsdk._rendezvous.records import Member
 from pgsdk._rendezvous.sockets import Address, listen, listen_at, local_address, socket_for
@@ -29,7 +29,7 @@ class Presence:
         address: str | Sequence[str],
         shares_memory: bool,
     ) -> None:
-        self._mesh: Mesh | None = None
+        self._mesh: GroupBootstrap | None = None
         nonce = secrets.token_hex(16)
         addresses = [address] if isinstance(address, str) else address
         boot, network = _this_machine()
@@ -63,7 +63,7 @@ class Presence:
         routes: Mapping[tuple[str, ...], str],
         rank: int,
         key: bytes,
-    ) -> Mesh:
+    ) -> GroupBootstrap:
         """Gives the listeners to the core, which keeps them while any group of theirs is open.
 
         `routes` says which to use of a member's several addresses.
@@ -83,7 +83,7 @@ class Presence:
                 self._prefer(source_towards(address))
                 break
         with self.tcp, self.unix:
-            self._mesh = Mesh(self.tcp.fileno(), self.unix.fileno(), key, contacts, rank)
+            self._mesh = GroupBootstrap(self.tcp.fileno(), self.unix.fileno(), key, contacts, rank)
         return self._mesh
 
     def _prefer(self, address: str | None) -> None:

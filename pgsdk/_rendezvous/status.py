@@ -1,4 +1,4 @@
-"""Asks a member of a live group how its groups stand. `csrc/core/bootstrap/handshake.h` has the exchange."""
+"""Asks a member of a live group how its groups stand."""
 
 import hmac
 import secrets

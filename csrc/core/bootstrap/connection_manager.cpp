@@ -18,8 +18,8 @@ namespace {
 
 using namespace std::chrono_literals;
 using Purpose = Request::Purpose;
-using Stage = Line::Stage;
-using Standing = Line::Standing;
+using Stage = GroupConnections::Stage;
+using Standing = GroupConnections::Standing;
 
 // Callers that have not proved themselves, beyond those that the members need.
 constexpr size_t kMaxStrangers = 16;
@@ -38,23 +38,25 @@ Standing standing_after(const Dial& dial, Dial::State state) {
 
 }  // namespace
 
-Switchboard::Outgoing::Outgoing(Line& line, InitialRank peer, Request request, size_t memory_bytes,
-                                TimePoint start)
+ConnectionManager::Outgoing::Outgoing(GroupConnections& line, InitialRank peer, Request request,
+                                      size_t memory_bytes, TimePoint start)
     : line(line), peer(peer), dial(line.contact(peer), request, memory_bytes, start) {}
 
-std::shared_ptr<Switchboard> Switchboard::create(Descriptor tcp_listener, Descriptor unix_listener,
-                                                 std::string key, std::vector<Contact> contacts,
-                                                 int own_seat) {
+std::shared_ptr<ConnectionManager> ConnectionManager::create(Descriptor tcp_listener,
+                                                             Descriptor unix_listener,
+                                                             std::string key,
+                                                             std::vector<Contact> contacts,
+                                                             int own_seat) {
   // A forked child has neither the thread nor the descriptors, and must touch nothing.
-  return {new Switchboard(std::move(tcp_listener), std::move(unix_listener), std::move(key),
-                          std::move(contacts), own_seat),
-          [](const Switchboard* board) {
+  return {new ConnectionManager(std::move(tcp_listener), std::move(unix_listener), std::move(key),
+                                std::move(contacts), own_seat),
+          [](const ConnectionManager* board) {
             if (board->generation_ == fork_generation()) delete board;
           }};
 }
 
-Switchboard::Switchboard(Descriptor tcp_listener, Descriptor unix_listener, std::string key,
-                         std::vector<Contact> contacts, int own_seat)
+ConnectionManager::ConnectionManager(Descriptor tcp_listener, Descriptor unix_listener,
+                                     std::string key, std::vector<Contact> contacts, int own_seat)
     : tcp_listener_(std::move(tcp_listener)),
       unix_listener_(std::move(unix_listener)),
       wakeup_(make_eventfd()),
@@ -63,7 +65,7 @@ Switchboard::Switchboard(Descriptor tcp_listener, Descriptor unix_listener, std:
       own_seat_(own_seat),
       spare_(Descriptor::duplicate(wakeup_.get())) {}
 
-Switchboard::~Switchboard() {
+ConnectionManager::~ConnectionManager() {
   {
     const std::scoped_lock lock(mutex_);
     stopping_ = true;
@@ -72,7 +74,7 @@ Switchboard::~Switchboard() {
   if (thread_.joinable()) thread_.join();
 }
 
-void Switchboard::add(Line& line) {
+void ConnectionManager::add(GroupConnections& line) {
   if (!thread_.joinable()) thread_ = start_thread("pgsdk-links", [this] { run(); });
   if (closed_.contains(line.id_) || !lines_.emplace(line.id_, &line).second) {
     refuse("this group has been made before.");
@@ -86,7 +88,7 @@ void Switchboard::add(Line& line) {
   }
 }
 
-void Switchboard::remove(Line& line) {
+void ConnectionManager::remove(GroupConnections& line) {
   lines_.erase(line.id_);
   if (dials_.remove_if([&](const Outgoing& each) { return &each.line == &line; }) > 0) wake();
   try {
@@ -98,14 +100,15 @@ void Switchboard::remove(Line& line) {
   closed_in_order_.pop_front();
 }
 
-void Switchboard::dial(Line& line, InitialRank peer, Purpose purpose, TimePoint start) {
+void ConnectionManager::dial(GroupConnections& line, InitialRank peer, Purpose purpose,
+                             TimePoint start) {
   const Request request{.purpose = purpose, .rank = line.rank(), .group = line.id_};
   const bool shares = purpose == Purpose::kLink && line.shares_memory(peer);
   dials_.emplace_back(line, peer, request, shares ? shm_segment_bytes(line.size()) : 0, start);
   wake();
 }
 
-void Switchboard::cancel_link(const Line& line, InitialRank peer) {
+void ConnectionManager::cancel_link(const GroupConnections& line, InitialRank peer) {
   dials_.remove_if([&](const Outgoing& each) {
     if (&each.line != &line || each.peer != peer || !each.dial.wants_link()) return false;
     if (each.dial.under_way()) wake();  // a socket stays open for as long as it is polled
@@ -113,9 +116,9 @@ void Switchboard::cancel_link(const Line& line, InitialRank peer) {
   });
 }
 
-void Switchboard::wake() const { eventfd_write(wakeup_.get(), 1); }
+void ConnectionManager::wake() const { eventfd_write(wakeup_.get(), 1); }
 
-void Switchboard::run() {
+void ConnectionManager::run() {
   std::vector<pollfd> events;
   std::unique_lock lock(mutex_);
   while (!stopping_) {
@@ -139,7 +142,7 @@ void Switchboard::run() {
   }
 }
 
-void Switchboard::serve_ready(const std::set<int>& ready, TimePoint now) {
+void ConnectionManager::serve_ready(const std::set<int>& ready, TimePoint now) {
   eventfd_t count = 0;
   if (ready.contains(wakeup_.get())) eventfd_read(wakeup_.get(), &count);
   while (!visitors_.empty() && now >= visitors_.front().due) visitors_.pop_front();
@@ -154,7 +157,7 @@ void Switchboard::serve_ready(const std::set<int>& ready, TimePoint now) {
 }
 
 // Lists what to sleep on, and says until when.
-TimePoint Switchboard::arm(std::vector<pollfd>& events, TimePoint now) {
+TimePoint ConnectionManager::arm(std::vector<pollfd>& events, TimePoint now) {
   events.push_back({wakeup_.get(), POLLIN, 0});
   TimePoint until = visitors_.empty() ? kNever : visitors_.front().due;
   if (now < deaf_until_) {
@@ -173,7 +176,7 @@ TimePoint Switchboard::arm(std::vector<pollfd>& events, TimePoint now) {
   return until;
 }
 
-std::set<Switchboard::Turn> Switchboard::turns_taken() const {
+std::set<ConnectionManager::Turn> ConnectionManager::turns_taken() const {
   std::set<Turn> taken;
   for (const Outgoing& each : dials_) {
     if (each.dial.under_way()) taken.insert(each.turn());
@@ -181,7 +184,7 @@ std::set<Switchboard::Turn> Switchboard::turns_taken() const {
   return taken;
 }
 
-void Switchboard::advance_dials(const std::set<int>& ready, TimePoint now) {
+void ConnectionManager::advance_dials(const std::set<int>& ready, TimePoint now) {
   std::set<Turn> taken = turns_taken();
   dials_.remove_if([&](Outgoing& each) {
     Dial& dial = each.dial;
@@ -201,7 +204,7 @@ void Switchboard::advance_dials(const std::set<int>& ready, TimePoint now) {
 }
 
 // Tells the line how a dial has ended. False if it goes on.
-bool Switchboard::conclude(Outgoing& outgoing, Dial::State state, TimePoint now) {
+bool ConnectionManager::conclude(Outgoing& outgoing, Dial::State state, TimePoint now) {
   if (state == Dial::State::kPending) return false;
   auto& [line, peer, dial] = outgoing;
   const Standing standing = standing_after(dial, state);
@@ -238,7 +241,7 @@ bool Switchboard::conclude(Outgoing& outgoing, Dial::State state, TimePoint now)
   return true;
 }
 
-void Switchboard::accept_from(const Descriptor& listener, TimePoint now) {
+void ConnectionManager::accept_from(const Descriptor& listener, TimePoint now) {
   for (size_t count = 0; count < kMaxStrangers; ++count) {
     auto no_fork = hold_off_fork();
     restore_spare();
@@ -266,7 +269,7 @@ void Switchboard::accept_from(const Descriptor& listener, TimePoint now) {
   }
 }
 
-void Switchboard::restore_spare() {
+void ConnectionManager::restore_spare() {
   try {
     if (!spare_) spare_.emplace(Descriptor::duplicate(wakeup_.get()));
   } catch (const SystemError&) {  // NOLINT(bugprone-empty-catch): there is still none to spare
@@ -274,7 +277,7 @@ void Switchboard::restore_spare() {
 }
 
 // Takes the visitor off the list once it is dealt with. Returns the next one.
-Switchboard::Visitors::iterator Switchboard::attend(Visitors::iterator visitor) {
+ConnectionManager::Visitors::iterator ConnectionManager::attend(Visitors::iterator visitor) {
   // A lane that waits for its twin is silent, so its caller has hung up.
   if (visitor->call.state() == Handshake::State::kDone) return visitors_.erase(visitor);
   try {
@@ -287,7 +290,7 @@ Switchboard::Visitors::iterator Switchboard::attend(Visitors::iterator visitor) 
 }
 
 // False if it is one lane of a link, and must wait for the other.
-bool Switchboard::serve(Visitor& visitor) {
+bool ConnectionManager::serve(Visitor& visitor) {
   Handshake& call = visitor.call;
   const Request& request = call.request();
   if (request.purpose == Purpose::kStatus) report_status(call);
@@ -305,7 +308,7 @@ bool Switchboard::serve(Visitor& visitor) {
   return true;
 }
 
-bool Switchboard::pair_lanes(Handshake& call) {
+bool ConnectionManager::pair_lanes(Handshake& call) {
   const Request& request = call.request();
   const auto waiting = std::ranges::find_if(visitors_, [&](const Visitor& visitor) {
     const Request& other = visitor.call.request();
@@ -325,24 +328,24 @@ bool Switchboard::pair_lanes(Handshake& call) {
 }
 
 // Both ends learn that the link has failed, and why.
-void Switchboard::turn_away(Handshake& call, int shortage) {
+void ConnectionManager::turn_away(Handshake& call, int shortage) {
   const Request& request = call.request();
   const Answer answer = judge_link(request);
   // For a group that is not made yet, the caller tries again.
   const Answer otherwise = answer == Answer::kParked ? Answer::kAbsent : answer;
   call.reply(answer == Answer::kPresent ? Answer::kNoDescriptors : otherwise);
   if (answer != Answer::kPresent) return;
-  Line& line = *lines_.at(request.group);
+  GroupConnections& line = *lines_.at(request.group);
   cancel_link(line, request.rank);
   line.fail(request.rank, SystemError(shortage, "accepting its call").what());
 }
 
-Answer Switchboard::standing_of(const GroupId& group) const {
+Answer ConnectionManager::standing_of(const GroupId& group) const {
   if (lines_.contains(group)) return Answer::kPresent;
   return closed_.contains(group) ? Answer::kClosed : Answer::kAbsent;
 }
 
-Answer Switchboard::judge_link(const Request& request) const {
+Answer ConnectionManager::judge_link(const Request& request) const {
   const InitialRank peer = request.rank;
   const Answer standing = standing_of(request.group);
   if (standing == Answer::kAbsent && parked_.contains({request.group, peer})) {
@@ -350,7 +353,7 @@ Answer Switchboard::judge_link(const Request& request) const {
   }
   if (standing == Answer::kAbsent && parked_.size() < kMaxParked) return Answer::kParked;
   if (standing != Answer::kPresent) return standing;
-  const Line& line = *lines_.at(request.group);
+  const GroupConnections& line = *lines_.at(request.group);
   const Stage stage = line.has(peer) ? line.stage(peer) : Stage::kOver;
   if (stage == Stage::kSealed) return Answer::kClosed;
   if (stage != Stage::kDormant && stage != Stage::kOpening) return Answer::kRefused;
@@ -361,18 +364,18 @@ Answer Switchboard::judge_link(const Request& request) const {
   return calling && line.rank() > peer ? Answer::kCrossed : Answer::kPresent;
 }
 
-void Switchboard::admit(const Request& request, Answer answer, Wires wires) {
+void ConnectionManager::admit(const Request& request, Answer answer, Wires wires) {
   if (answer == Answer::kParked) {
     parked_.emplace(std::pair(request.group, request.rank), std::move(wires));
   } else if (answer == Answer::kPresent) {
-    Line& line = *lines_.at(request.group);
+    GroupConnections& line = *lines_.at(request.group);
     cancel_link(line, request.rank);
     line.arrive(request.rank, std::move(wires), Standing::kPresent);
   }
 }
 
 // A group may be slow to tell its state, and the caller slow to read it.
-void Switchboard::report_status(Handshake& call) {
+void ConnectionManager::report_status(Handshake& call) {
   if (reporters_.use_count() > kMaxReporters || !call.reply(Answer::kPresent)) return;
   std::vector<std::function<std::string()>> sources;
   for (const auto& [id, line] : lines_) {

@@ -16,10 +16,10 @@
 
 namespace pgsdk {
 
-class Line;
+class GroupConnections;
 
 // Thread-safe. It listens for as long as it has an owner, and each of its lines is one.
-class Switchboard {
+class ConnectionManager {
  public:
   // Links that are kept for groups not made yet. Past this, callers try again later.
   static constexpr size_t kMaxParked = 128;
@@ -27,14 +27,14 @@ class Switchboard {
   static constexpr size_t kMaxRemembered = 4096;
 
   // `contacts` are the root group's members, and a seat is an index among them. All know `key`.
-  static std::shared_ptr<Switchboard> create(Descriptor tcp_listener, Descriptor unix_listener,
-                                             std::string key, std::vector<Contact> contacts,
-                                             int own_seat);
-  Switchboard(const Switchboard&) = delete;
-  Switchboard& operator=(const Switchboard&) = delete;
+  static std::shared_ptr<ConnectionManager> create(Descriptor tcp_listener,
+                                                   Descriptor unix_listener, std::string key,
+                                                   std::vector<Contact> contacts, int own_seat);
+  ConnectionManager(const ConnectionManager&) = delete;
+  ConnectionManager& operator=(const ConnectionManager&) = delete;
 
  private:
-  friend class Line;
+  friend class GroupConnections;
 
   struct Visitor {
     Handshake call;
@@ -44,24 +44,25 @@ class Switchboard {
   // One link and one probe go to a member at a time, so that members never crowd each other out.
   using Turn = std::pair<const Contact*, bool>;
   struct Outgoing {
-    Outgoing(Line& line, InitialRank peer, Request request, size_t memory_bytes, TimePoint start);
+    Outgoing(GroupConnections& line, InitialRank peer, Request request, size_t memory_bytes,
+             TimePoint start);
     Turn turn() const { return {&dial.callee(), dial.wants_link()}; }
 
-    Line& line;
+    GroupConnections& line;
     InitialRank peer;
     Dial dial;
   };
   using Visitors = std::list<Visitor>;
 
-  Switchboard(Descriptor tcp_listener, Descriptor unix_listener, std::string key,
-              std::vector<Contact> contacts, int own_seat);
-  ~Switchboard();
+  ConnectionManager(Descriptor tcp_listener, Descriptor unix_listener, std::string key,
+                    std::vector<Contact> contacts, int own_seat);
+  ~ConnectionManager();
 
   // All of these but `run` are called with the lock held.
-  void add(Line& line);
-  void remove(Line& line);
-  void dial(Line& line, InitialRank peer, Request::Purpose purpose, TimePoint start);
-  void cancel_link(const Line& line, InitialRank peer);
+  void add(GroupConnections& line);
+  void remove(GroupConnections& line);
+  void dial(GroupConnections& line, InitialRank peer, Request::Purpose purpose, TimePoint start);
+  void cancel_link(const GroupConnections& line, InitialRank peer);
   void wake() const;
 
   void run();
@@ -91,7 +92,7 @@ class Switchboard {
   const std::shared_ptr<char> reporters_ = std::make_shared<char>();  // counted by its owners
 
   std::mutex mutex_;
-  std::map<GroupId, Line*> lines_;
+  std::map<GroupId, GroupConnections*> lines_;
   std::map<std::pair<GroupId, InitialRank>, Wires> parked_;
   std::set<GroupId> closed_;
   std::deque<GroupId> closed_in_order_;

@@ -18,7 +18,8 @@ struct Wires {
   Descriptor second;
 };
 
-// A request to a peer's switchboard, which is tried until it is answered. Nothing here blocks.
+// A request to a peer's connection manager, which is tried until it is answered. Nothing here
+// blocks.
 class Dial {
  public:
   enum class State : uint8_t { kPending, kAnswered, kNoListener, kFailed };

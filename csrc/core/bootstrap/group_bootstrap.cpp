@@ -20,51 +20,53 @@ std::vector<int> all_seats(int size) {
 
 }  // namespace
 
-Mesh::Mesh(const std::shared_ptr<Switchboard>& board, int size)
-    : Mesh(board, GroupId{}, all_seats(size)) {
+GroupBootstrap::GroupBootstrap(const std::shared_ptr<ConnectionManager>& board, int size)
+    : GroupBootstrap(board, GroupId{}, all_seats(size)) {
   // While the root group forms, the rendezvous watches for deaths.
   call_partners(kNever);
 }
 
-Mesh::Mesh(const std::shared_ptr<Switchboard>& board, const GroupId& id, std::vector<int> seats)
-    : line_(std::make_shared<Line>(board, id, std::move(seats))) {
+GroupBootstrap::GroupBootstrap(const std::shared_ptr<ConnectionManager>& board, const GroupId& id,
+                               std::vector<int> seats)
+    : line_(std::make_shared<GroupConnections>(board, id, std::move(seats))) {
   for (int rank = 0; rank < line_->size(); ++rank) {
     hosts_.push_back(line_->contact(static_cast<InitialRank>(rank)).host);
   }
   partners_ = Topology(line_->size(), hosts_).partners(index_of(line_->rank()));
 }
 
-void Mesh::call_partners(TimePoint patience) const {
+void GroupBootstrap::call_partners(TimePoint patience) const {
   for (const int partner : partners_) {
     const auto peer = static_cast<InitialRank>(partner);
     line_->open(peer, peer < line_->rank() ? TimePoint() : patience);
   }
 }
 
-Mesh Mesh::derive(const GroupId& id, std::vector<int> seats) const {
+GroupBootstrap GroupBootstrap::derive(const GroupId& id, std::vector<int> seats) const {
   return {line().board(), id, std::move(seats)};
 }
 
-Line& Mesh::line() const {
+GroupConnections& GroupBootstrap::line() const {
   if (!line_) throw Failure(Cause::kClosed, "the group has been closed.");
   return *line_;
 }
 
-std::vector<std::pair<int, std::string>> Mesh::missing() {
+std::vector<std::pair<int, std::string>> GroupBootstrap::missing() {
   line().hush();
   std::vector<std::pair<int, std::string>> missing;
   for (const int partner : partners_) {
     const auto peer = static_cast<InitialRank>(partner);
-    if (line_->stage(peer) != Line::Stage::kArrived)
+    if (line_->stage(peer) != GroupConnections::Stage::kArrived)
       missing.emplace_back(partner, line_->trouble(peer));
   }
   return missing;
 }
 
-std::shared_ptr<Communicator> Mesh::start(std::string name, bool crowded, Liveness liveness) {
+std::shared_ptr<Communicator> GroupBootstrap::start(std::string name, bool crowded,
+                                                    Liveness liveness) {
   const Place place{index_of(line().rank()), line_->size()};
   // Links that are made and then dropped are gone for good, so the mesh is closed meanwhile.
-  const std::shared_ptr<Line> line = line_;
+  const std::shared_ptr<GroupConnections> line = line_;
   const auto make_links = [&] {
     call_partners(Clock::now() + kPatience);
     return make_lazy_links(std::exchange(line_, nullptr), partners_);

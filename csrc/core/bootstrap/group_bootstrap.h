@@ -11,13 +11,13 @@ namespace pgsdk {
 
 // A group from the moment its members are known: it opens the links to this rank's partners, and
 // makes the communicator and the subgroups. Not thread-safe.
-class Mesh {
+class GroupBootstrap {
  public:
   // The root group, of all the board's `size` contacts.
-  Mesh(const std::shared_ptr<Switchboard>& board, int size);
+  GroupBootstrap(const std::shared_ptr<ConnectionManager>& board, int size);
 
   // A subgroup of the root's ranks in `seats`. It calls no peer until it is started.
-  Mesh derive(const GroupId& id, std::vector<int> seats) const;
+  GroupBootstrap derive(const GroupId& id, std::vector<int> seats) const;
 
   // Before `start`: the partners that have no link yet, each with why it never will, if so.
   std::vector<std::pair<int, std::string>> missing();
@@ -30,11 +30,12 @@ class Mesh {
   void close() { line_.reset(); }
 
  private:
-  Mesh(const std::shared_ptr<Switchboard>& board, const GroupId& id, std::vector<int> seats);
+  GroupBootstrap(const std::shared_ptr<ConnectionManager>& board, const GroupId& id,
+                 std::vector<int> seats);
   void call_partners(TimePoint patience) const;
-  Line& line() const;
+  GroupConnections& line() const;
 
-  std::shared_ptr<Line> line_;
+  std::shared_ptr<GroupConnections> line_;
   std::vector<int> hosts_;
   std::vector<int> partners_;
 };

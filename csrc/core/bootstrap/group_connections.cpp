@@ -13,7 +13,8 @@ constexpr Duration kProbePause = std::chrono::milliseconds(5);
 
 }  // namespace
 
-Line::Line(std::shared_ptr<Switchboard> board, const GroupId& id, std::vector<int> seats)
+GroupConnections::GroupConnections(std::shared_ptr<ConnectionManager> board, const GroupId& id,
+                                   std::vector<int> seats)
     : board_(std::move(board)),
       id_(id),
       seats_(std::move(seats)),
@@ -27,20 +28,20 @@ Line::Line(std::shared_ptr<Switchboard> board, const GroupId& id, std::vector<in
   board_->add(*this);
 }
 
-Line::~Line() {
+GroupConnections::~GroupConnections() {
   if (board_->generation_ != fork_generation()) return;
   const std::scoped_lock lock(board_->mutex_);
   board_->remove(*this);
 }
 
-void Line::open(InitialRank peer, TimePoint start) {
+void GroupConnections::open(InitialRank peer, TimePoint start) {
   const std::scoped_lock lock(board_->mutex_);
   if (stage(peer) != Stage::kDormant) return;
   if (start != kNever) board_->dial(*this, peer, Request::Purpose::kLink, start);
   slot(peer).stage = Stage::kOpening;
 }
 
-Wires Line::take(InitialRank peer) {
+Wires GroupConnections::take(InitialRank peer) {
   const std::scoped_lock lock(board_->mutex_);
   Slot& slot = this->slot(peer);
   if (!slot.wires) refuse("the link has not arrived.");
@@ -50,13 +51,13 @@ Wires Line::take(InitialRank peer) {
   return wires;
 }
 
-bool Line::seal(InitialRank peer) {
+bool GroupConnections::seal(InitialRank peer) {
   const std::scoped_lock lock(board_->mutex_);
   if (stage(peer) == Stage::kDormant) slot(peer).stage = Stage::kSealed;
   return stage(peer) == Stage::kSealed;
 }
 
-void Line::give_up(InitialRank peer) {
+void GroupConnections::give_up(InitialRank peer) {
   if (board_->generation_ != fork_generation()) return;
   const std::scoped_lock lock(board_->mutex_);
   if (stage(peer) == Stage::kOpening) board_->cancel_link(*this, peer);
@@ -64,12 +65,12 @@ void Line::give_up(InitialRank peer) {
   slot(peer).wires.reset();
 }
 
-std::string Line::trouble(InitialRank peer) const {
+std::string GroupConnections::trouble(InitialRank peer) const {
   const std::scoped_lock lock(board_->mutex_);
   return slots_[index_of(peer)].trouble;
 }
 
-void Line::probe(InitialRank peer) {
+void GroupConnections::probe(InitialRank peer) {
   const std::scoped_lock lock(board_->mutex_);
   Slot& slot = this->slot(peer);
   if (slot.probing || gone(peer)) return;
@@ -79,7 +80,7 @@ void Line::probe(InitialRank peer) {
   slot.probing = true;
 }
 
-void Line::hush() {
+void GroupConnections::hush() {
   if (!rung_) return;
   const std::scoped_lock lock(board_->mutex_);
   eventfd_t count = 0;
@@ -87,25 +88,25 @@ void Line::hush() {
   rung_ = false;
 }
 
-void Line::set_status(std::function<std::string()> status) {
+void GroupConnections::set_status(std::function<std::string()> status) {
   const std::scoped_lock lock(board_->mutex_);
   status_ = std::move(status);
 }
 
-void Line::arrive(InitialRank peer, Wires wires, Standing standing) {
+void GroupConnections::arrive(InitialRank peer, Wires wires, Standing standing) {
   slot(peer).wires.emplace(std::move(wires));
   slot(peer).standing = standing;
   slot(peer).stage = Stage::kArrived;
   ring();
 }
 
-void Line::fail(InitialRank peer, std::string trouble) {
+void GroupConnections::fail(InitialRank peer, std::string trouble) {
   slot(peer).trouble = std::move(trouble);
   slot(peer).stage = Stage::kFailed;
   ring();
 }
 
-void Line::ring() {
+void GroupConnections::ring() {
   if (!rung_.exchange(true)) eventfd_write(doorbell(), 1);
 }
 

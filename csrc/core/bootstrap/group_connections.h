@@ -11,8 +11,9 @@
 
 namespace pgsdk {
 
-// One group's use of a switchboard. Its end tells callers that the group has closed. Thread-safe.
-class Line {
+// One group's use of a connection manager. Its end tells callers that the group has closed.
+// Thread-safe.
+class GroupConnections {
  public:
   enum class Stage : uint8_t {
     kDormant,
@@ -22,16 +23,17 @@ class Line {
     kOver,    // taken, or given up
     kSealed,  // this rank is closing, and never had the link
   };
-  // What a peer's switchboard last said about the group.
+  // What a peer's connection manager last said about the group.
   enum class Standing : uint8_t { kUnknown, kAbsent, kPresent, kClosed, kNoListener };
 
   // `seats` are the members', by rank.
-  Line(std::shared_ptr<Switchboard> board, const GroupId& id, std::vector<int> seats);
-  Line(const Line&) = delete;
-  Line& operator=(const Line&) = delete;
-  ~Line();
+  GroupConnections(std::shared_ptr<ConnectionManager> board, const GroupId& id,
+                   std::vector<int> seats);
+  GroupConnections(const GroupConnections&) = delete;
+  GroupConnections& operator=(const GroupConnections&) = delete;
+  ~GroupConnections();
 
-  const std::shared_ptr<Switchboard>& board() const { return board_; }
+  const std::shared_ptr<ConnectionManager>& board() const { return board_; }
   InitialRank rank() const { return rank_; }
   int size() const { return static_cast<int>(seats_.size()); }
   bool has(InitialRank rank) const { return index_of(rank) < size(); }
@@ -63,7 +65,7 @@ class Line {
   void set_status(std::function<std::string()> status);
 
  private:
-  friend class Switchboard;
+  friend class ConnectionManager;
 
   struct Slot {
     std::atomic<Stage> stage = Stage::kDormant;
@@ -80,7 +82,7 @@ class Line {
   void fail(InitialRank peer, std::string trouble);
   void ring();
 
-  const std::shared_ptr<Switchboard> board_;
+  const std::shared_ptr<ConnectionManager> board_;
   const GroupId id_;
   const std::vector<int> seats_;
   const InitialRank rank_;

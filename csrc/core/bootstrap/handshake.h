@@ -1,4 +1,4 @@
-// How a call to a switchboard begins. pgsdk/_rendezvous/status.py speaks it too.
+// How a call to a connection manager begins. pgsdk/_rendezvous/status.py speaks it too.
 //
 //   caller:   "pgsdk", 1, the protocol's version in two bytes, a nonce
 //   listener: a nonce, its proof
@@ -27,7 +27,7 @@ using GroupId = std::array<char, 16>;
 enum class InitialRank : uint16_t {};
 constexpr int index_of(InitialRank rank) { return static_cast<int>(rank); }
 
-// Where a member's switchboard listens.
+// Where a member's connection manager listens.
 struct Contact {
   std::string name;     // random; its Unix listener is named after it
   std::string address;  // numeric

@@ -13,8 +13,8 @@
 namespace pgsdk {
 namespace {
 
-using Stage = Line::Stage;
-using Standing = Line::Standing;
+using Stage = GroupConnections::Stage;
+using Standing = GroupConnections::Standing;
 
 bool all_acknowledged(int socket) {
   int bytes = 0;
@@ -23,7 +23,7 @@ bool all_acknowledged(int socket) {
 
 class LazyLink final : public Link {
  public:
-  LazyLink(std::shared_ptr<Line> line, InitialRank peer, bool needed)
+  LazyLink(std::shared_ptr<GroupConnections> line, InitialRank peer, bool needed)
       : line_(std::move(line)),
         peer_(peer),
         present_rank_(index_of(peer)),
@@ -45,8 +45,8 @@ class LazyLink final : public Link {
   void send(Lane lane, const Head& head, Bytes body) override { real_->send(lane, head, body); }
 
   std::optional<Frame> peek(Lane lane) override {
-    if (real_ || (lane == Lane::kMail ? look() : ask())) return real_->peek(lane);
-    if (lane != Lane::kMail || farewells_.empty()) return std::nullopt;
+    if (real_ || (lane == Lane::kMessage ? look() : ask())) return real_->peek(lane);
+    if (lane != Lane::kMessage || farewells_.empty()) return std::nullopt;
     return Frame{farewells_.back(), {}};
   }
 
@@ -91,11 +91,11 @@ class LazyLink final : public Link {
   }
 
   bool finish() override {
-    // A link that has just arrived cannot be sealed, as it is owed the last letters.
+    // A link that has just arrived cannot be sealed, as it is owed the last messages.
     if (!real_) return failed_ || line_->seal(peer_);
     // A late peer reads nothing yet, but its kernel keeps what it has got.
-    const bool kept = tcp_mail_ >= 0 && peer_is_late() && real_->flushed(Lane::kMail) &&
-                      all_acknowledged(tcp_mail_);
+    const bool kept = tcp_messages_ >= 0 && peer_is_late() && real_->flushed(Lane::kMessage) &&
+                      all_acknowledged(tcp_messages_);
     return kept || real_->finish();
   }
 
@@ -157,14 +157,14 @@ class LazyLink final : public Link {
     }
     // A link only wakes a sleeper for what has been asked of it in vain.
     real_->peek(Lane::kCollective);
-    real_->peek(Lane::kMail);
+    real_->peek(Lane::kMessage);
     return true;
   }
 
   void connect() {
     dormant_ = false;
     auto [shared, first, second] = line_->take(peer_);
-    if (!shared) tcp_mail_ = second.get();
+    if (!shared) tcp_messages_ = second.get();
     const auto no_fork = hold_off_fork();
     real_ = shared
                 ? make_shm_link(present_rank_, line_->rank() < peer_, line_->size(),
@@ -176,7 +176,8 @@ class LazyLink final : public Link {
     if (!line_->gone(peer_)) return give_reason(line_->trouble(peer_));
     failed_ = true;
     // If it has died, or has left too early, its partners know, and will tell.
-    if (!needed_) farewells_ = {head_of(Mail::kGoodbye), head_of(Mail::kLeaving, UINT64_MAX)};
+    if (!needed_)
+      farewells_ = {head_of(MessageKind::kGoodbye), head_of(MessageKind::kLeaving, UINT64_MAX)};
   }
 
   void give_reason(const std::string& reason) {
@@ -190,9 +191,9 @@ class LazyLink final : public Link {
     failed_ = true;
   }
 
-  std::shared_ptr<Line> line_;
+  std::shared_ptr<GroupConnections> line_;
   std::unique_ptr<Link> real_;
-  int tcp_mail_ = -1;  // the real link owns it
+  int tcp_messages_ = -1;  // the real link owns it
   InitialRank peer_;
   int present_rank_;
   size_t max_body_;
@@ -207,7 +208,8 @@ class LazyLink final : public Link {
 
 }  // namespace
 
-Links make_lazy_links(const std::shared_ptr<Line>& line, const std::vector<int>& partners) {
+Links make_lazy_links(const std::shared_ptr<GroupConnections>& line,
+                      const std::vector<int>& partners) {
   Links links(line->size());
   for (int peer = 0; peer < line->size(); ++peer) {
     const bool needed = std::ranges::find(partners, peer) != partners.end();

@@ -20,7 +20,7 @@ uint64_t mix(uint64_t digest, uint64_t value) {
 }
 
 uint64_t mix(uint64_t digest, std::string_view text) {
-  for (const char letter : text) digest = (digest * 257) + static_cast<uint8_t>(letter);
+  for (const char message : text) digest = (digest * 257) + static_cast<uint8_t>(message);
   return mix(digest, text.size());
 }
 

@@ -52,7 +52,7 @@ class Collective final : public Operation {
   void barrier();
   // A barrier under another name, which must outlive it, with a root or else -1.
   void announce(const char* name, int64_t root = -1);
-  // The same for an allreduce whose terms travel as parcels. `shape` is compared as text.
+  // The same for an allreduce whose terms travel as objects. `shape` is compared as text.
   void announce_sparse(DType dtype, const std::string& shape, ReduceOp op);
   void allreduce(Arrays arrays, ReduceOp op, Compression compression = Compression::kNone);
   void broadcast(Arrays arrays, int64_t root);
@@ -106,7 +106,7 @@ class Collective final : public Operation {
   Pair pair_with(int peer) const;
 
   uint64_t sequence = 0;
-  std::unique_ptr<Delivery> delivery;  // if parcels go with it
+  std::unique_ptr<Delivery> delivery;  // if objects go with it
   bool silent = false;                 // it only takes its number, and no peer hears of it
 
  private:

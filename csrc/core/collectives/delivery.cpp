@@ -16,7 +16,7 @@ int parent_of(int rank) { return (rank - 1) / kChildren; }
 
 bool Delivery::direct() const { return place_.size <= kMaxDirectRanks; }
 
-// The peer that the origin's parcel comes from.
+// The peer that the origin's serialized object comes from.
 int Delivery::toward(int origin) const {
   if (direct()) return origin;
   for (int rank = origin; rank > place_.rank; rank = parent_of(rank)) {
@@ -25,19 +25,19 @@ int Delivery::toward(int origin) const {
   return parent_of(place_.rank);
 }
 
-Delivery::Leg Delivery::submit(Courier& courier, Operation::Type type, int origin, int peer) const {
+Delivery::Leg Delivery::submit(P2PEngine& p2p, Operation::Type type, int origin, int peer) const {
   const auto transfer =
-      std::make_shared<Transfer>(type, place_, parcels_[origin], peer, Transfer::leg_tag(origin));
-  courier.add(transfer);
-  courier.begin(*transfer);
+      std::make_shared<Transfer>(type, place_, objects_[origin], peer, Transfer::leg_tag(origin));
+  p2p.add(transfer);
+  p2p.begin(*transfer);
   return {transfer, origin};
 }
 
-void Delivery::pass_on(Courier& courier, int origin) {
+void Delivery::pass_on(P2PEngine& p2p, int origin) {
   const int source = origin == place_.rank ? origin : toward(origin);
   const auto send_to = [&](int peer) {
     if (peer == source || peer == place_.rank || peer >= place_.size) return;
-    Leg leg = submit(courier, Operation::Type::kSend, origin, peer);
+    Leg leg = submit(p2p, Operation::Type::kSend, origin, peer);
     if (!leg.transfer->done()) leaving_.push_back(std::move(leg));
   };
   if (!direct()) {
@@ -48,17 +48,17 @@ void Delivery::pass_on(Courier& courier, int origin) {
   }
 }
 
-void Delivery::start(Courier& courier) {
-  if (parcels_[place_.rank]) pass_on(courier, place_.rank);
+void Delivery::start(P2PEngine& p2p) {
+  if (objects_[place_.rank]) pass_on(p2p, place_.rank);
   for (int origin = 0; origin < place_.size; ++origin) {
-    if (origin == place_.rank || !parcels_[origin]) continue;
-    arriving_.push_back(submit(courier, Operation::Type::kRecv, origin, toward(origin)));
+    if (origin == place_.rank || !objects_[origin]) continue;
+    arriving_.push_back(submit(p2p, Operation::Type::kRecv, origin, toward(origin)));
   }
 }
 
-bool Delivery::advance(Courier& courier) {
+bool Delivery::advance(P2PEngine& p2p) {
   const size_t arrived = std::erase_if(arriving_, [&](const Leg& leg) {
-    if (leg.transfer->done()) pass_on(courier, leg.origin);
+    if (leg.transfer->done()) pass_on(p2p, leg.origin);
     return leg.transfer->done();
   });
   std::erase_if(leaving_, [](const Leg& leg) { return leg.transfer->done(); });

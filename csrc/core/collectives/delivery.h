@@ -8,31 +8,32 @@
 
 namespace pgsdk {
 
-class Courier;
+class P2PEngine;
 class Transfer;
 
-// The parcels of a collective, each of which goes from its origin to every rank. They travel
+// The objects of a collective, each of which goes from its origin to every rank. They travel
 // while it is that collective's turn, and it ends once they have. Not thread-safe.
 //
-// In a small group an origin sends to each rank itself. In a large one, the parcels are passed
+// In a small group an origin sends to each rank itself. In a large one, the objects are passed
 // along one tree, so that no rank needs more than a few links.
 class Delivery {
  public:
-  // By rank: this rank's own parcel, an empty one for each other origin, and otherwise null.
-  using Parcels = std::vector<std::shared_ptr<Parcel>>;
+  // By rank: this rank's own serialized object, an empty one for each other origin, and otherwise
+  // null.
+  using Objects = std::vector<std::shared_ptr<SerializedObject>>;
 
-  Delivery(Place place, Parcels parcels) : place_(place), parcels_(std::move(parcels)) {}
+  Delivery(Place place, Objects objects) : place_(place), objects_(std::move(objects)) {}
 
-  void start(Courier& courier);
+  void start(P2PEngine& p2p);
   // Passes on what has arrived. True if anything had.
-  bool advance(Courier& courier);
+  bool advance(P2PEngine& p2p);
   bool finished() const { return arriving_.empty() && leaving_.empty(); }
-  // Of this rank's own parcel.
-  size_t bytes() const { return parcels_[place_.rank] ? parcels_[place_.rank]->bytes() : 0; }
+  // Of this rank's own serialized object.
+  size_t bytes() const { return objects_[place_.rank] ? objects_[place_.rank]->bytes() : 0; }
   std::span<const Array> own_arrays() const {
-    return parcels_[place_.rank] ? parcels_[place_.rank]->arrays() : std::span<const Array>();
+    return objects_[place_.rank] ? objects_[place_.rank]->arrays() : std::span<const Array>();
   }
-  // The peers that a parcel is still coming from or going to.
+  // The peers that a serialized object is still coming from or going to.
   std::vector<int> awaited() const;
 
  private:
@@ -43,11 +44,11 @@ class Delivery {
 
   bool direct() const;
   int toward(int origin) const;
-  Leg submit(Courier& courier, Operation::Type type, int origin, int peer) const;
-  void pass_on(Courier& courier, int origin);
+  Leg submit(P2PEngine& p2p, Operation::Type type, int origin, int peer) const;
+  void pass_on(P2PEngine& p2p, int origin);
 
   Place place_;
-  Parcels parcels_;
+  Objects objects_;
   std::vector<Leg> arriving_;
   std::vector<Leg> leaving_;
 };

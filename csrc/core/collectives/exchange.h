@@ -55,7 +55,7 @@ class Exchange {
   bool mismatch_ = false;
   bool moved_ = false;
   bool fetched_ = false;  // in this step, which a second fetch would make too long
-  // A peer gave up while its memory was read. Nothing may go on; its failure is in the mail.
+  // A peer gave up while its memory was read. Nothing may go on; its failure is in the messages.
   bool spoiled_ = false;
 };
 

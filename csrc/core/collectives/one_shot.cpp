@@ -7,13 +7,13 @@
 
 namespace pgsdk {
 
-Trip::Trip(int rank, const Links& links) : rank_(rank), links_(links), terms_(links.size()) {
+OneShot::OneShot(int rank, const Links& links) : rank_(rank), links_(links), terms_(links.size()) {
   // From after this rank, so that the ranks do not all turn to the same peer at once.
   const int size = static_cast<int>(links.size());
   for (int step = 1; step < size; ++step) legs_.push_back({(rank + step) % size});
 }
 
-bool Trip::start(const Collective& collective, Greeting greeting) {
+bool OneShot::start(const Collective& collective, Greeting greeting) {
   if (collective.pattern() == Collective::Pattern::kNothing) {
     reducer_ = nullptr;
     own_ = result_ = {};
@@ -32,7 +32,7 @@ bool Trip::start(const Collective& collective, Greeting greeting) {
 }
 
 // Who sends what is as in `Planner::direct_*`, and the two must change together.
-bool Trip::lay_out(const Collective& collective, const Collective::Part& part) {
+bool OneShot::lay_out(const Collective& collective, const Collective::Part& part) {
   using enum Collective::Pattern;
   const Collective::Pattern pattern = collective.pattern();
   const int root = collective.root();
@@ -66,7 +66,7 @@ bool Trip::lay_out(const Collective& collective, const Collective::Part& part) {
   return fits;
 }
 
-Exchange::Step Trip::step() {
+Exchange::Step OneShot::step() {
   using enum Exchange::Step;
   bool moved = false;
   bool greeted = true;
@@ -96,7 +96,7 @@ Exchange::Step Trip::step() {
   return kDone;
 }
 
-void Trip::hear(Leg& leg) {
+void OneShot::hear(Leg& leg) {
   leg.frame = links_[leg.peer]->peek(Lane::kCollective);
   if (!leg.frame) return;
   const Greeting theirs = greeting_in(*leg.frame, leg.peer);
@@ -104,7 +104,7 @@ void Trip::hear(Leg& leg) {
   balance_ += theirs.balance;
 }
 
-void Trip::write_outputs() {
+void OneShot::write_outputs() {
   for (const Leg& leg : legs_) {
     const Frame& frame = *leg.frame;  // NOLINT(*-unchecked-optional-access): all are heard
     if (frame.borrowed || frame.body.size() != leg.landing.size()) {
@@ -123,7 +123,7 @@ void Trip::write_outputs() {
   }
 }
 
-std::vector<int> Trip::awaited() const {
+std::vector<int> OneShot::awaited() const {
   std::vector<int> peers;
   for (const Leg& leg : legs_) {
     if (!leg.frame) peers.push_back(leg.peer);

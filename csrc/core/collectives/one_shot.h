@@ -11,9 +11,9 @@
 namespace pgsdk {
 
 // Runs one collective at a time. Not thread-safe.
-class Trip {
+class OneShot {
  public:
-  Trip(int rank, const Links& links);
+  OneShot(int rank, const Links& links);
 
   // False if a piece takes more than a frame, or does not lie side by side.
   bool start(const Collective& collective, Greeting greeting);

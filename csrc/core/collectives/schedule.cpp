@@ -7,8 +7,8 @@ namespace pgsdk {
 void Schedule::start(const Collective& collective) {
   greeting_ = collective.greeting();
   greeting_.digest += collective.sequence;
-  on_trip_ = trip_ && trip_->start(collective, greeting_) ? &*trip_ : nullptr;
-  if (on_trip_ != nullptr) return;
+  in_one_shot_ = one_shot_ && one_shot_->start(collective, greeting_) ? &*one_shot_ : nullptr;
+  if (in_one_shot_ != nullptr) return;
   planner_.start(collective);
   start_stage();
 }
@@ -46,7 +46,7 @@ Exchange::Step Schedule::step_rounds() {
 
 std::vector<int> Schedule::awaited() const {
   std::vector<int> peers;
-  if (on_trip_ != nullptr) peers = on_trip_->awaited();
+  if (in_one_shot_ != nullptr) peers = in_one_shot_->awaited();
   if (main_.running) main_.exchange.add_awaited(peers);
   if (side_.running) side_.exchange.add_awaited(peers);
   std::ranges::sort(peers);

@@ -18,14 +18,14 @@ class Schedule {
       : planner_(rank, std::move(topology)),
         main_{{links, scratch_.get()}},
         side_{{links, scratch_.get()}} {
-    if (planner_.topology().flat()) trip_.emplace(rank, links);
+    if (planner_.topology().flat()) one_shot_.emplace(rank, links);
   }
 
   const Topology& topology() const { return planner_.topology(); }
   // `collective` must live until it is done, or another is started.
   void start(const Collective& collective);
   // Moves a chunk or so for each peer. Throws ProtocolError.
-  Exchange::Step step() { return on_trip_ != nullptr ? on_trip_->step() : step_rounds(); }
+  Exchange::Step step() { return in_one_shot_ != nullptr ? in_one_shot_->step() : step_rounds(); }
   // The peers that the present rounds wait for.
   std::vector<int> awaited() const;
 
@@ -45,8 +45,8 @@ class Schedule {
       std::make_unique_for_overwrite<std::byte[]>(Exchange::kScratchBytes);
   Runner main_;
   Runner side_;
-  std::optional<Trip> trip_;
-  Trip* on_trip_ = nullptr;  // if the present collective takes it
+  std::optional<OneShot> one_shot_;
+  OneShot* in_one_shot_ = nullptr;  // if the present collective takes it
   Greeting greeting_;
 };
 

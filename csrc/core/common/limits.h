@@ -12,7 +12,7 @@ inline constexpr size_t kCacheLine = 64;
 inline constexpr int kMaxRanks = 1024;
 inline constexpr size_t kMaxPendingOperations = size_t{1} << 20;
 inline constexpr size_t kMaxDimensions = 64;
-inline constexpr size_t kMaxLetterBytes = 256 * kKiB;
+inline constexpr size_t kMaxMessageBytes = 256 * kKiB;
 
 // A rank's staging memory for one group is the sum of these, and under 16 MiB.
 inline constexpr size_t kLinkBudget = 12 * kMiB;  // rings and socket buffers

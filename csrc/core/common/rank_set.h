@@ -13,7 +13,7 @@ class RankSet {
   RankSet() = default;
   explicit RankSet(int size, bool full = false) : has_(size, full) {}
 
-  static RankSet read(LetterReader& reader, int size) {
+  static RankSet read(MessageReader& reader, int size) {
     RankSet set(size);
     for (const int rank : reader.numbers<int>(size, size - 1)) set.add(rank);
     return set;

@@ -41,8 +41,8 @@ std::string within_timeout(Duration timeout) {
 
 std::string printable(std::string_view text) {
   std::string clean(text);
-  for (char& letter : clean) {
-    if (letter != '\n' && (letter < ' ' || letter > '~')) letter = '?';
+  for (char& message : clean) {
+    if (message != '\n' && (message < ' ' || message > '~')) message = '?';
   }
   return clean;
 }

@@ -17,12 +17,12 @@ namespace {
 constexpr Duration kLeastCallbackTime = std::chrono::milliseconds(250);
 constexpr Duration kDrainInterval = std::chrono::milliseconds(50);
 
-thread_local int current_notifier = -1;
+thread_local int current_executor = -1;
 
 }  // namespace
 
 // The operations of one reporting thread. A second thread guards those that wait behind a callback.
-class Notifier::Queue : public std::enable_shared_from_this<Queue> {
+class CallbackExecutor::Queue : public std::enable_shared_from_this<Queue> {
  public:
   explicit Queue(int index) : index_(index) {}
   Queue(const Queue&) = delete;
@@ -136,7 +136,7 @@ class Notifier::Queue : public std::enable_shared_from_this<Queue> {
   }
 
   void serve() {
-    current_notifier = index_;
+    current_executor = index_;
     std::unique_lock lock(mutex_);
     while (true) {
       posted_.wait(lock, [&] { return stopping_ || !entries_.empty(); });
@@ -150,7 +150,7 @@ class Notifier::Queue : public std::enable_shared_from_this<Queue> {
   // Reporting out of turn would let callbacks issue collectives in another order on each rank. So a
   // future that is stuck behind a callback gets an error instead, which may be what frees it.
   void guard() {
-    current_notifier = 0;
+    current_executor = 0;
     std::unique_lock lock(mutex_);
     while (!stopping_ || !entries_.empty()) {
       if (const TimePoint now = Clock::now(); now >= guard_due_) {
@@ -181,21 +181,21 @@ class Notifier::Queue : public std::enable_shared_from_this<Queue> {
   std::thread guard_;
 };
 
-Notifier::Notifier() = default;
+CallbackExecutor::CallbackExecutor() = default;
 
 // The caller may hold the GIL that the threads need, so they are left to end by themselves.
-Notifier::~Notifier() { stop(); }
+CallbackExecutor::~CallbackExecutor() { stop(); }
 
-Notifier::Queue& Notifier::queue_at(int index) {
+CallbackExecutor::Queue& CallbackExecutor::queue_at(int index) {
   if (std::cmp_greater_equal(index, queues_.size())) queues_.resize(index + 1);
   if (!queues_[index]) queues_[index] = std::make_shared<Queue>(index);
   return *queues_[index];
 }
 
-int Notifier::next_watcher() {
+int CallbackExecutor::next_watcher() {
   const std::scoped_lock lock(mutex_);
-  int index = (current_notifier + 1) % kThreads;
-  while (current_notifier >= 0 && queue_at(index).in_callback()) {
+  int index = (current_executor + 1) % kThreads;
+  while (current_executor >= 0 && queue_at(index).in_callback()) {
     index = std::max(index + 1, kThreads);
   }
   try {
@@ -206,7 +206,7 @@ int Notifier::next_watcher() {
   return index;
 }
 
-bool Notifier::post(std::shared_ptr<Operation>& operation) noexcept try {
+bool CallbackExecutor::post(std::shared_ptr<Operation>& operation) noexcept try {
   const std::scoped_lock lock(mutex_);
   Queue& queue = queue_at(std::max(0, operation->watcher));
   queue.start_threads(false);
@@ -216,7 +216,7 @@ bool Notifier::post(std::shared_ptr<Operation>& operation) noexcept try {
   return false;
 }
 
-Notifier::Queues Notifier::stop() {
+CallbackExecutor::Queues CallbackExecutor::stop() {
   const std::scoped_lock lock(mutex_);
   for (const std::shared_ptr<Queue>& queue : queues_) {
     if (queue) queue->stop();
@@ -224,10 +224,10 @@ Notifier::Queues Notifier::stop() {
   return std::exchange(queues_, {});
 }
 
-void Notifier::drain(TimePoint limit, const std::function<void()>& interrupt) {
+void CallbackExecutor::drain(TimePoint limit, const std::function<void()>& interrupt) {
   for (const std::shared_ptr<Queue>& queue : stop()) {
     // From inside a callback, another callback may be waiting for this very one.
-    if (queue && current_notifier < 0) queue->join(limit, interrupt);
+    if (queue && current_executor < 0) queue->join(limit, interrupt);
   }
 }
 

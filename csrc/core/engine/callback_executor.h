@@ -14,12 +14,12 @@ namespace pgsdk {
 //
 // A callback may wait for an operation that it issues. So whatever is watched from one of these
 // threads is reported by the next one, or by a spare if that one is in a callback too.
-class Notifier {
+class CallbackExecutor {
  public:
-  Notifier();
-  Notifier(const Notifier&) = delete;
-  Notifier& operator=(const Notifier&) = delete;
-  ~Notifier();
+  CallbackExecutor();
+  CallbackExecutor(const CallbackExecutor&) = delete;
+  CallbackExecutor& operator=(const CallbackExecutor&) = delete;
+  ~CallbackExecutor();
 
   // The thread that should report an operation that the calling thread watches. It is started now,
   // while there is a caller to tell that it cannot be: that throws a Failure.

@@ -79,7 +79,7 @@ class Communicator::Turn {
 
   ~Turn() {
     if (!owner_.engine_) return;
-    owner_.journal_.follow(*owner_.engine_);
+    owner_.recorder_.follow(*owner_.engine_);
     // Few turns end more than a send and a recv, and the others need not allocate.
     Operations& ended = owner_.engine_->ended();
     for (std::shared_ptr<Operation>& place : few_) {
@@ -119,7 +119,7 @@ Communicator::Communicator(std::string name, Place place, bool crowded)
       places_{place},
       place_(&places_.back()),
       crowded_(crowded),
-      journal_(place),
+      recorder_(place),
       wakeup_(make_eventfd()),
       last_call_(Clock::now()) {}
 
@@ -135,67 +135,68 @@ void Communicator::refuse_child() const {
          "Make a new group here.");
 }
 
-void Communicator::configure_journal(std::string identity, size_t capacity) {
+void Communicator::configure_recorder(std::string identity, size_t capacity) {
   const Turn turn(*this);
-  journal_.configure(std::move(identity), capacity);
+  recorder_.configure(std::move(identity), capacity);
 }
 
 std::string Communicator::status(size_t records) {
   check_process();
   const Status status = [&] {
     const Turn turn(*this);
-    return journal_.status(engine_.get(), records);
+    return recorder_.status(engine_.get(), records);
   }();
   return to_json(name_, status);
 }
 
-Tap& Communicator::tap() {
+EventQueue& Communicator::events() {
   check_process();
-  if (Tap* active = journal_.active_tap()) return *active;
+  if (EventQueue* active = recorder_.active_events()) return *active;
   const Turn turn(*this);
-  return journal_.tap();
+  return recorder_.events();
 }
 
-void Communicator::announce(Tap& tap, const Operation& operation) {
+void Communicator::announce(EventQueue& events, const Operation& operation) {
   const Record record = [&] {
     const Turn turn(*this);
-    return journal_.draft(operation, Clock::now());
+    return recorder_.draft(operation, Clock::now());
   }();
-  tap.before(record);
+  events.before(record);
 }
 
 void Communicator::submit(const std::shared_ptr<Operation>& operation) {
   check_process();
-  if (Tap* tap = journal_.active_tap(); tap && tap->has_before()) announce(*tap, *operation);
+  if (EventQueue* events = recorder_.active_events(); events && events->has_before())
+    announce(*events, *operation);
   const TimePoint now = Clock::now();
   last_call_.store(now, std::memory_order_relaxed);  // only a hint
   const Turn turn(*this);
   if (retired_) throw Failure(*retired_);
   if (closing_) throw closed_group(name_);
   engine_->submit(operation, now);
-  journal_.begin(*operation, now);
+  recorder_.begin(*operation, now);
 }
 
 bool Communicator::drive(TimePoint now) {
   bool moved = engine_->advance(now);
   if (now >= next_patrol_) {
-    // More mail may be waiting behind what one patrol reads.
-    const bool had_mail = engine_->patrol(now);
-    next_patrol_ = had_mail ? now : now + kTick;
-    moved |= had_mail;
+    // More messages may be waiting behind what one patrol reads.
+    const bool had_messages = engine_->patrol(now);
+    next_patrol_ = had_messages ? now : now + kTick;
+    moved |= had_messages;
   }
-  journal_.sample_if_due(*engine_, now);
+  recorder_.sample_if_due(*engine_, now);
   return moved;
 }
 
-// What the notifier cannot take for now stays in the engine's list, for the next turn.
+// What the callback executor cannot take for now stays in the engine's list, for the next turn.
 void Communicator::hand_over_ended(Operations* unwatched) noexcept {
   Operations& ended = engine_->ended();
   if (ended.empty()) return;
   bool stuck = false;  // futures must stay in order
   std::erase_if(ended, [&](std::shared_ptr<Operation>& operation) {
     if (unwatched != nullptr && operation->watcher < 0) return take(operation, *unwatched);
-    stuck = stuck || !notifier_.post(operation);
+    stuck = stuck || !callbacks_.post(operation);
     return !stuck;
   });
   if (sleepers_ > 0) operations_ended_.notify_all();
@@ -287,7 +288,7 @@ bool Communicator::watch(Operation& operation, std::optional<Duration> timeout) 
   check_process();
   const Turn turn(*this);
   if (operation.done()) return false;
-  operation.watcher = notifier_.next_watcher();
+  operation.watcher = callbacks_.next_watcher();
   if (timeout && operation.deadline == kNever) {
     operation.timeout = *timeout;
     engine_->start_countdown(operation, Clock::now());
@@ -421,8 +422,8 @@ void Communicator::close(std::optional<Duration> patience, const Interrupt& inte
     throw;
   }
   shut_down();
-  notifier_.drain(due, interrupt);
-  if (Tap* tap = journal_.active_tap()) tap->flush(due, interrupt);
+  callbacks_.drain(due, interrupt);
+  if (EventQueue* events = recorder_.active_events()) events->flush(due, interrupt);
 }
 
 void Communicator::shut_down() {
@@ -441,7 +442,7 @@ void Communicator::shut_down() {
     ended.swap(engine_->ended());
   }
   engine_.reset();
-  journal_.close();
+  recorder_.close();
   wakeup_.reset();
   pool_.reset();
   operations_ended_.notify_all();
@@ -482,7 +483,7 @@ bool Communicator::make_progress(std::vector<pollfd>& events, TimePoint now, boo
   if (engine_->idle()) summoned_ = false;
   spinning = spinning && !engine_->idle() && !crowded_;
   const bool ticking =
-      engine_->idle() && !engine_->has_mail_to_send() && now - last_call_.load() < kTickingTime;
+      engine_->idle() && !engine_->has_messages_to_send() && now - last_call_.load() < kTickingTime;
   if (!moved && !spinning) {
     // The patrol comes first, as it may take the very wake-up call that arming asks for.
     moved = engine_->patrol(now);
@@ -518,8 +519,8 @@ void Communicator::run_progress() {
       engine_->fail_on_exception();
       events.clear();
     }
-    journal_.follow(*engine_);
-    if (parked_) journal_.sample(*engine_, now);
+    recorder_.follow(*engine_);
+    if (parked_) recorder_.sample(*engine_, now);
     hand_over_ended(nullptr);
     if (!engine_->ended().empty()) until = std::min(until, now + kRetryInterval);
     lock.unlock();

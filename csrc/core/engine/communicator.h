@@ -54,7 +54,7 @@ class Communicator {
   // counts from its wait gets `timeout` from now.
   bool watch(Operation& operation, std::optional<Duration> timeout = std::nullopt);
   // Starts the threads that a `watch` from this thread needs, so that it cannot fail for them.
-  void prepare_to_watch() { notifier_.next_watcher(); }
+  void prepare_to_watch() { callbacks_.next_watcher(); }
   // These three are as in `Engine`.
   void withdraw(Transfer& recv, const SharedFailure& failure);
   void cancel(Transfer& recv, const SharedFailure& failure);
@@ -84,10 +84,10 @@ class Communicator {
   void close(std::optional<Duration> patience, const Interrupt& interrupt);
   bool in_forked_child() const { return generation_ != fork_generation(); }
 
-  void configure_journal(std::string identity, size_t capacity);
+  void configure_recorder(std::string identity, size_t capacity);
   // Versioned JSON, with up to three times `records` records. By default it is under 64 KiB.
   std::string status(size_t records = 16);
-  Tap& tap();
+  EventQueue& events();
 
  private:
   class Turn;
@@ -99,7 +99,7 @@ class Communicator {
     if (in_forked_child()) refuse_child();
   }
   [[noreturn]] void refuse_child() const;
-  void announce(Tap& tap, const Operation& operation);
+  void announce(EventQueue& events, const Operation& operation);
   template <typename Done>
   bool drive_until(const Done& done, TimePoint limit, const Interrupt& interrupt);
   bool drive(TimePoint now);
@@ -121,7 +121,7 @@ class Communicator {
   std::mutex mutex_;
   std::condition_variable operations_ended_;
   std::unique_ptr<Engine> engine_;  // null once closed
-  Journal journal_;
+  FlightRecorder recorder_;
   std::optional<Descriptor> wakeup_;
   std::shared_ptr<RegionPool> pool_;  // made on first use
   SharedFailure last_failure_;
@@ -137,7 +137,7 @@ class Communicator {
   std::atomic<bool> summoned_ = false;  // a caller wants the progress thread to take over now
   std::atomic<bool> stopping_ = false;
 
-  Notifier notifier_;
+  CallbackExecutor callbacks_;
   std::mutex shutdown_mutex_;
   std::thread progress_;
 };

@@ -34,7 +34,7 @@ Failure own_fault(int rank, const std::exception& error);
 // simulator runs the very code that real groups do. Nothing here blocks. Not thread-safe.
 //
 // Collectives run one after another, and transfers beside them. There is one error path: the
-// first failure sticks, is mailed to every peer, and ends all pending operations. Only votes go
+// first failure sticks, is sent to every peer, and ends all pending operations. Only votes go
 // on then, and a vote to shrink starts the engine afresh with the survivors.
 class Engine {
  public:
@@ -52,9 +52,10 @@ class Engine {
   void submit(const std::shared_ptr<Operation>& operation, TimePoint now);
   // Moves pending operations on by about a chunk. True if anything moved.
   bool advance(TimePoint now);
-  // Reads mail, and looks for deaths and deadlines. Costs system calls, so it is run less often.
+  // Reads messages, and looks for deaths and deadlines. Costs system calls, so it is run less
+  // often.
   bool patrol(TimePoint now);
-  // Treats an operation as overdue. It ends now, or when the inquiry does.
+  // Treats an operation as overdue. It ends now, or when the diagnosis does.
   void expire(Operation& operation, Duration waited, TimePoint now);
   // Gives an operation that has no deadline one, from its timeout.
   void start_countdown(Operation& operation, TimePoint now);
@@ -87,15 +88,15 @@ class Engine {
   std::vector<int> awaited() const {
     if (collectives_.empty()) return {};
     const auto& delivery = collectives_.front()->delivery;
-    return delivery && only_parcels_left_ ? delivery->awaited() : parts_->schedule.awaited();
+    return delivery && only_objects_left_ ? delivery->awaited() : parts_->schedule.awaited();
   }
   // The most that it has with any peer.
   Rivalry rivalry() const;
-  bool idle() const { return !working() && !parts_->council.active(); }
-  // Whether letters wait for room on a link, as those of small sends that have ended may.
-  bool has_mail_to_send() const { return !parts_->mailbox.empty(); }
+  bool idle() const { return !working() && !parts_->agreement.active(); }
+  // Whether messages wait for room on a link, as those of small sends that have ended may.
+  bool has_messages_to_send() const { return !parts_->messages.empty(); }
   // Whether anyone is left to wait. Unlike `idle`, it overlooks votes that were given up.
-  bool drained() const { return !working() && parts_->council.waiting().empty(); }
+  bool drained() const { return !working() && parts_->agreement.waiting().empty(); }
   // When `patrol` must run even if nothing arrives.
   TimePoint next_timer(TimePoint now) const;
   // Lists what to sleep on. True if something moved meanwhile, and there is no time for sleep.
@@ -107,7 +108,7 @@ class Engine {
     std::optional<uint64_t> asked_about;
     bool said_goodbye = false;
     uint64_t rounds_decided = 0;
-    bool gone = false;  // no more of its mail is read
+    bool gone = false;  // no more of its messages is read
   };
   // A failure that is held back for a moment, as collectives before `sequence` may yet finish.
   // The sequence is UINT64_MAX if no peer has told of it, and it is only suspected.
@@ -119,19 +120,19 @@ class Engine {
 
   // What is made anew for each membership.
   struct Parts {
-    Parts(Engine& engine, Topology topology, Mailbox mail, uint64_t round);
+    Parts(Engine& engine, Topology topology, MessageQueue messages, uint64_t round);
 
-    Mailbox mailbox;
+    MessageQueue messages;
     Schedule schedule;
-    Courier courier;
+    P2PEngine p2p;
     Heartbeat heartbeat;
-    Council council;
+    Agreement agreement;
     uint64_t first_round;  // a peer that has decided fewer still writes to the old membership
   };
 
-  bool working() const { return !collectives_.empty() || !parts_->courier.pending().empty(); }
+  bool working() const { return !collectives_.empty() || !parts_->p2p.pending().empty(); }
   void submit_vote(const std::shared_ptr<Vote>& vote, TimePoint now);
-  bool hold_council(TimePoint now);
+  bool advance_agreement(TimePoint now);
   void regroup(const RankSet& members);
   void keep_only(const RankSet& members);
   void check_heartbeats(TimePoint now);
@@ -144,7 +145,7 @@ class Engine {
   template <typename Visit>
   void each_pending(const Visit& visit) const {
     for (const auto& collective : collectives_) visit(*collective);
-    for (const auto& transfer : parts_->courier.pending()) {
+    for (const auto& transfer : parts_->p2p.pending()) {
       if (!Transfer::is_leg(transfer->tag)) visit(*transfer);
     }
   }
@@ -152,15 +153,15 @@ class Engine {
   void start_collective(TimePoint now);
   bool run_collectives(TimePoint now);
   bool run_transfers(TimePoint now);
-  bool read_mail(TimePoint now);
-  void take_letter(int peer, const Frame& frame, TimePoint now);
+  bool read_messages(TimePoint now);
+  void take_message(int peer, const Frame& frame, TimePoint now);
   void answer_query(int peer, uint64_t sequence);
   void report_call(uint64_t sequence);
   void check_link(int peer, TimePoint now);
   void check_leavers() const;
   void check_timers(TimePoint now);
   void end_overdue(Operation& operation, Duration waited, TimePoint now);
-  Inquiry& inquire(TimePoint now);
+  Diagnosis& inquire(TimePoint now);
   void loom(const Failure& failure, uint64_t sequence, TimePoint now);
   Failure named(const Failure& failure) const;
   void fail(const Failure& failure);
@@ -181,14 +182,14 @@ class Engine {
   std::vector<Peer> peers_;
 
   std::deque<std::shared_ptr<Collective>> collectives_;
-  bool only_parcels_left_ = false;  // of the oldest collective
-  bool delivering_ = false;         // its parcels have started
+  bool only_objects_left_ = false;  // of the oldest collective
+  bool delivering_ = false;         // its objects have started
   uint64_t issued_ = 0;
   uint64_t completed_ = 0;
   uint64_t fewest_issued_by_leavers_ = UINT64_MAX;
   TimePoint earliest_deadline_ = kNever;  // may be too early, never too late
 
-  std::optional<Inquiry> inquiry_;
+  std::optional<Diagnosis> diagnosis_;
   bool queried_ = false;  // by any peer
   std::optional<Looming> looming_;
   SharedFailure failure_;

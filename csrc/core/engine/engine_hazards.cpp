@@ -14,8 +14,7 @@ constexpr size_t kFewAccesses = 16;
 
 // The new operation's accesses come first in `accesses_`.
 bool Engine::is_clear_of_few_pending(size_t own_accesses) {
-  if (!hazards_.empty() ||
-      collectives_.size() + parts_->courier.pending().size() > kFewOperations) {
+  if (!hazards_.empty() || collectives_.size() + parts_->p2p.pending().size() > kFewOperations) {
     return false;
   }
   each_pending([&](const Operation& operation) { operation.list_accesses(accesses_); });
@@ -57,7 +56,7 @@ void Engine::order_after_pending(Operation& operation) {
   }
   for (const auto& use : earlier) {
     if (use->operation().type != kSend) continue;
-    parts_->courier.copy_aside(static_cast<Transfer&>(use->operation()));
+    parts_->p2p.copy_aside(static_cast<Transfer&>(use->operation()));
   }
   std::shared_ptr<Hazards::Use> use = hazards_.add(operation, accesses_);
   // A recv may yet be withdrawn, and so cannot stand in for the sends that it waits for.

@@ -5,7 +5,7 @@
 namespace pgsdk {
 
 void Engine::submit_vote(const std::shared_ptr<Vote>& vote, TimePoint now) {
-  parts_->council.submit(vote);
+  parts_->agreement.submit(vote);
   // Peers that still wait in other operations must wake up to vote.
   guarded([&] {
     if (!vote->shrink) return false;
@@ -18,7 +18,7 @@ void Engine::check_heartbeats(TimePoint now) {
   Heartbeat& heartbeat = parts_->heartbeat;
   // Ranks that have left pass no failure on, so a rank that still waits asks the others itself.
   const bool cut_off = fewest_issued_by_leavers_ != UINT64_MAX;
-  if (!heartbeat.tick(now, !idle(), cut_off, links_, parts_->mailbox)) return;
+  if (!heartbeat.tick(now, !idle(), cut_off, links_, parts_->messages)) return;
   if (!liveness_.fails_operations || !working()) return;
   std::vector<int> silent;
   for (int peer = 0; peer < place_.size; ++peer) {
@@ -32,11 +32,11 @@ void Engine::check_heartbeats(TimePoint now) {
         silent});
 }
 
-bool Engine::hold_council(TimePoint now) {
-  Council& council = parts_->council;
-  const std::optional<Decision> decision = council.advance(now);
+bool Engine::advance_agreement(TimePoint now) {
+  Agreement& agreement = parts_->agreement;
+  const std::optional<Decision> decision = agreement.advance(now);
   if (!decision) {
-    if (Vote* vote = council.hopeless()) end_overdue(*vote, Duration(), now);
+    if (Vote* vote = agreement.hopeless()) end_overdue(*vote, Duration(), now);
     return false;
   }
   const std::vector<int> absent = (RankSet(place_.size, true) - decision->members).ranks();
@@ -47,19 +47,19 @@ bool Engine::hold_council(TimePoint now) {
                               "it. Close the group, or reconfigure it.",
                           {place_.rank});
     voted_out_ = std::make_shared<const Failure>(named(failure));
-    council.give_up_all(voted_out_);
+    agreement.give_up_all(voted_out_);
     fail(failure);
   } else if (!absent.empty()) {
     fail({Cause::kPeer,
           name_ranks(absent) + " died, left or fell silent, and took no part in agree().", absent});
   }
-  council.settle(*decision);
+  agreement.settle(*decision);
   if (decision->regroup && !voted_out_ && !working()) regroup(decision->members);
   return true;
 }
 
 void Engine::regroup(const RankSet& members) {
-  parts_->council.give_up_all(failure_);
+  parts_->agreement.give_up_all(failure_);
   const Place old_place = place_;
   Links old_links(links_.size());
   try {
@@ -75,7 +75,7 @@ void Engine::regroup(const RankSet& members) {
   }
   issued_ = completed_ = 0;
   fewest_issued_by_leavers_ = UINT64_MAX;
-  inquiry_.reset();
+  diagnosis_.reset();
   queried_ = false;
   looming_.reset();
   failure_.reset();
@@ -94,10 +94,10 @@ void Engine::keep_only(const RankSet& members) {
     peers.emplace_back().rounds_decided = peers_[old_rank].rounds_decided;
   }
   peers[rank].gone = true;
-  outcasts_.emplace_back(std::exchange(links_, std::move(kept)), parts_->mailbox).tend();
+  outcasts_.emplace_back(std::exchange(links_, std::move(kept)), parts_->messages).tend();
   auto parts = std::make_unique<Parts>(*this, parts_->schedule.topology().among(survivors_),
-                                       Mailbox(links_, parts_->mailbox, survivors_),
-                                       parts_->council.round());
+                                       MessageQueue(links_, parts_->messages, survivors_),
+                                       parts_->agreement.round());
   sweeper_.regroup(survivors_, place_.rank);
   parts_ = std::move(parts);
   peers_ = std::move(peers);

@@ -16,20 +16,20 @@ constexpr Duration kBackoff = 10ms;
 
 }  // namespace
 
-Council::Council(Place place, uint64_t round, const Links& links, Mailbox& mailbox,
-                 const Heartbeat& heartbeat, Operations& ended)
+Agreement::Agreement(Place place, uint64_t round, const Links& links, MessageQueue& messages,
+                     const Heartbeat& heartbeat, Operations& ended)
     : place_(place),
       round_(round),
       links_(links),
-      mailbox_(mailbox),
+      messages_(messages),
       heartbeat_(heartbeat),
       ended_(ended),
       electorate_{RankSet(place.size, true), RankSet(place.size), RankSet(place.size)},
       lost_(place.size),
-      consensus_(place, round, mailbox),
+      consensus_(place, round, messages),
       stances_(place.size) {}
 
-void Council::submit(const std::shared_ptr<Vote>& vote) {
+void Agreement::submit(const std::shared_ptr<Vote>& vote) {
   if (!queue_.empty() && queue_.back().shrink) {
     // A shrink that ran out of time is taken up again.
     if (!vote->shrink || queue_.back().call) refuse("a shrink is under way, and must end first.");
@@ -38,17 +38,17 @@ void Council::submit(const std::shared_ptr<Vote>& vote) {
   queue_.push_back({vote->shrink, vote->flag, vote->minimum, vote});
 }
 
-void Council::receive(int peer, const Frame& frame) {
-  // A peer mails each decision before it goes on, so its letters are never of a later round.
+void Agreement::receive(int peer, const Frame& frame) {
+  // A peer sends each decision before it goes on, so its messages are never of a later round.
   if (frame.head.first != round_ || electorate_.dead.has(peer) || !members().has(peer)) return;
-  LetterReader reader(peer, frame.body);
-  switch (static_cast<Mail>(frame.head.kind)) {
-    case Mail::kVote:
+  MessageReader reader(peer, frame.body);
+  switch (static_cast<MessageKind>(frame.head.kind)) {
+    case MessageKind::kVote:
       stances_[peer] = {reader.number(1) == 1, reader.number(1) == 1,
                         static_cast<int>(reader.number(kMaxRanks)),
                         RankSet::read(reader, place_.size)};
       return;
-    case Mail::kDecided:
+    case MessageKind::kDecided:
       decision_ = Decision::read(reader, place_.size);
       return;
     default:
@@ -57,7 +57,7 @@ void Council::receive(int peer, const Frame& frame) {
   }
 }
 
-void Council::look_around() {
+void Agreement::look_around() {
   RankSet suspects = lost_;
   for (const int peer : members().ranks()) {
     if (peer == place_.rank) continue;
@@ -68,21 +68,21 @@ void Council::look_around() {
   electorate_.minimum = queue_.front().minimum;
 }
 
-// Mails this rank's stance, and again whenever its suspects or its minimum change.
-void Council::cast() {
+// Sends this rank's stance, and again whenever its suspects or its minimum change.
+void Agreement::cast() {
   std::optional<Stance>& own = stances_[place_.rank];
   const Entry& entry = queue_.front();
   if (own && own->suspects == electorate_.suspects && own->minimum == entry.minimum) return;
   own = {entry.shrink, entry.flag, entry.minimum, electorate_.suspects};
-  LetterWriter writer;
+  MessageWriter writer;
   writer.number(entry.shrink ? 1 : 0).number(entry.flag ? 1 : 0).number(entry.minimum);
-  mailbox_.post_to_all(head_of(Mail::kVote, round_),
-                       writer.numbers(electorate_.suspects.ranks()).take());
+  messages_.post_to_all(head_of(MessageKind::kVote, round_),
+                        writer.numbers(electorate_.suspects.ranks()).take());
 }
 
 // Once all who can be reached have voted: as many of them as can all reach each other, if that is
 // enough for each of them.
-std::optional<Decision> Council::proposal() const {
+std::optional<Decision> Agreement::proposal() const {
   Decision value{electorate_.reachable(), true, true};
   std::vector<const Stance*> stances(place_.size);
   for (const int rank : value.members.ranks()) {
@@ -114,7 +114,7 @@ std::optional<Decision> Council::proposal() const {
   return value;
 }
 
-void Council::lead_in_turn(TimePoint now) {
+void Agreement::lead_in_turn(TimePoint now) {
   std::optional<Decision> value = proposal();
   if (!value) {
     ready_since_ = kNever;
@@ -131,7 +131,7 @@ void Council::lead_in_turn(TimePoint now) {
   consensus_.lead(std::move(*value), electorate_);
 }
 
-std::optional<Decision> Council::advance(TimePoint now) {
+std::optional<Decision> Agreement::advance(TimePoint now) {
   if (!decision_ && active()) {
     look_around();
     cast();
@@ -140,18 +140,18 @@ std::optional<Decision> Council::advance(TimePoint now) {
   }
   std::optional<Decision> decision = std::exchange(decision_, std::nullopt);
   if (!decision) return std::nullopt;
-  LetterWriter writer;
+  MessageWriter writer;
   decision->write(writer);
-  mailbox_.post_to_all(head_of(Mail::kDecided, round_), writer.take());
+  messages_.post_to_all(head_of(MessageKind::kDecided, round_), writer.take());
   electorate_.members = decision->members;
-  consensus_ = Consensus(place_, ++round_, mailbox_);
+  consensus_ = Consensus(place_, ++round_, messages_);
   std::ranges::fill(stances_, std::nullopt);
   ready_since_ = kNever;
   ballots_led_ = 0;
   return decision;
 }
 
-void Council::settle(const Decision& decision) {
+void Agreement::settle(const Decision& decision) {
   if (!decision.members.has(place_.rank)) return queue_.clear();
   if (queue_.empty() || (queue_.front().shrink && !decision.regroup)) return;
   if (queue_.front().call) queue_.front().call->agreed = decision.flag;
@@ -159,24 +159,24 @@ void Council::settle(const Decision& decision) {
   queue_.pop_front();
 }
 
-void Council::end(Entry& entry, SharedFailure failure) {
+void Agreement::end(Entry& entry, SharedFailure failure) {
   if (!entry.call) return;
   entry.call->end(std::move(failure));
   ended_.push_back(std::move(entry.call));
   entry.call.reset();
 }
 
-void Council::give_up(const Operation& vote, const SharedFailure& failure) {
+void Agreement::give_up(const Operation& vote, const SharedFailure& failure) {
   for (Entry& entry : queue_) {
     if (entry.call.get() == &vote) end(entry, failure);
   }
 }
 
-void Council::give_up_all(const SharedFailure& failure) {
+void Agreement::give_up_all(const SharedFailure& failure) {
   for (Entry& entry : queue_) end(entry, failure);
 }
 
-std::vector<Vote*> Council::waiting() const {
+std::vector<Vote*> Agreement::waiting() const {
   std::vector<Vote*> votes;
   for (const Entry& entry : queue_) {
     if (entry.call) votes.push_back(entry.call.get());
@@ -184,14 +184,14 @@ std::vector<Vote*> Council::waiting() const {
   return votes;
 }
 
-Vote* Council::hopeless() const {
+Vote* Agreement::hopeless() const {
   if (!active() || (members() - lost_ - electorate_.dead).count() >= queue_.front().minimum) {
     return nullptr;
   }
   return queue_.front().call.get();
 }
 
-Failure Council::explain_delay(const Operation& vote, Duration waited) const {
+Failure Agreement::explain_delay(const Operation& vote, Duration waited) const {
   const std::vector<int> out_of_reach = (members() - electorate_.reachable()).ranks();
   if (&vote == hopeless()) {
     return {Cause::kPeer,

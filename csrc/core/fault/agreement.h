@@ -27,14 +27,14 @@ class Vote final : public Operation {
 
 // Runs a rank's votes, one round of consensus after another. It works on a failed group too. To
 // those who agree, a rank that shrinks meanwhile has said no. Not thread-safe.
-class Council {
+class Agreement {
  public:
   // Rounds are numbered on from `round`. Ended votes are appended to `ended`.
-  Council(Place place, uint64_t round, const Links& links, Mailbox& mailbox,
-          const Heartbeat& heartbeat, Operations& ended);
+  Agreement(Place place, uint64_t round, const Links& links, MessageQueue& messages,
+            const Heartbeat& heartbeat, Operations& ended);
 
   void submit(const std::shared_ptr<Vote>& vote);
-  // Takes a letter of a kind from kVote to kDecided.
+  // Takes a message of a kind from kVote to kDecided.
   void receive(int peer, const Frame& frame);
   // The link to the peer has broken, and cannot serve a new membership.
   void lose(int peer) { lost_.add(peer); }
@@ -51,7 +51,7 @@ class Council {
   // The oldest vote, if its minimum can no longer be met.
   Vote* hopeless() const;
 
-  // What its waits are multiplied by, as a ballot takes a letter from each rank.
+  // What its waits are multiplied by, as a ballot takes a message from each rank.
   int pace() const { return 1 + (place_.size / 8); }
   bool active() const { return !queue_.empty(); }
   std::vector<Vote*> waiting() const;
@@ -82,7 +82,7 @@ class Council {
   Place place_;
   uint64_t round_;
   const Links& links_;
-  Mailbox& mailbox_;
+  MessageQueue& messages_;
   const Heartbeat& heartbeat_;
   Operations& ended_;
   Electorate electorate_;

@@ -4,11 +4,11 @@
 
 namespace pgsdk {
 
-void Decision::write(LetterWriter& writer) const {
+void Decision::write(MessageWriter& writer) const {
   writer.numbers(members.ranks()).number(flag ? 1 : 0).number(regroup ? 1 : 0);
 }
 
-Decision Decision::read(LetterReader& reader, int size) {
+Decision Decision::read(MessageReader& reader, int size) {
   return {RankSet::read(reader, size), reader.number(1) == 1, reader.number(1) == 1};
 }
 
@@ -30,15 +30,15 @@ void Consensus::lead(Decision value, const Electorate& electorate) {
              .value = accepted_in_ > 0 ? accepted_ : std::move(value),
              .value_accepted_in = accepted_in_,
              .proposed = false};
-  ask(first ? Mail::kPropose : Mail::kPrepare, electorate);
+  ask(first ? MessageKind::kPropose : MessageKind::kPrepare, electorate);
 }
 
-void Consensus::ask(Mail kind, const Electorate& electorate) {
+void Consensus::ask(MessageKind kind, const Electorate& electorate) {
   if (!ballot_) return;
   Ballot& ballot = *ballot_;
-  LetterWriter writer;
+  MessageWriter writer;
   writer.numbers(ballot.dead.ranks());
-  if (kind == Mail::kPropose) {
+  if (kind == MessageKind::kPropose) {
     ballot.proposed = true;
     ballot.value.write(writer);
     accepted_ = ballot.value;
@@ -53,30 +53,30 @@ void Consensus::ask(Mail kind, const Electorate& electorate) {
 }
 
 void Consensus::receive(int peer, const Frame& frame, RankSet& dead) {
-  const auto kind = static_cast<Mail>(frame.head.kind);
+  const auto kind = static_cast<MessageKind>(frame.head.kind);
   const uint64_t number = frame.head.second;
-  LetterReader reader(peer, frame.body);
+  MessageReader reader(peer, frame.body);
   if (number > promised_) {
     promised_ = number;
     ballot_.reset();
   }
-  if (kind == Mail::kPrepare || kind == Mail::kPropose) {
-    if (number < promised_) return post(peer, Mail::kRefuse, promised_);
+  if (kind == MessageKind::kPrepare || kind == MessageKind::kPropose) {
+    if (number < promised_) return post(peer, MessageKind::kRefuse, promised_);
     dead = dead | RankSet::read(reader, place_.size);
     dead.remove(place_.rank);
-    if (kind == Mail::kPropose) {
+    if (kind == MessageKind::kPropose) {
       accepted_ = Decision::read(reader, place_.size);
       accepted_in_ = number;
-      return post(peer, Mail::kAccepted, number);
+      return post(peer, MessageKind::kAccepted, number);
     }
-    LetterWriter writer;
+    MessageWriter writer;
     accepted_.write(writer.number(accepted_in_));
-    return post(peer, Mail::kPromise, number, writer.take());
+    return post(peer, MessageKind::kPromise, number, writer.take());
   }
   if (!ballot_ || number != ballot_->number) return;
-  if (kind != (ballot_->proposed ? Mail::kAccepted : Mail::kPromise)) return;
+  if (kind != (ballot_->proposed ? MessageKind::kAccepted : MessageKind::kPromise)) return;
   ballot_->answered.add(peer);
-  if (kind == Mail::kAccepted) return;
+  if (kind == MessageKind::kAccepted) return;
   if (const uint64_t accepted_in = reader.number(); accepted_in > ballot_->value_accepted_in) {
     ballot_->value = Decision::read(reader, place_.size);
     ballot_->value_accepted_in = accepted_in;
@@ -91,15 +91,15 @@ std::optional<Decision> Consensus::advance(const Electorate& electorate) {
       break;
     }
     if (ballot_->proposed) return ballot_->value;
-    ask(Mail::kPropose, electorate);
+    ask(MessageKind::kPropose, electorate);
   }
   return std::nullopt;
 }
 
-void Consensus::post(int peer, Mail kind, uint64_t ballot, std::string body) {
+void Consensus::post(int peer, MessageKind kind, uint64_t ballot, std::string body) {
   Head head = head_of(kind, round_);
   head.second = ballot;
-  mailbox_->post(peer, head, std::move(body));
+  messages_->post(peer, head, std::move(body));
 }
 
 }  // namespace pgsdk

@@ -1,7 +1,7 @@
 // One round of agreement among ranks that may die, freeze or be cut off: Paxos, with one change.
 //
 // A quorum is a majority, or else all ranks that are not known to be dead. The second kind need
-// not meet an earlier majority that has died since, whose last letters may still be under way. So
+// not meet an earlier majority that has died since, whose last messages may still be under way. So
 // each ballot names the dead, and whoever answers it ignores them from then on.
 #pragma once
 
@@ -19,8 +19,8 @@ struct Decision {
   bool flag = false;     // the AND of their flags
   bool regroup = false;  // they all asked to shrink
 
-  void write(LetterWriter& writer) const;
-  static Decision read(LetterReader& reader, int size);
+  void write(MessageWriter& writer) const;
+  static Decision read(MessageReader& reader, int size);
 };
 
 // Who counts, as one rank sees it.
@@ -37,13 +37,13 @@ struct Electorate {
 
 class Consensus {
  public:
-  Consensus(Place place, uint64_t round, Mailbox& mailbox)
-      : place_(place), round_(round), mailbox_(&mailbox) {}
+  Consensus(Place place, uint64_t round, MessageQueue& messages)
+      : place_(place), round_(round), messages_(&messages) {}
 
   // Opens a ballot for `value`, or for whatever may have been chosen before.
   void lead(Decision value, const Electorate& electorate);
   bool leading() const { return ballot_.has_value(); }
-  // Takes a letter of a kind from kPrepare to kRefuse, and adds to `dead` those that it names.
+  // Takes a message of a kind from kPrepare to kRefuse, and adds to `dead` those that it names.
   void receive(int peer, const Frame& frame, RankSet& dead);
   // Moves this rank's ballot on. Gives the decision once a quorum has accepted it.
   std::optional<Decision> advance(const Electorate& electorate);
@@ -58,12 +58,12 @@ class Consensus {
     bool proposed;
   };
 
-  void ask(Mail kind, const Electorate& electorate);
-  void post(int peer, Mail kind, uint64_t ballot, std::string body = {});
+  void ask(MessageKind kind, const Electorate& electorate);
+  void post(int peer, MessageKind kind, uint64_t ballot, std::string body = {});
 
   Place place_;
   uint64_t round_;
-  Mailbox* mailbox_;
+  MessageQueue* messages_;
   uint64_t promised_ = 0;
   uint64_t accepted_in_ = 0;
   Decision accepted_;

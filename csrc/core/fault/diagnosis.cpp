@@ -36,7 +36,7 @@ void Report::describe(const Collective& collective, int asker) {
 }
 
 std::string Report::encode() const {
-  LetterWriter writer;
+  MessageWriter writer;
   writer.number(issued).number(transferring ? 1 : 0).number(called ? 1 : 0).number(digest);
   writer.number(pair.sent).number(pair.expected);
   writer.text(aspects.name).text(aspects.dtypes).text(aspects.op).text(aspects.root).text(call);
@@ -44,7 +44,7 @@ std::string Report::encode() const {
 }
 
 Report Report::decode(int peer, Bytes body) {
-  LetterReader reader(peer, body);
+  MessageReader reader(peer, body);
   const auto text = [&] { return printable(reader.text().substr(0, 2 * kMaxCallLength)); };
   // A braced list is evaluated from left to right.
   return {reader.number(),
@@ -56,7 +56,7 @@ Report Report::decode(int peer, Bytes body) {
           text()};
 }
 
-Inquiry::Inquiry(Place place, const Links& links, const Collective* collective, TimePoint now)
+Diagnosis::Diagnosis(Place place, const Links& links, const Collective* collective, TimePoint now)
     : place_(place),
       links_(links),
       collective_(collective),
@@ -76,27 +76,27 @@ Inquiry::Inquiry(Place place, const Links& links, const Collective* collective, 
   add(place.rank, own);
 }
 
-void Inquiry::about_deadline(const Operation& operation, Duration waited,
-                             std::vector<int> awaited) {
+void Diagnosis::about_deadline(const Operation& operation, Duration waited,
+                               std::vector<int> awaited) {
   overdue_ = {operation.describe() + " did not finish " + within_timeout(waited),
               operation.type == Operation::Type::kCollective, std::move(awaited)};
 }
 
-void Inquiry::add(int peer, Report report) {
+void Diagnosis::add(int peer, Report report) {
   // A call that is made after a deadline does not change who was late.
   if (reports_[peer] && (overdue_ || !report.called)) return;
   if (!reports_[peer]) --unanswered_;
   reports_[peer] = std::move(report);
 }
 
-void Inquiry::excuse(int peer) {
+void Diagnosis::excuse(int peer) {
   Report report;
   report.issued = UINT64_MAX;
   add(peer, report);
 }
 
 template <typename Test>
-std::vector<int> Inquiry::ranks_where(const Test& test) const {
+std::vector<int> Diagnosis::ranks_where(const Test& test) const {
   std::vector<int> ranks;
   for (int rank = 0; rank < place_.size; ++rank) {
     const std::optional<Report>& report = reports_[rank];
@@ -105,19 +105,19 @@ std::vector<int> Inquiry::ranks_where(const Test& test) const {
   return ranks;
 }
 
-bool Inquiry::awaits_calls(TimePoint now) const {
+bool Diagnosis::awaits_calls(TimePoint now) const {
   if (overdue_ || now >= calls_due_) return false;
   return std::ranges::any_of(reports_, [&](const std::optional<Report>& report) {
     return report && report->issued <= collective_->sequence;
   });
 }
 
-TimePoint Inquiry::due(TimePoint now) const {
+TimePoint Diagnosis::due(TimePoint now) const {
   if (awaits_calls(now)) return calls_due_;
   return overdue_ && unanswered_ == 0 ? due_ + kTimeToHearMore : due_;
 }
 
-std::optional<Failure> Inquiry::conclude(TimePoint now) const {
+std::optional<Failure> Diagnosis::conclude(TimePoint now) const {
   const bool time_left = now < due_;
   if ((time_left && unanswered_ > 0) || awaits_calls(now)) return std::nullopt;
   if (overdue_) return explain_deadline(*overdue_, now);
@@ -130,13 +130,13 @@ std::optional<Failure> Inquiry::conclude(TimePoint now) const {
   return mismatch(ranks);
 }
 
-std::optional<Failure> Inquiry::proven_mismatch() const {
+std::optional<Failure> Diagnosis::proven_mismatch() const {
   if (overdue_ || unanswered_ > 0) return std::nullopt;
   const std::vector<int> ranks = dissenters();
   return ranks.empty() ? std::nullopt : std::optional(mismatch(ranks));
 }
 
-Failure Inquiry::mismatch(const std::vector<int>& ranks) const {
+Failure Diagnosis::mismatch(const std::vector<int>& ranks) const {
   return {Cause::kMismatch,
           "operation " + std::to_string(collective_->sequence) + ": the ranks called " +
               difference() + ".\n" + sides() +
@@ -146,7 +146,7 @@ Failure Inquiry::mismatch(const std::vector<int>& ranks) const {
 }
 
 // Those outside the majority, or both ends of each piece that does not fit.
-std::vector<int> Inquiry::dissenters() const {
+std::vector<int> Diagnosis::dissenters() const {
   std::map<uint64_t, size_t> votes;
   size_t voters = 0;
   for (const std::optional<Report>& report : reports_) {
@@ -167,7 +167,7 @@ std::vector<int> Inquiry::dissenters() const {
   return ranks;
 }
 
-std::string Inquiry::difference() const {
+std::string Diagnosis::difference() const {
   using Aspects = Collective::Aspects;
   const Aspects own = collective_->aspects();
   const auto differs = [&](std::string Aspects::* aspect) {
@@ -182,7 +182,7 @@ std::string Inquiry::difference() const {
   return own.name + " with shapes that do not agree";
 }
 
-std::string Inquiry::sides() const {
+std::string Diagnosis::sides() const {
   std::vector<std::pair<std::string, std::vector<int>>> sides;
   for (int rank = 0; rank < place_.size; ++rank) {
     const std::optional<Report>& report = reports_[rank];
@@ -199,7 +199,7 @@ std::string Inquiry::sides() const {
   return text + "  and " + std::to_string(sides.size() - kSidesShown) + " more\n";
 }
 
-std::optional<Failure> Inquiry::explain_deadline(const Overdue& overdue, TimePoint now) const {
+std::optional<Failure> Diagnosis::explain_deadline(const Overdue& overdue, TimePoint now) const {
   const auto blame = [&](const std::vector<int>& ranks, const char* finding) {
     const std::string number =
         overdue.collective ? "operation " + std::to_string(collective_->sequence) + ": " : "";

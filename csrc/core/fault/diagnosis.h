@@ -26,12 +26,12 @@ struct Report {
   static Report decode(int peer, Bytes body);
 };
 
-class Inquiry {
+class Diagnosis {
  public:
-  // `collective` is the oldest pending, or null. It and `links` must outlive the inquiry.
-  Inquiry(Place place, const Links& links, const Collective* collective, TimePoint now);
+  // `collective` is the oldest pending, or null. It and `links` must outlive the diagnosis.
+  Diagnosis(Place place, const Links& links, const Collective* collective, TimePoint now);
 
-  // Makes it an inquiry into why `operation` ran out of time while waiting for `awaited`.
+  // Makes it a diagnosis into why `operation` ran out of time while waiting for `awaited`.
   void about_deadline(const Operation& operation, Duration waited, std::vector<int> awaited);
   // A peer that had not made the call reports again when it does.
   void add(int peer, Report report);

@@ -25,7 +25,8 @@ class Heartbeat {
   TimePoint next_round() const { return next_round_; }
 
   // True if it was time for a round of pings. With `everyone`, they open dormant links too.
-  bool tick(TimePoint now, bool waiting, bool everyone, const Links& links, Mailbox& mailbox) {
+  bool tick(TimePoint now, bool waiting, bool everyone, const Links& links,
+            MessageQueue& messages) {
     if (!waiting || next_round_ == kNever) next_round_ = waiting ? now + interval_ : kNever;
     if (now < next_round_) return false;
     // A rank that was itself frozen gives the others their full time again.
@@ -33,7 +34,7 @@ class Heartbeat {
     for (int peer = 0; peer < static_cast<int>(links.size()); ++peer) {
       if (!links[peer] || (links[peer]->dormant() && !everyone)) continue;
       const bool answered = unanswered_since_[peer] == kNever;
-      if (answered) mailbox.post(peer, head_of(Mail::kPing));
+      if (answered) messages.post(peer, head_of(MessageKind::kPing));
       if (answered || overslept || links[peer]->peer_is_late()) unanswered_since_[peer] = now;
     }
     last_round_ = now;

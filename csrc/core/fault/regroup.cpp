@@ -46,21 +46,21 @@ bool LaneSweeper::sweep(const Links& links) {
   return moved;
 }
 
-Outcasts::Outcasts(Links links, Mailbox& mailbox)
-    : links_(std::move(links)), mailbox_(links_, mailbox, count_up(links_.size())) {}
+Outcasts::Outcasts(Links links, MessageQueue& messages)
+    : links_(std::move(links)), messages_(links_, messages, count_up(links_.size())) {}
 
 bool Outcasts::tend() {
-  mailbox_.flush();
+  messages_.flush();
   bool any_left = false;
   for (std::unique_ptr<Link>& link : links_) {
     if (!link) continue;
     link->flush();
     link->refresh();
     try {
-      if (link->peek(Lane::kMail)) link->pop(Lane::kMail);
+      if (link->peek(Lane::kMessage)) link->pop(Lane::kMessage);
     } catch (const ProtocolError&) {  // NOLINT(bugprone-empty-catch): it has no say any more
     }
-    if (link->ended(Lane::kMail)) link.reset();
+    if (link->ended(Lane::kMessage)) link.reset();
     any_left |= link != nullptr;
   }
   return any_left;

@@ -34,15 +34,16 @@ class LaneSweeper {
 // the others are dead, and it might go on alone. Nothing that comes over them is looked at.
 class Outcasts {
  public:
-  // Takes the links that are left in `links`, with the letters that `mailbox` holds for them.
-  Outcasts(Links links, Mailbox& mailbox);
+  // Takes the links that are left in `links`, with the messages that `message queue` holds for
+  // them.
+  Outcasts(Links links, MessageQueue& messages);
 
-  // Delivers the last letters. False once all of these ranks have closed their ends.
+  // Delivers the last messages. False once all of these ranks have closed their ends.
   bool tend();
 
  private:
   Links links_;
-  Mailbox mailbox_;
+  MessageQueue messages_;
 };
 
 }  // namespace pgsdk

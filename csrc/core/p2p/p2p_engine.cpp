@@ -12,11 +12,11 @@ namespace {
 // Set by `python -m pgsdk bench --ops sendrecv`.
 constexpr size_t kMaxEagerBytes = 32 * kKiB;
 constexpr size_t kMaxWindow = 512 * kKiB;
-// Bounds how long other mail, such as the answer to an inquiry, waits behind a send's loans.
+// Bounds how long other messages, such as the answer to a diagnosis, waits behind a send's loans.
 constexpr size_t kMostLentAtOnce = 8 * kMiB;
 // What keeping an eager send costs beyond its bytes.
 constexpr size_t kEagerOverhead = 256;
-// The index of a recv that is the courier's own, and keeps a message that was put back.
+// The index of a recv that is the P2P engine's own, and keeps a message that was put back.
 constexpr size_t kNotPending = SIZE_MAX;
 
 Failure peer_left(int peer, const Transfer& transfer) {
@@ -27,10 +27,10 @@ Failure peer_left(int peer, const Transfer& transfer) {
 
 }  // namespace
 
-Courier::Courier(int rank, const Links& links, Mailbox& mailbox, Operations& ended)
+P2PEngine::P2PEngine(int rank, const Links& links, MessageQueue& messages, Operations& ended)
     : rank_(rank),
       links_(links),
-      mailbox_(mailbox),
+      messages_(messages),
       ended_(ended),
       window_(std::min(kMaxWindow, share_per_peer(kEagerBudget, static_cast<int>(links.size())))),
       scratch_(std::make_unique_for_overwrite<std::byte[]>(kMaxChunk)),
@@ -38,12 +38,12 @@ Courier::Courier(int rank, const Links& links, Mailbox& mailbox, Operations& end
   for (Peer& peer : peers_) peer.credit = window_;
 }
 
-void Courier::add(Pointer transfer) {
+void P2PEngine::add(Pointer transfer) {
   transfer->pending_index = pending_.size();
   pending_.push_back(std::move(transfer));
 }
 
-void Courier::begin(Transfer& transfer) {
+void P2PEngine::begin(Transfer& transfer) {
   if (transfer.peer != kAnyPeer) links_[transfer.peer]->need();
   if (transfer.before || !transfer.is_free_to_start() ||
       (holds_any_back() && held_back_.contains(queue_of(transfer)))) {
@@ -52,23 +52,23 @@ void Courier::begin(Transfer& transfer) {
   start(transfer);
 }
 
-Courier::Queue Courier::queue_of(const Transfer& transfer) {
+P2PEngine::Queue P2PEngine::queue_of(const Transfer& transfer) {
   const bool sending = transfer.type == Operation::Type::kSend;
   return {transfer.type, transfer.tag, sending ? transfer.peer : kAnyPeer};
 }
 
-void Courier::start(Transfer& transfer) {
+void P2PEngine::start(Transfer& transfer) {
   transfer.type == Operation::Type::kSend ? send(transfer) : recv(transfer);
 }
 
 // False once it is prepared.
-bool Courier::prepare_some(Transfer& transfer) {
+bool P2PEngine::prepare_some(Transfer& transfer) {
   if (transfer.prepare_some() && !transfer.before->finished()) return true;
   if (transfer.copied_aside) transfer.use->release();
   return false;
 }
 
-bool Courier::start_held_back() {
+bool P2PEngine::start_held_back() {
   bool moved = false;
   for (auto queue = held_back_.begin(); queue != held_back_.end();) {
     std::list<Transfer*>& transfers = queue->second;
@@ -84,7 +84,7 @@ bool Courier::start_held_back() {
 }
 
 // An accepted send ends with no further call by its peer, so it needs no copy.
-void Courier::copy_aside(Transfer& send) {
+void P2PEngine::copy_aside(Transfer& send) {
   if (send.accepted || send.copied_aside) return;
   if (!send.before) send.before = std::make_unique<LocalWork>();
   std::list<Transfer*> offered(send.offered ? 1 : 0, &send);
@@ -93,39 +93,39 @@ void Courier::copy_aside(Transfer& send) {
   copying_.splice(copying_.end(), offered);
 }
 
-void Courier::send(Transfer& send) {
+void P2PEngine::send(Transfer& send) {
   Peer& peer = peers_[send.peer];
   Link& link = *links_[send.peer];
   const Array& array = send.array;
   if (peer.left) throw peer_left(send.peer, send);
-  if (!send.parcel &&
+  if (!send.object &&
       (peer.layout_sent.dtype != array.dtype.name || peer.layout_sent.shape != array.shape)) {
     peer.layout_sent = {std::string(array.dtype.name), array.shape.to_vector()};
-    mailbox_.post(send.peer, head_of(Mail::kLayout),
-                  LetterWriter().text(array.dtype.name).numbers(peer.layout_sent.shape).take());
+    messages_.post(send.peer, head_of(MessageKind::kLayout),
+                   MessageWriter().text(array.dtype.name).numbers(peer.layout_sent.shape).take());
   }
   const size_t bytes = send.cursor.remaining();
   const size_t cost = bytes + kEagerOverhead;
   if (bytes > std::min(kMaxEagerBytes, link.max_body()) || cost > peer.credit || peer.leaving ||
-      link.ended(Lane::kMail)) {
+      link.ended(Lane::kMessage)) {
     send.in_company = pending_.size() > 1;
     send.offered = true;
     peer.offered.emplace(peer.next_id, &send);
-    mailbox_.post(send.peer, head_of(Mail::kOffer, peer.next_id++, send.tag));
+    messages_.post(send.peer, head_of(MessageKind::kOffer, peer.next_id++, send.tag));
     return;
   }
   peer.credit -= cost;
-  const Head head = head_of(Mail::kEager, 0, send.tag);
+  const Head head = head_of(MessageKind::kEager, 0, send.tag);
   const Bytes body = send.cursor.read(bytes, scratch_.get());
-  if (mailbox_.clear_for(send.peer, body.size())) {
-    link.send(Lane::kMail, head, body);
+  if (messages_.clear_for(send.peer, body.size())) {
+    link.send(Lane::kMessage, head, body);
   } else {
-    mailbox_.post(send.peer, head, {reinterpret_cast<const char*>(body.data()), body.size()});
+    messages_.post(send.peer, head, {reinterpret_cast<const char*>(body.data()), body.size()});
   }
   end(send);
 }
 
-void Courier::recv(Transfer& recv) {
+void P2PEngine::recv(Transfer& recv) {
   const std::optional<Arrival> arrival = arrivals_.take(recv.tag, recv.peer);
   if (!arrival) {
     recv.place_in_queue = recvs_.push_back(recv.tag, recv.peer, &recv);
@@ -135,57 +135,57 @@ void Courier::recv(Transfer& recv) {
   match(recv, arrival->peer, arrival->layout.get(), arrival->offer, arrival->body);
 }
 
-void Courier::receive(int peer, const Frame& frame) {
+void P2PEngine::receive(int peer, const Frame& frame) {
   Peer& state = peers_[peer];
   const uint64_t first = frame.head.first;
   // NOLINTNEXTLINE(*EnumCastOutOfRange): the engine has checked it
-  switch (static_cast<Mail>(frame.head.kind)) {
-    case Mail::kLayout: {
-      LetterReader reader(peer, frame.body);
+  switch (static_cast<MessageKind>(frame.head.kind)) {
+    case MessageKind::kLayout: {
+      MessageReader reader(peer, frame.body);
       std::string dtype = printable(reader.text().substr(0, kCacheLine));
       state.layout_heard = std::make_shared<const Layout>(
           Layout{std::move(dtype), reader.numbers<int64_t>(kMaxDimensions, INT64_MAX)});
       return;
     }
-    case Mail::kEager:
+    case MessageKind::kEager:
       state.held += frame.body.size() + kEagerOverhead;
       if (state.held > window_) throw oversized_frame(peer, state.held, window_);
       return arrive(peer, frame, std::nullopt);
-    case Mail::kOffer:
+    case MessageKind::kOffer:
       if (++state.offers_held > kMaxPendingOperations) {
         throw ProtocolError(peer, "more than " + std::to_string(kMaxPendingOperations) + " sends");
       }
       return arrive(peer, frame, first);
-    case Mail::kAccept:
+    case MessageKind::kAccept:
       state.sending.emplace_back(first, &take_offered(peer, first));
       state.sending.back().second->accepted = true;
       ++sending_;
       advance();  // before the peer's own loans are read, so that it has something to read too
       return;
-    case Mail::kDecline:
+    case MessageKind::kDecline:
       throw peer_left(peer, take_offered(peer, first));
-    case Mail::kChunk:
+    case MessageKind::kChunk:
       return receive_chunk(peer, frame);
     default:
       state.credit = std::min(window_, state.credit + first);
   }
 }
 
-void Courier::arrive(int peer, const Frame& frame, std::optional<uint64_t> offer) {
+void P2PEngine::arrive(int peer, const Frame& frame, std::optional<uint64_t> offer) {
   const std::shared_ptr<const Layout>& layout = peers_[peer].layout_heard;
   if (!layout && frame.head.tag >= 0) throw ProtocolError(peer, "a send with no layout");
   if (const std::optional<Transfer*> recv = recvs_.take(frame.head.tag, peer)) {
     return match(**recv, peer, layout.get(), offer, frame.body);
   }
   if (offer && leaving_ && !Transfer::is_leg(frame.head.tag)) {
-    return mailbox_.post(peer, head_of(Mail::kDecline, *offer));
+    return messages_.post(peer, head_of(MessageKind::kDecline, *offer));
   }
   Arrival arrival{peer, layout, offer, {}};
   if (!offer) arrival.body.assign(frame.body.begin(), frame.body.end());
   arrivals_.push_back(frame.head.tag, peer, std::move(arrival));
 }
 
-void Courier::check_layout(const Transfer& recv, const Layout& layout) const {
+void P2PEngine::check_layout(const Transfer& recv, const Layout& layout) const {
   const bool same_dtype = layout.dtype == recv.array.dtype.name;
   if (!same_dtype ||
       (layout.shape != recv.array.shape && squeezed(layout.shape) != squeezed(recv.array.shape))) {
@@ -200,11 +200,11 @@ void Courier::check_layout(const Transfer& recv, const Layout& layout) const {
   }
 }
 
-void Courier::match(Transfer& recv, int source, const Layout* layout, std::optional<uint64_t> offer,
-                    Bytes body) {
+void P2PEngine::match(Transfer& recv, int source, const Layout* layout,
+                      std::optional<uint64_t> offer, Bytes body) {
   recv.peer = source;
   Peer& peer = peers_[recv.peer];
-  if (!recv.parcel) check_layout(recv, *layout);
+  if (!recv.object) check_layout(recv, *layout);
   if (offer) {
     if (peer.left) throw peer_left(recv.peer, recv);
     --peer.offers_held;
@@ -213,55 +213,55 @@ void Courier::match(Transfer& recv, int source, const Layout* layout, std::optio
     accepts_.emplace_back(recv.peer, *offer);
     return;
   }
-  if ((!recv.parcel && body.size() != recv.array.bytes) || !recv.take(body)) {
+  if ((!recv.object && body.size() != recv.array.bytes) || !recv.take(body)) {
     throw ProtocolError(recv.peer, "a send of the wrong size");
   }
   peer.released += body.size() + kEagerOverhead;
   if (peer.released >= window_ / 4) {
     peer.held -= peer.released;
-    mailbox_.post(recv.peer, head_of(Mail::kCredit, std::exchange(peer.released, 0)));
+    messages_.post(recv.peer, head_of(MessageKind::kCredit, std::exchange(peer.released, 0)));
   }
   end(recv);
 }
 
-Transfer& Courier::take_offered(int peer, uint64_t id) {
+Transfer& P2PEngine::take_offered(int peer, uint64_t id) {
   const auto node = peers_[peer].offered.extract(id);
   if (!node) throw ProtocolError(peer, "an answer to no offer");
   return *node.mapped();
 }
 
-void Courier::receive_chunk(int peer, const Frame& frame) {
+void P2PEngine::receive_chunk(int peer, const Frame& frame) {
   auto& receiving = peers_[peer].receiving;
   const auto found = receiving.find(frame.head.first);
   if (found == receiving.end()) throw ProtocolError(peer, "data that no recv has accepted");
   Transfer& recv = *found->second;
-  if (recv.parcel) {
+  if (recv.object) {
     if (frame.borrowed) throw ProtocolError(peer, "a loan in place of an object");
     if (!recv.take(frame.body)) return;
   } else {
     Link& link = *links_[peer];
     const bool cold = recv.array.bytes >= kLeastCold;
-    recv.spoiled = recv.spoiled ||
-                   !take_chunk(link, Lane::kMail, peer, frame, recv.cursor, cold, scratch_.get());
+    recv.spoiled = recv.spoiled || !take_chunk(link, Lane::kMessage, peer, frame, recv.cursor, cold,
+                                               scratch_.get());
     if (recv.spoiled || recv.cursor.remaining() > 0) return;
   }
   receiving.erase(found);
   if (recv.pending_index != kNotPending) end(recv);
 }
 
-bool Courier::send_some(Transfer& send, uint64_t id) {
+bool P2PEngine::send_some(Transfer& send, uint64_t id) {
   Link& link = *links_[send.peer];
   const size_t loan_bytes = send.array.region != nullptr ? kMaxChunk : kMaxFetch;
   const auto may_lend_more = [&] {
-    return link.unread(Lane::kMail) * loan_bytes < kMostLentAtOnce;
+    return link.unread(Lane::kMessage) * loan_bytes < kMostLentAtOnce;
   };
-  if (!mailbox_.clear_for(send.peer, 0) || (send.lent && !may_lend_more())) return false;
+  if (!messages_.clear_for(send.peer, 0) || (send.lent && !may_lend_more())) return false;
   // With nothing else pending, this rank's core is better spent on half of the copying.
   const bool fetched = send.array.bytes >= kLeastFetch && (send.in_company || pending_.size() > 1);
   const Lending lending = fetched ? Lending::kFromAnywhere : Lending::kFromRegions;
   const auto next = [&] {
-    return send_chunk(link, Lane::kMail, head_of(Mail::kChunk, id), send.cursor,
-                      send.cursor.remaining(), send.parcel ? Lending::kNever : lending,
+    return send_chunk(link, Lane::kMessage, head_of(MessageKind::kChunk, id), send.cursor,
+                      send.cursor.remaining(), send.object ? Lending::kNever : lending,
                       scratch_.get());
   };
   const Sent first = next();
@@ -272,14 +272,15 @@ bool Courier::send_some(Transfer& send, uint64_t id) {
   return first != Sent::kNothing;
 }
 
-bool Courier::advance() {
+bool P2PEngine::advance() {
   bool moved = holds_any_back() && start_held_back();
   if (!copying_.empty()) {
     if (!prepare_some(*copying_.front())) copying_.pop_front();
     moved = true;
   }
   moved |= !accepts_.empty();
-  for (const auto& [peer, offer] : accepts_) mailbox_.post(peer, head_of(Mail::kAccept, offer));
+  for (const auto& [peer, offer] : accepts_)
+    messages_.post(peer, head_of(MessageKind::kAccept, offer));
   accepts_.clear();
   for (int peer = 0; sending_ > 0 && peer < static_cast<int>(peers_.size()); ++peer) {
     auto& sending = peers_[peer].sending;
@@ -290,7 +291,7 @@ bool Courier::advance() {
       if (!send_some(*send, id)) continue;
       moved = true;
     }
-    if (send->cursor.remaining() > 0 || (send->lent && !links_[peer]->flushed(Lane::kMail)))
+    if (send->cursor.remaining() > 0 || (send->lent && !links_[peer]->flushed(Lane::kMessage)))
       continue;
     moved = true;
     sending.pop_front();
@@ -300,7 +301,7 @@ bool Courier::advance() {
   return moved;
 }
 
-bool Courier::withdraw(Transfer& recv, const SharedFailure& failure) {
+bool P2PEngine::withdraw(Transfer& recv, const SharedFailure& failure) {
   if (recv.type != Operation::Type::kRecv) return false;
   if (!recvs_.erase(recv.tag, recv.peer, recv.place_in_queue)) {
     const auto queue = held_back_.find(queue_of(recv));
@@ -314,12 +315,12 @@ bool Courier::withdraw(Transfer& recv, const SharedFailure& failure) {
   return true;
 }
 
-void Courier::put_back(Transfer& recv, const SharedFailure& failure) {
+void P2PEngine::put_back(Transfer& recv, const SharedFailure& failure) {
   const Place place{rank_, static_cast<int>(peers_.size())};
   Arrival arrival{recv.peer, nullptr, std::nullopt, {}};
-  if (recv.parcel) {
+  if (recv.object) {
     arrival.put_back =
-        std::make_shared<Transfer>(recv.type, place, recv.parcel, recv.peer, recv.tag);
+        std::make_shared<Transfer>(recv.type, place, recv.object, recv.peer, recv.tag);
   } else {
     auto memory = std::make_unique<LocalWork>();
     const Array& array = memory->allocate(recv.array.dtype, recv.array.shape);
@@ -340,9 +341,9 @@ void Courier::put_back(Transfer& recv, const SharedFailure& failure) {
        : arrivals_.push_front(keeper.tag, keeper.peer, std::move(arrival));
 }
 
-void Courier::resume(Transfer& recv, const Arrival& arrival) {
+void P2PEngine::resume(Transfer& recv, const Arrival& arrival) {
   recv.peer = arrival.peer;
-  if (!recv.parcel) check_layout(recv, *arrival.layout);
+  if (!recv.object) check_layout(recv, *arrival.layout);
   recv.take_over(*arrival.put_back);
   Peer& peer = peers_[recv.peer];
   const auto under_way = peer.receiving.find(recv.offer);
@@ -353,7 +354,7 @@ void Courier::resume(Transfer& recv, const Arrival& arrival) {
   if (peer.left) throw peer_left(recv.peer, recv);
 }
 
-void Courier::fail_all(const SharedFailure& failure) noexcept {
+void P2PEngine::fail_all(const SharedFailure& failure) noexcept {
   recvs_.clear();
   arrivals_.clear();
   held_back_.clear();
@@ -364,27 +365,27 @@ void Courier::fail_all(const SharedFailure& failure) noexcept {
   while (!pending_.empty()) end(*pending_.back(), failure);
 }
 
-void Courier::leave() {
+void P2PEngine::leave() {
   leaving_ = true;
   arrivals_.each([&](int32_t tag, const Arrival& arrival) {
     if (Transfer::is_leg(tag) || !arrival.offer) return;
-    mailbox_.post(arrival.peer, head_of(Mail::kDecline, *arrival.offer));
+    messages_.post(arrival.peer, head_of(MessageKind::kDecline, *arrival.offer));
   });
 }
 
-void Courier::peer_is_leaving(int peer) {
+void P2PEngine::peer_is_leaving(int peer) {
   if (!std::exchange(peers_[peer].leaving, true)) ++peers_leaving_;
   recvs_.each([&](int32_t, const Transfer* recv) { check_can_arrive(*recv); });
 }
 
-void Courier::peer_has_left(int peer) {
+void P2PEngine::peer_has_left(int peer) {
   peers_[peer].left = true;
   for (const Pointer& transfer : pending_) {
     if (transfer->peer == peer) throw peer_left(peer, *transfer);
   }
 }
 
-void Courier::check_can_arrive(const Transfer& recv) const {
+void P2PEngine::check_can_arrive(const Transfer& recv) const {
   if (Transfer::is_leg(recv.tag)) {
     if (peers_[recv.peer].left) throw peer_left(recv.peer, recv);
   } else if (recv.peer != Transfer::kAnyPeer) {
@@ -394,7 +395,7 @@ void Courier::check_can_arrive(const Transfer& recv) const {
   }
 }
 
-void Courier::end(Transfer& transfer, SharedFailure failure) noexcept {
+void P2PEngine::end(Transfer& transfer, SharedFailure failure) noexcept {
   transfer.end(std::move(failure));
   pending_.back()->pending_index = transfer.pending_index;
   pending_.back().swap(pending_[transfer.pending_index]);

@@ -12,17 +12,17 @@
 
 namespace pgsdk {
 
-// Matches sends with recvs, and carries their bytes as mail. A small send goes at once, as long as
-// the receiver has room for it; any other is offered, and goes when a recv has accepted it. So
+// Matches sends with recvs, and carries their bytes as messages. A small send goes at once, as long
+// as the receiver has room for it; any other is offered, and goes when a recv has accepted it. So
 // memory stays bounded, and no order of tags can block the lane. Not thread-safe.
 //
 // A mismatch, or a peer that has left, is thrown as a Failure that is fatal to the group.
-class Courier {
+class P2PEngine {
  public:
   using Pointer = std::shared_ptr<Transfer>;
 
   // Ended transfers are appended to `ended`, except for the legs of deliveries.
-  Courier(int rank, const Links& links, Mailbox& mailbox, Operations& ended);
+  P2PEngine(int rank, const Links& links, MessageQueue& messages, Operations& ended);
 
   // Makes it pending, or else throws and changes nothing.
   void add(Pointer transfer);
@@ -31,7 +31,7 @@ class Courier {
   void begin(Transfer& transfer);
   // Has a pending send let go of its tensors soon, even if its recv is long in coming.
   void copy_aside(Transfer& send);
-  // Takes a letter of one of the kinds from kLayout to kCredit.
+  // Takes a message of one of the kinds from kLayout to kCredit.
   void receive(int peer, const Frame& frame);
   // Accepts the offers that were matched, and sends a chunk to each peer that is owed one. True if
   // anything went.
@@ -79,7 +79,8 @@ class Courier {
     std::list<std::pair<uint64_t, Transfer*>> sending;
     std::unordered_map<uint64_t, Transfer*> receiving;
     bool leaving = false;
-    bool left = false;  // not the same as an ended link, whose unread mail may tell of a failure
+    bool left =
+        false;  // not the same as an ended link, whose unread messages may tell of a failure
   };
 
   static Queue queue_of(const Transfer& transfer);
@@ -101,7 +102,7 @@ class Courier {
 
   int rank_;
   const Links& links_;
-  Mailbox& mailbox_;
+  MessageQueue& messages_;
   Operations& ended_;
   size_t window_;
   std::unique_ptr<std::byte[]> scratch_;

@@ -36,14 +36,14 @@ Transfer::Transfer(Type type, Place place, Array array, std::optional<int64_t> p
   }
 }
 
-Transfer::Transfer(Type type, Place place, std::shared_ptr<Parcel> parcel,
+Transfer::Transfer(Type type, Place place, std::shared_ptr<SerializedObject> object,
                    std::optional<int64_t> peer, int32_t tag)
     : Operation(type, place),
       array(nullptr, DType{Element::kOpaque, 1, "object"}, std::array<int64_t, 1>{}),
-      parcel(std::move(parcel)),
+      object(std::move(object)),
       tag(tag),
       peer(static_cast<int>(peer.value_or(kAnyPeer))),
-      cursor(type == Type::kSend ? this->parcel->wire() : Cursor()) {
+      cursor(type == Type::kSend ? this->object->wire() : Cursor()) {
   check_peer(place, peer);
 }
 
@@ -60,26 +60,26 @@ std::string Transfer::describe() const {
   const std::string name = type == Type::kSend ? "send" : "recv";
   const std::string other = std::string(type == Type::kSend ? "dst=" : "src=") +
                             (peer == kAnyPeer ? "None" : std::to_string(peer));
-  if (parcel)
+  if (object)
     return name + "_object(" + other + ", tag=" + std::to_string(kFirstObjectTag - tag) + ")";
   return name + "(" + array.describe() + ", " + other + ", tag=" + std::to_string(tag) + ")";
 }
 
 Summary Transfer::summary() const {
   const bool sending = type == Type::kSend;
-  if (!parcel) return {sending ? "send" : "recv", &array, array.bytes};
+  if (!object) return {sending ? "send" : "recv", &array, array.bytes};
   return {sending ? "send_object" : "recv_object", nullptr,
-          sending || done() ? parcel->bytes() : 0};
+          sending || done() ? object->bytes() : 0};
 }
 
 Sides Transfer::sides() {
-  if (parcel) return {};
+  if (object) return {};
   return type == Type::kSend ? Sides{{}, {&array, 1}} : Sides{{&array, 1}, {}};
 }
 
 void Transfer::list_own_accesses(Accesses& accesses) const {
-  if (!parcel) return add_accesses({&array, 1}, type == Type::kRecv, accesses);
-  if (type == Type::kSend) add_accesses(parcel->arrays(), false, accesses);
+  if (!object) return add_accesses({&array, 1}, type == Type::kRecv, accesses);
+  if (type == Type::kSend) add_accesses(object->arrays(), false, accesses);
 }
 
 void Transfer::renew() {
@@ -90,7 +90,7 @@ void Transfer::renew() {
 }
 
 bool Transfer::take(Bytes bytes) {
-  parcel ? parcel->write(peer, bytes) : cursor.write(bytes);
+  object ? object->write(peer, bytes) : cursor.write(bytes);
   return has_all();
 }
 
@@ -100,7 +100,7 @@ void Transfer::take_over(const Transfer& other) {
   while (arrived.remaining() > 0) {
     cursor.write(arrived.read(std::min(arrived.remaining(), kMaxChunk), scratch.data()));
   }
-  parcel = other.parcel;
+  object = other.object;
   peer = other.peer;
   offer = other.offer;
   spoiled = other.spoiled;

@@ -11,19 +11,20 @@
 
 namespace pgsdk {
 
-// A send or a recv of one array, or of one parcel. The constructor refuses bad arguments.
+// A send or a recv of one array, or of one serialized object. The constructor refuses bad
+// arguments.
 class Transfer final : public Operation {
  public:
   static constexpr int kAnyPeer = pgsdk::kAnyPeer;
-  // Parcels have the tags below zero: first the legs of collectives' deliveries, and then objects.
+  // Objects have the tags below zero: first the legs of collectives' deliveries, and then objects.
   static int32_t leg_tag(int origin) { return -1 - origin; }
   static bool is_leg(int32_t tag) { return tag < 0 && tag >= -kMaxRanks; }
   static int32_t object_tag(int64_t tag);
 
   // A recv with no peer takes from any.
   Transfer(Type type, Place place, Array array, std::optional<int64_t> peer, int64_t tag);
-  Transfer(Type type, Place place, std::shared_ptr<Parcel> parcel, std::optional<int64_t> peer,
-           int32_t tag);
+  Transfer(Type type, Place place, std::shared_ptr<SerializedObject> object,
+           std::optional<int64_t> peer, int32_t tag);
 
   std::string describe() const override;
   Summary summary() const override;
@@ -33,14 +34,14 @@ class Transfer final : public Operation {
   bool take(Bytes bytes);
   // Goes on with the message that `other`, a recv of the same layout, has got some or all of.
   void take_over(const Transfer& other);
-  bool has_all() const { return parcel ? parcel->complete() : cursor.remaining() == 0; }
+  bool has_all() const { return object ? object->complete() : cursor.remaining() == 0; }
 
-  Array array;  // empty for a parcel
-  std::shared_ptr<Parcel> parcel;
+  Array array;  // empty for a serialized object
+  std::shared_ptr<SerializedObject> object;
   const int32_t tag;
   int peer;  // of a recv from any rank, set by the match
   Cursor cursor;
-  size_t pending_index = 0;    // in the courier's list
+  size_t pending_index = 0;    // in the P2P engine's list
   int64_t place_in_queue = 0;  // of a recv that waits for its send
   uint64_t offer = 0;          // that a recv has accepted
   bool offered = false;        // a send

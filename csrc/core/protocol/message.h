@@ -1,4 +1,4 @@
-// What travels on the mail lane, and the encoding of its longer messages.
+// What travels on the message lane, and the encoding of its longer messages.
 #pragma once
 
 #include <cstdint>
@@ -13,10 +13,10 @@
 namespace pgsdk {
 
 // A frame's kind, with the meaning of its head's fields and its body.
-enum class Mail : uint8_t {
-  kFragment = 1,  // body: the start of the next letter's body
+enum class MessageKind : uint8_t {
+  kFragment = 1,  // body: the start of the next message's body
   kLayout,        // body: dtype and shape of this peer's sends from now on
-  kEager,         // tag, below zero for a parcel; body: a whole small send
+  kEager,         // tag, below zero for a serialized object; body: a whole small send
   kOffer,         // tag; first: the send's id
   kAccept,        // first: the id of an offer that a recv has matched
   kDecline,       // first: the id of an offer that no recv will ever match
@@ -33,31 +33,31 @@ enum class Mail : uint8_t {
   kPropose,  // body: the dead, and the value
   kAccepted,
   kRefuse,
-  kDecided,  // body: the decision; if that shrinks the group, later letters are of the new one
+  kDecided,  // body: the decision; if that shrinks the group, later messages are of the new one
   kFailure,  // first: how many collectives the sender completed; body: the failure
   kLeaving,  // first: how many collectives the sender has issued, and ever will
   kGoodbye,  // the end of the connection that follows is not a death
 };
 
-inline Head head_of(Mail kind, uint64_t first = 0, int32_t tag = 0) {
+inline Head head_of(MessageKind kind, uint64_t first = 0, int32_t tag = 0) {
   return {static_cast<uint32_t>(kind), tag, first, 0};
 }
 
-class LetterWriter {
+class MessageWriter {
  public:
-  LetterWriter& number(uint64_t value) {
+  MessageWriter& number(uint64_t value) {
     body_.append(reinterpret_cast<const char*>(&value), sizeof(value));
     return *this;
   }
 
-  LetterWriter& text(std::string_view value) {
+  MessageWriter& text(std::string_view value) {
     number(value.size());
     body_ += value;
     return *this;
   }
 
   template <typename T>
-  LetterWriter& numbers(const std::vector<T>& values) {
+  MessageWriter& numbers(const std::vector<T>& values) {
     number(values.size());
     for (const T value : values) number(static_cast<uint64_t>(value));
     return *this;
@@ -70,9 +70,9 @@ class LetterWriter {
 };
 
 // Throws ProtocolError rather than read past the end, or return a value past its limit.
-class LetterReader {
+class MessageReader {
  public:
-  LetterReader(int peer, Bytes body) : peer_(peer), rest_(body) {}
+  MessageReader(int peer, Bytes body) : peer_(peer), rest_(body) {}
 
   uint64_t number(uint64_t limit = UINT64_MAX) {
     uint64_t value = 0;

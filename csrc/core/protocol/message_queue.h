@@ -10,36 +10,36 @@
 
 namespace pgsdk {
 
-// The mail lanes of all links. It keeps letters in order while a lane is full, and cuts up and
+// The message lanes of all links. It keeps messages in order while a lane is full, and cuts up and
 // rejoins those that are longer than a frame. Not thread-safe.
-class Mailbox {
+class MessageQueue {
  public:
-  explicit Mailbox(const Links& links) : links_(links), boxes_(links.size()) {}
-  // Each link takes over the letters that `older` holds for the rank at its index in `old_ranks`.
-  Mailbox(const Links& links, Mailbox& older, const std::vector<int>& old_ranks);
+  explicit MessageQueue(const Links& links) : links_(links), boxes_(links.size()) {}
+  // Each link takes over the messages that `older` holds for the rank at its index in `old_ranks`.
+  MessageQueue(const Links& links, MessageQueue& older, const std::vector<int>& old_ranks);
 
   void post(int peer, const Head& head, std::string body = {});
   void post_to_all(const Head& head, const std::string& body = {});
-  // Like `post_to_all`, but it opens no link. A dormant one gets the letter if it ever opens.
+  // Like `post_to_all`, but it opens no link. A dormant one gets the message if it ever opens.
   void announce(const Head& head, std::string body = {});
-  // Whether a frame could go straight to the link, with no letter waiting ahead of it.
+  // Whether a frame could go straight to the link, with no message waiting ahead of it.
   bool clear_for(int peer, size_t body_size);
   // Sends what was waiting, as far as the lanes allow. True if anything went.
   bool flush();
   bool empty() const { return waiting_ == 0; }
 
-  // The peer's oldest letter, valid until pop. Throws ProtocolError.
+  // The peer's oldest message, valid until pop. Throws ProtocolError.
   std::optional<Frame> peek(int peer);
   void pop(int peer);
 
  private:
-  struct Letter {
+  struct Message {
     Head head;
     std::string body;
     size_t sent = 0;
   };
   struct Box {
-    std::list<Letter> out;
+    std::list<Message> out;
     std::vector<std::byte> fragments;
     size_t announced = 0;
   };
@@ -49,7 +49,7 @@ class Mailbox {
 
   const Links& links_;
   std::vector<Box> boxes_;
-  std::vector<Letter> announcements_;
+  std::vector<Message> announcements_;
   size_t waiting_ = 0;
 };
 

@@ -126,8 +126,8 @@ class Operation {
   std::unique_ptr<LocalWork> before;  // stages its inputs
   std::unique_ptr<LocalWork> after;   // of a collective that has succeeded
   std::shared_ptr<Hazards::Use> use;  // null while few operations are pending, and none conflict
-  uint64_t serial = 0;                // of its record in the journal, until that has its end
-  int watcher = -1;                   // which notifier thread reports the end, if any
+  uint64_t serial = 0;  // of its record in the flight recorder, until that has its end
+  int watcher = -1;     // which callback executor thread reports the end, if any
 
  private:
   virtual void list_own_accesses(Accesses& /*accesses*/) const {}

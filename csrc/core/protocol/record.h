@@ -28,7 +28,7 @@ struct Record {
   int32_t peer = kNone;
   int32_t tag = kNone;
   uint8_t dimensions = 0;
-  uint8_t total = 0;  // which of the journal's totals counts it
+  uint8_t total = 0;  // which of the flight recorder's totals counts it
   bool failed = false;
   Cause cause = Cause::kUsage;  // if it failed
   std::array<int64_t, kDimensions> shape{};

@@ -28,20 +28,20 @@ std::string excess(size_t manifest_bytes, size_t segment_count, size_t segment_b
     return past(manifest_bytes, " bytes outside tensors", kMaxManifestBytes);
   }
   if (segment_count > kMaxSegments) return past(segment_count, " tensors", kMaxSegments);
-  if (segment_bytes > kMaxParcelBytes) {
-    return past(segment_bytes, " bytes or more in tensors", kMaxParcelBytes);
+  if (segment_bytes > kMaxObjectBytes) {
+    return past(segment_bytes, " bytes or more in tensors", kMaxObjectBytes);
   }
   return {};
 }
 
 // Stops once past the limit, and so cannot overflow.
 size_t add_capped(size_t total, size_t bytes) {
-  return total > kMaxParcelBytes ? total : bytes > kMaxParcelBytes ? bytes : total + bytes;
+  return total > kMaxObjectBytes ? total : bytes > kMaxObjectBytes ? bytes : total + bytes;
 }
 
 }  // namespace
 
-Parcel::Parcel(std::string_view manifest, Arrays segments)
+SerializedObject::SerializedObject(std::string_view manifest, Arrays segments)
     : prefix_{manifest.size(), segments.size()}, complete_(true) {
   size_t total = 0;
   for (const Array& segment : segments) total = add_capped(total, segment.bytes);
@@ -63,13 +63,13 @@ Parcel::Parcel(std::string_view manifest, Arrays segments)
   std::fill(next, front.data() + front.size(), std::byte{});
 }
 
-void Parcel::add_to_wire(void* data, size_t bytes) {
+void SerializedObject::add_to_wire(void* data, size_t bytes) {
   if (bytes == 0) return;
   wire_.emplace_back(data, kByte, std::array{static_cast<int64_t>(bytes)});
   wire_bytes_ += bytes;
 }
 
-std::span<std::byte> Parcel::allocate(Segment& segment, size_t bytes) {
+std::span<std::byte> SerializedObject::allocate(Segment& segment, size_t bytes) {
   const size_t padded = round_up(bytes, kAlignment);
   // Faults on fresh small pages would cost more than the transfer does.
   const size_t unit = bytes >= 2 * kHugePage ? kHugePage : kCacheLine;
@@ -82,19 +82,19 @@ std::span<std::byte> Parcel::allocate(Segment& segment, size_t bytes) {
   return {segment.memory.get(), padded};
 }
 
-uint64_t Parcel::segment_bytes(size_t index) const {
+uint64_t SerializedObject::segment_bytes(size_t index) const {
   uint64_t bytes = 0;
   std::memcpy(&bytes, front_.memory.get() + (index * sizeof(bytes)), sizeof(bytes));
   return bytes;
 }
 
-std::string_view Parcel::manifest() const {
+std::string_view SerializedObject::manifest() const {
   return {reinterpret_cast<const char*>(front_.memory.get()) + table_bytes(),
           prefix_.manifest_bytes};
 }
 
-std::shared_ptr<Parcel> Parcel::copy() const {
-  auto made = std::make_shared<Parcel>();
+std::shared_ptr<SerializedObject> SerializedObject::copy() const {
+  auto made = std::make_shared<SerializedObject>();
   std::array<std::byte, 16 * kKiB> scratch;  // NOLINT(*-member-init): written before it is read
   for (Cursor rest = wire(); rest.remaining() > 0;) {
     made->write(0, rest.read(std::min(rest.remaining(), scratch.size()), scratch.data()));
@@ -102,7 +102,7 @@ std::shared_ptr<Parcel> Parcel::copy() const {
   return made;
 }
 
-void Parcel::write(int peer, Bytes bytes) {
+void SerializedObject::write(int peer, Bytes bytes) {
   while (!bytes.empty()) {
     if (complete_) throw ProtocolError(peer, "bytes past the end of an object");
     const size_t part = std::min(bytes.size(), unfilled_.size());
@@ -113,7 +113,7 @@ void Parcel::write(int peer, Bytes bytes) {
   }
 }
 
-void Parcel::open_next(int peer) {
+void SerializedObject::open_next(int peer) {
   if (segments_.empty()) {
     size_t total = 0;
     for (size_t i = 0; front_.memory && i < prefix_.segment_count; ++i) {

@@ -12,34 +12,36 @@ namespace pgsdk {
 
 inline constexpr size_t kMaxManifestBytes = size_t{4} << 30U;
 inline constexpr size_t kMaxSegments = size_t{1} << 20U;
-inline constexpr size_t kMaxParcelBytes = size_t{1} << 40U;
+inline constexpr size_t kMaxObjectBytes = size_t{1} << 40U;
 
 // A message whose size only its sender knows: a manifest, and segments that are sent from where
 // they lie. The receiver allocates each segment as its first byte arrives. Not thread-safe.
 //
 // On the wire: the manifest's size, the number of segments, their sizes, the manifest, and then
 // the segments. Each of these last starts at a multiple of 16, so no chunk ends inside an element.
-class Parcel {
+class SerializedObject {
  public:
   struct Segment {
-    std::shared_ptr<std::byte> memory;  // shared, as a recv that is cancelled passes its parcel on
+    std::shared_ptr<std::byte>
+        memory;  // shared, as a recv that is cancelled passes its serialized object on
     size_t bytes = 0;
   };
 
   // One that is yet to arrive.
-  Parcel() = default;
+  SerializedObject() = default;
   // Copies the manifest, and borrows the segments. Refuses what is past a limit.
-  Parcel(std::string_view manifest, Arrays segments);
-  Parcel(const Parcel&) = delete;
-  Parcel& operator=(const Parcel&) = delete;
+  SerializedObject(std::string_view manifest, Arrays segments);
+  SerializedObject(const SerializedObject&) = delete;
+  SerializedObject& operator=(const SerializedObject&) = delete;
 
   // Takes the next bytes from `peer`. Throws ProtocolError.
   void write(int peer, Bytes bytes);
   bool complete() const { return complete_; }
   size_t bytes() const { return wire_bytes_; }
 
-  // These are for a complete parcel. Only a copy, or one that has arrived, owns its segments.
-  std::shared_ptr<Parcel> copy() const;
+  // These are for a complete serialized object. Only a copy, or one that has arrived, owns its
+  // segments.
+  std::shared_ptr<SerializedObject> copy() const;
   Cursor wire() const { return {wire_.data(), 0, wire_bytes_}; }
   std::span<const Array> arrays() const { return wire_; }
   std::string_view manifest() const;

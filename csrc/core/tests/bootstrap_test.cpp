@@ -1,4 +1,4 @@
-// Real switchboards on loopback, and groups whose links open through them.
+// Real connection managers on loopback, and groups whose links open through them.
 #include <arpa/inet.h>
 #include <sys/socket.h>
 #include <sys/un.h>
@@ -73,15 +73,15 @@ struct Family {
       contacts.push_back({name, "127.0.0.1", ntohs(loopback.sin_port), random.below(hosts)});
     }
     for (auto& [tcp, local] : listeners) {
-      boards.push_back(
-          Switchboard::create(std::move(tcp), std::move(local), kKey, contacts, boards.size()));
+      boards.push_back(ConnectionManager::create(std::move(tcp), std::move(local), kKey, contacts,
+                                                 boards.size()));
     }
   }
 
-  std::shared_ptr<Line> line(int seat, int number) const {
+  std::shared_ptr<GroupConnections> line(int seat, int number) const {
     std::vector<int> seats(boards.size());
     std::iota(seats.begin(), seats.end(), 0);
-    return std::make_shared<Line>(boards[seat], id_of(number), seats);
+    return std::make_shared<GroupConnections>(boards[seat], id_of(number), seats);
   }
 
   static GroupId id_of(int number) {
@@ -89,7 +89,7 @@ struct Family {
   }
 
   std::vector<Contact> contacts;
-  std::vector<std::shared_ptr<Switchboard>> boards;
+  std::vector<std::shared_ptr<ConnectionManager>> boards;
 };
 
 template <typename Condition>
@@ -101,14 +101,14 @@ void until(const Condition& condition) {
   }
 }
 
-Line::Stage settled(const Line& line, InitialRank peer) {
-  until([&] { return line.stage(peer) > Line::Stage::kOpening; });
+GroupConnections::Stage settled(const GroupConnections& line, InitialRank peer) {
+  until([&] { return line.stage(peer) > GroupConnections::Stage::kOpening; });
   return line.stage(peer);
 }
 
-void check_joined(Line& near, Line& far) {
-  CHECK(settled(near, far.rank()) == Line::Stage::kArrived, near.trouble(far.rank()));
-  CHECK(settled(far, near.rank()) == Line::Stage::kArrived, far.trouble(near.rank()));
+void check_joined(GroupConnections& near, GroupConnections& far) {
+  CHECK(settled(near, far.rank()) == GroupConnections::Stage::kArrived, near.trouble(far.rank()));
+  CHECK(settled(far, near.rank()) == GroupConnections::Stage::kArrived, far.trouble(near.rank()));
   const Wires one = near.take(far.rank());
   const Wires other = far.take(near.rank());
   CHECK(one.shared == near.shares_memory(far.rank()) && one.shared == other.shared);
@@ -136,19 +136,19 @@ TEST(a_link_waits_for_its_group_and_is_refused_after_it, 6) {
   Family family(random, 2);
   const int seat = random.below(2);
   const auto peer = static_cast<InitialRank>(1 - seat);
-  const auto probed = [&](Line& line, Line::Standing expected) {
+  const auto probed = [&](GroupConnections& line, GroupConnections::Standing expected) {
     until([&] { return line.probe(peer), line.standing(peer) == expected; });
   };
-  family.line(1 - seat, 9);  // a switchboard answers from its first line on
+  family.line(1 - seat, 9);  // a connection manager answers from its first line on
   const auto early = family.line(seat, 0);
   early->open(peer, Clock::now());
-  CHECK(settled(*early, peer) == Line::Stage::kArrived);
-  CHECK(early->standing(peer) == Line::Standing::kAbsent);
+  CHECK(settled(*early, peer) == GroupConnections::Stage::kArrived);
+  CHECK(early->standing(peer) == GroupConnections::Standing::kAbsent);
   auto late = family.line(1 - seat, 0);
   check_joined(*early, *late);
-  probed(*early, Line::Standing::kPresent);
+  probed(*early, GroupConnections::Standing::kPresent);
   late.reset();
-  probed(*early, Line::Standing::kClosed);
+  probed(*early, GroupConnections::Standing::kClosed);
 
   late = family.line(1 - seat, 1);
   CHECK(late->seal(early->rank()));
@@ -157,9 +157,9 @@ TEST(a_link_waits_for_its_group_and_is_refused_after_it, 6) {
     if (number == 3) late.reset(), family.boards[1 - seat].reset();
     const auto line = family.line(seat, number);
     line->open(peer, Clock::now());
-    CHECK(settled(*line, peer) == Line::Stage::kFailed);
-    CHECK(line->standing(peer) ==
-          (number == 3 ? Line::Standing::kNoListener : Line::Standing::kClosed));
+    CHECK(settled(*line, peer) == GroupConnections::Stage::kFailed);
+    CHECK(line->standing(peer) == (number == 3 ? GroupConnections::Standing::kNoListener
+                                               : GroupConnections::Standing::kClosed));
   }
 }
 
@@ -178,7 +178,7 @@ TEST(a_caller_without_the_key_or_sealed_memory_gets_no_link, 4) {
   CHECK(call("a guess", true, &unsealed).state() == Handshake::State::kHungUp);
   CHECK(call(kKey, true, &unsealed).answer() == Answer::kNoMemory);
   CHECK(call(kKey, true, nullptr).answer() == Answer::kNoMemory);
-  CHECK(line->stage(request.rank) == Line::Stage::kDormant);
+  CHECK(line->stage(request.rank) == GroupConnections::Stage::kDormant);
 }
 
 // Each rank makes its subgroups in an order of its own, and leaves its work to the progress
@@ -213,7 +213,7 @@ TEST(subgroups_give_right_results_over_links_that_open_on_demand, 8) {
   }
   for (std::vector<Part>& own : parts) random.shuffle(own);
   on_threads(size, [&](int seat) {
-    Mesh root(std::exchange(family.boards[seat], nullptr), size);
+    GroupBootstrap root(std::exchange(family.boards[seat], nullptr), size);
     std::vector<std::shared_ptr<Communicator>> groups;
     for (const Part& part : parts[seat]) {
       groups.push_back(root.derive(Family::id_of(part.number), part.seats).start("test", true, {}));

@@ -72,7 +72,7 @@ TEST(an_abort_reaches_every_rank, 150) {
   CHECK(group.sim.elapsed() < 1s);
 }
 
-TEST(an_abort_is_not_mistaken_for_a_close_behind_unread_mail, 40) {
+TEST(an_abort_is_not_mistaken_for_a_close_behind_unread_messages, 40) {
   Simulator sim(random, 2);
   sim.cable(0, 1).capacity = 16;
   const Calls pair = random_transfer(random, 2, 1, 0, 0, {40000});

@@ -23,16 +23,16 @@ Head odd_head(Random& random) {
           odd_number(random)};
 }
 
-// Often what a letter of that kind should hold, or nearly.
+// Often what a message of that kind should hold, or nearly.
 std::string odd_body(Random& random, uint32_t kind) {
-  LetterWriter writer;
+  MessageWriter writer;
   if (random.one_in(4)) {
     for (int left = random.below(8); left > 0; --left) writer.number(odd_number(random));
-  } else if (kind == static_cast<uint32_t>(Mail::kLayout)) {
+  } else if (kind == static_cast<uint32_t>(MessageKind::kLayout)) {
     writer.text("uint8").numbers(Shape{random.pick<int64_t>({8, 8, 0, INT64_MAX})});
-  } else if (kind == static_cast<uint32_t>(Mail::kFailure)) {
+  } else if (kind == static_cast<uint32_t>(MessageKind::kFailure)) {
     writer.number(random.below(6)).text("\x1b[2J").numbers(Ranks(random.below(3), 1));
-  } else if (kind == static_cast<uint32_t>(Mail::kReport)) {
+  } else if (kind == static_cast<uint32_t>(MessageKind::kReport)) {
     Report report;
     report.called = random.one_in(2);
     report.issued = report.digest = odd_number(random);
@@ -108,12 +108,12 @@ struct Forger {
   std::unique_ptr<Link> link = make_sim_link(cable, 1);
 };
 
-TEST(garbage_letters_and_frames_end_cleanly, 1500) {
+TEST(garbage_messages_and_frames_end_cleanly, 1500) {
   Forger forger(random);
   Target target(random, make_sim_link(forger.cable, 0));
   if (random.one_in(2)) {
-    forger.post(Lane::kMail, head_of(Mail::kLayout),
-                LetterWriter().text("uint8").numbers(Shape{8}).take());
+    forger.post(Lane::kMessage, head_of(MessageKind::kLayout),
+                MessageWriter().text("uint8").numbers(Shape{8}).take());
   }
   for (int left = random.between(1, 8); left > 0; --left) {
     const Head head = odd_head(random);
@@ -121,7 +121,7 @@ TEST(garbage_letters_and_frames_end_cleanly, 1500) {
       const Head frame{head.kind % 4, random.below(2), random.one_in(3) ? 0 : target.digest(), 0};
       forger.post(Lane::kCollective, frame, std::string(random.pick({0, 1, 64, 200, 256}), 'x'));
     } else {
-      forger.post(Lane::kMail, head, odd_body(random, head.kind));
+      forger.post(Lane::kMessage, head, odd_body(random, head.kind));
     }
     if (random.one_in(2)) target.run();
   }
@@ -129,12 +129,12 @@ TEST(garbage_letters_and_frames_end_cleanly, 1500) {
   target.check_ends_cleanly();
 }
 
-TEST(a_failure_letter_with_no_ranks_and_the_highest_count_is_survived, 1) {
+TEST(a_failure_message_with_no_ranks_and_the_highest_count_is_survived, 1) {
   Forger forger(random);
   Target target(random, make_sim_link(forger.cable, 0));
-  forger.post(Lane::kMail, head_of(Mail::kFailure, UINT64_MAX),
-              LetterWriter().number(2).text("odd").numbers(Ranks{}).take());
-  forger.post(Lane::kMail, head_of(Mail::kGoodbye));
+  forger.post(Lane::kMessage, head_of(MessageKind::kFailure, UINT64_MAX),
+              MessageWriter().number(2).text("odd").numbers(Ranks{}).take());
+  forger.post(Lane::kMessage, head_of(MessageKind::kGoodbye));
   target.check_ends_cleanly();
   check_failure(target.failure(), Cause::kPeer, {}, "odd");
 }
@@ -143,35 +143,38 @@ TEST(a_failure_letter_with_no_ranks_and_the_highest_count_is_survived, 1) {
 void check_flood_is_stopped(Random& random, const Head& head, size_t body_size) {
   Forger forger(random);
   Target target(random, make_sim_link(forger.cable, 0));
-  forger.post(Lane::kMail, head_of(Mail::kLayout),
-              LetterWriter().text("uint8").numbers(Shape{8}).take());
+  forger.post(Lane::kMessage, head_of(MessageKind::kLayout),
+              MessageWriter().text("uint8").numbers(Shape{8}).take());
   for (int count = 0; count < 3000 && !target.failure(); ++count) {
-    forger.post(Lane::kMail, head, std::string(body_size, 'x'));
+    forger.post(Lane::kMessage, head, std::string(body_size, 'x'));
     target.run();
   }
   check_failure(target.failure(), Cause::kPeer, {1}, "broke the protocol");
 }
 
 TEST(a_flood_of_sends_is_stopped, 1) {
-  check_flood_is_stopped(random, head_of(Mail::kEager, 0, 9), 8);
+  check_flood_is_stopped(random, head_of(MessageKind::kEager, 0, 9), 8);
 }
 
-TEST(a_flood_of_queries_is_stopped, 1) { check_flood_is_stopped(random, head_of(Mail::kQuery), 0); }
+TEST(a_flood_of_queries_is_stopped, 1) {
+  check_flood_is_stopped(random, head_of(MessageKind::kQuery), 0);
+}
 
 TEST(a_flood_of_fragments_is_stopped, 1) {
-  for (const size_t size : {256, 0}) check_flood_is_stopped(random, head_of(Mail::kFragment), size);
+  for (const size_t size : {256, 0})
+    check_flood_is_stopped(random, head_of(MessageKind::kFragment), size);
 }
 
 TEST(garbage_on_a_tcp_lane_ends_cleanly, 400) {
   auto [collective, far_collective] = socket_pair(false);
-  auto [mail, far_mail] = socket_pair(false);
-  Target target(random, make_tcp_link(1, kMaxRanks, std::move(collective), std::move(mail)));
-  const int fd = random.pick({far_collective.get(), far_mail.get()});
+  auto [messages, far_messages] = socket_pair(false);
+  Target target(random, make_tcp_link(1, kMaxRanks, std::move(collective), std::move(messages)));
+  const int fd = random.pick({far_collective.get(), far_messages.get()});
   std::string bytes;
   for (int left = random.between(1, 5); left > 0; --left) {
     const Head head = odd_head(random);
     const std::string body = odd_body(random, head.kind);
-    bytes += LetterWriter().number(random.one_in(3) ? odd_number(random) : body.size()).take();
+    bytes += MessageWriter().number(random.one_in(3) ? odd_number(random) : body.size()).take();
     bytes += std::string(reinterpret_cast<const char*>(&head), sizeof(head)) + body;
   }
   if (random.one_in(2)) bytes[random.below(bytes.size())] = static_cast<char>(random.bits());
@@ -186,10 +189,10 @@ TEST(garbage_on_a_tcp_lane_ends_cleanly, 400) {
 
 TEST(an_oversized_tcp_frame_is_refused_with_the_limit, 1) {
   auto [collective, far_collective] = socket_pair(false);
-  auto [mail, far_mail] = socket_pair(false);
-  Target target(random, make_tcp_link(1, 2, std::move(collective), std::move(mail)));
+  auto [messages, far_messages] = socket_pair(false);
+  Target target(random, make_tcp_link(1, 2, std::move(collective), std::move(messages)));
   const std::string header(32, '\xff');
-  checked(send(far_mail.get(), header.data(), header.size(), MSG_NOSIGNAL), "sending");
+  checked(send(far_messages.get(), header.data(), header.size(), MSG_NOSIGNAL), "sending");
   target.run();
   check_failure(target.failure(), Cause::kPeer, {1}, "the limit is " + std::to_string(kMaxChunk));
 }
@@ -201,7 +204,7 @@ TEST(garbage_in_shared_memory_ends_cleanly, 400) {
   const auto forger = make_shm_link(0, false, kMaxRanks, std::move(far), memory.get());
   Target target(random, make_shm_link(1, true, kMaxRanks, std::move(near), memory.get()));
   for (int left = random.between(1, 12); left > 0; --left, target.run()) {
-    const Lane lane = random.pick({Lane::kCollective, Lane::kMail});
+    const Lane lane = random.pick({Lane::kCollective, Lane::kMessage});
     const Head head = odd_head(random);
     const std::string body = odd_body(random, head.kind);
     if (forger->can_send(lane, body.size())) {

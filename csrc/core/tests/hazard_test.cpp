@@ -92,7 +92,7 @@ class Program {
   using Maker = std::function<std::shared_ptr<Operation>()>;
 
   struct Rank {
-    bool finished() const { return left && engine->idle() && !engine->has_mail_to_send(); }
+    bool finished() const { return left && engine->idle() && !engine->has_messages_to_send(); }
 
     Memory memory;
     Memory expected;

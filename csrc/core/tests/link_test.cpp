@@ -51,7 +51,7 @@ void trade_frames(Link& link, Lane lane, uint64_t to_send, uint64_t to_take, boo
 
 void check_frames_cross(Random& random, Transport transport, bool sleeps) {
   const auto links = link_pair(transport, 0, 1, random.pick({16, 128, kMaxRanks}), true);
-  const Lane lane = random.pick({Lane::kCollective, Lane::kMail});
+  const Lane lane = random.pick({Lane::kCollective, Lane::kMessage});
   const uint64_t counts[] = {400, random.pick<uint64_t>({0, 20, 400})};
   on_threads(2, [&](int side) {
     trade_frames(*links[side], lane, counts[side], counts[1 - side], sleeps);

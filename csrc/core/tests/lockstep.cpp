@@ -10,14 +10,14 @@
 namespace pgsdk::test {
 namespace {
 
-struct Parcel {
+struct SerializedObject {
   Head head;
   std::vector<std::byte> body;
   int sent_at;
 };
 
 struct Wire {
-  std::list<Parcel> parcels;
+  std::list<SerializedObject> objects;
   size_t bytes = 0;
 };
 
@@ -34,19 +34,19 @@ class CountingLink final : public Link {
   bool can_send(Lane, size_t) override { return true; }
   bool flush() override { return false; }
   bool ended(Lane) const override { return false; }
-  void pop(Lane) override { wires_.by_ends[{peer_, rank_}].parcels.pop_front(); }
+  void pop(Lane) override { wires_.by_ends[{peer_, rank_}].objects.pop_front(); }
 
   void send(Lane, const Head& head, Bytes body) override {
     Wire& wire = wires_.by_ends[{rank_, peer_}];
-    wire.parcels.push_back({head, {body.begin(), body.end()}, wires_.tick});
+    wire.objects.push_back({head, {body.begin(), body.end()}, wires_.tick});
     wire.bytes += body.size();
     wires_.by_ends[{peer_, rank_}];
   }
 
   std::optional<Frame> peek(Lane) override {
-    const std::list<Parcel>& parcels = wires_.by_ends[{peer_, rank_}].parcels;
-    if (parcels.empty() || parcels.front().sent_at == wires_.tick) return std::nullopt;
-    return Frame{parcels.front().head, parcels.front().body};
+    const std::list<SerializedObject>& objects = wires_.by_ends[{peer_, rank_}].objects;
+    if (objects.empty() || objects.front().sent_at == wires_.tick) return std::nullopt;
+    return Frame{objects.front().head, objects.front().body};
   }
 
  private:
@@ -59,7 +59,7 @@ Traffic count(const Topology& topology, const Wires& wires) {
   Traffic traffic{wires.tick, 0, 0, std::vector<size_t>(topology.residents().size())};
   std::vector<size_t> bytes(topology.size()), links(topology.size());
   for (const auto& [ends, wire] : wires.by_ends) {
-    CHECK(wire.parcels.empty(), "a frame was left over");
+    CHECK(wire.objects.empty(), "a frame was left over");
     const auto [from, to] = ends;
     traffic.bytes = std::max(traffic.bytes, bytes[from] += wire.bytes);
     traffic.links = std::max(traffic.links, ++links[from]);

@@ -1,15 +1,15 @@
-// Parcels, alone and in the deliveries of collectives.
+// Objects, alone and in the deliveries of collectives.
 #include "core/tests/simulator.h"
 
 namespace pgsdk::test {
 namespace {
 
-// What a parcel should hold once it has arrived.
+// What a serialized object should hold once it has arrived.
 struct Contents {
   std::string manifest;
   std::vector<std::string> segments;
 
-  std::shared_ptr<Parcel> fill(Random& random, Call& owner, int most) {
+  std::shared_ptr<SerializedObject> fill(Random& random, Call& owner, int most) {
     manifest.assign(random.pick({0, 5, 16, most}), static_cast<char>(random.bits()));
     Arrays arrays;
     for (int left = random.pick({0, 1, 4}); left > 0; --left) {
@@ -20,27 +20,28 @@ struct Contents {
         bytes.append(reinterpret_cast<const char*>(&value), arrays.back().dtype.size);
       }
     }
-    return std::make_shared<Parcel>(manifest, arrays);
+    return std::make_shared<SerializedObject>(manifest, arrays);
   }
 
-  void check(Parcel& parcel) const {
-    CHECK(parcel.complete() && parcel.manifest() == manifest);
-    CHECK(parcel.segments().size() == segments.size());
+  void check(SerializedObject& object) const {
+    CHECK(object.complete() && object.manifest() == manifest);
+    CHECK(object.segments().size() == segments.size());
     for (size_t i = 0; i < segments.size(); ++i) {
-      const Parcel::Segment& got = parcel.segments()[i];
+      const SerializedObject::Segment& got = object.segments()[i];
       CHECK(std::string_view(reinterpret_cast<char*>(got.memory.get()), got.bytes) == segments[i]);
     }
   }
 };
 
-// A collective in which some ranks' parcels go to all.
+// A collective in which some ranks' objects go to all.
 struct Sharing {
   Sharing(Random& random, int size, int most) : calls(new_calls(size)), contents(size) {
-    std::vector<Delivery::Parcels> by_rank(size, Delivery::Parcels(size));
+    std::vector<Delivery::Objects> by_rank(size, Delivery::Objects(size));
     const int root = random.one_in(2) ? random.below(size) : -1;
     for (int origin = 0; origin < size; ++origin) {
       if (root >= 0 && origin != root) continue;
-      for (Delivery::Parcels& parcels : by_rank) parcels[origin] = std::make_shared<Parcel>();
+      for (Delivery::Objects& objects : by_rank)
+        objects[origin] = std::make_shared<SerializedObject>();
       by_rank[origin][origin] = contents[origin].fill(random, *calls[origin], most);
     }
     for (int rank = 0; rank < size; ++rank) {
@@ -48,18 +49,18 @@ struct Sharing {
       collective.announce("share", root);
       collective.delivery = std::make_unique<Delivery>(Place{rank, size}, by_rank[rank]);
     }
-    parcels = std::move(by_rank);
+    objects = std::move(by_rank);
   }
 
   void check(size_t rank) const {
     for (size_t origin = 0; origin < calls.size(); ++origin) {
-      if (origin != rank && parcels[rank][origin]) contents[origin].check(*parcels[rank][origin]);
+      if (origin != rank && objects[rank][origin]) contents[origin].check(*objects[rank][origin]);
     }
   }
 
   Calls calls;
   std::vector<Contents> contents;
-  std::vector<Delivery::Parcels> parcels;
+  std::vector<Delivery::Objects> objects;
 };
 
 std::vector<Sharing> share_among_other_work(Random& random, Simulator& sim, int size) {
@@ -71,7 +72,7 @@ std::vector<Sharing> share_among_other_work(Random& random, Simulator& sim, int 
   return all;
 }
 
-TEST(parcels_reach_every_rank_even_if_all_close_at_once, 30) {
+TEST(objects_reach_every_rank_even_if_all_close_at_once, 30) {
   const int size = random.pick({2, 2, 3, 5, 9, 23});
   Simulator sim(random, size);
   const std::vector<Sharing> all = share_among_other_work(random, sim, size);
@@ -103,18 +104,18 @@ TEST(a_death_leaves_each_delivery_whole_or_failed, 40) {
   CHECK(sim.elapsed() < 1s);
 }
 
-TEST(a_copy_of_a_parcel_owns_what_it_holds, 20) {
+TEST(a_copy_of_an_object_owns_what_it_holds, 20) {
   Call owner;
   Contents contents;
-  const std::shared_ptr<Parcel> copy = contents.fill(random, owner, 9000)->copy();
+  const std::shared_ptr<SerializedObject> copy = contents.fill(random, owner, 9000)->copy();
   owner.tensors.clear();
   contents.check(*copy->copy());
 }
 
-TEST(a_parcel_past_a_limit_is_refused_before_it_is_allocated, 1) {
+TEST(an_object_past_a_limit_is_refused_before_it_is_allocated, 1) {
   const auto refusal = [](const std::vector<uint64_t>& words) -> std::string {
     try {
-      Parcel().write(1, std::as_bytes(std::span(words)));
+      SerializedObject().write(1, std::as_bytes(std::span(words)));
     } catch (const ProtocolError& error) {
       return error.what();
     }
@@ -124,8 +125,8 @@ TEST(a_parcel_past_a_limit_is_refused_before_it_is_allocated, 1) {
   CHECK(refusal({0, 0, 0}).ends_with("past the end of an object"));
   CHECK(refusal({kMaxManifestBytes + 1, 0}).ends_with(std::to_string(kMaxManifestBytes)));
   CHECK(refusal({0, UINT64_MAX / 8 + 1}).ends_with(std::to_string(kMaxSegments)));
-  CHECK(refusal({0, 2, 16, UINT64_MAX}).ends_with(std::to_string(kMaxParcelBytes)));
-  CHECK(refusal({0, 2, kMaxParcelBytes, 1}).ends_with(std::to_string(kMaxParcelBytes)));
+  CHECK(refusal({0, 2, 16, UINT64_MAX}).ends_with(std::to_string(kMaxObjectBytes)));
+  CHECK(refusal({0, 2, kMaxObjectBytes, 1}).ends_with(std::to_string(kMaxObjectBytes)));
 }
 
 }  // namespace

@@ -11,7 +11,8 @@ class SimLink final : public Link {
 
   ~SimLink() override {
     for (Cable::Wire& wire : cable_.wires[side_]) {
-      wire.parcels.remove_if([&](const Cable::Parcel& parcel) { return parcel.leaves > now_; });
+      wire.objects.remove_if(
+          [&](const Cable::SerializedObject& object) { return object.leaves > now_; });
     }
     if (!cable_.silent) cable_.cut(false);
   }
@@ -20,49 +21,49 @@ class SimLink final : public Link {
 
   bool can_send(Lane lane, size_t /*body_size*/) override {
     // A stream's writes to a peer that is gone are dropped; a ring just stays full.
-    return (cable_.broken && cable_.stream) || out(lane).parcels.size() < cable_.capacity;
+    return (cable_.broken && cable_.stream) || out(lane).objects.size() < cable_.capacity;
   }
 
   void send(Lane lane, const Head& head, Bytes body) override {
     CHECK(can_send(lane, body.size()) && body.size() <= max_body());
     if (cable_.broken || cable_.silent) return;
-    auto& parcels = out(lane).parcels;
-    Cable::Parcel parcel{head, {body.begin(), body.end()}, now_, now_};
-    if (cable_.stream) parcel.leaves = cable_.after_delay(now_);
-    parcel.arrives = cable_.after_delay(parcel.leaves);
-    if (!parcels.empty()) {
-      parcel.leaves = std::max(parcel.leaves, parcels.back().leaves);
-      parcel.arrives = std::max(parcel.arrives, parcels.back().arrives);
+    auto& objects = out(lane).objects;
+    Cable::SerializedObject object{head, {body.begin(), body.end()}, now_, now_};
+    if (cable_.stream) object.leaves = cable_.after_delay(now_);
+    object.arrives = cable_.after_delay(object.leaves);
+    if (!objects.empty()) {
+      object.leaves = std::max(object.leaves, objects.back().leaves);
+      object.arrives = std::max(object.arrives, objects.back().arrives);
     }
-    parcels.push_back(std::move(parcel));
+    objects.push_back(std::move(object));
   }
 
   std::optional<Frame> peek(Lane lane) override {
     const Cable::Wire& wire = in(lane);
-    if (wire.parcels.empty() && cable_.stream) ended_[index(lane)] = now_ >= wire.ends;
-    if (wire.parcels.empty() || wire.parcels.front().arrives > now_) return std::nullopt;
-    return Frame{wire.parcels.front().head, wire.parcels.front().body};
+    if (wire.objects.empty() && cable_.stream) ended_[index(lane)] = now_ >= wire.ends;
+    if (wire.objects.empty() || wire.objects.front().arrives > now_) return std::nullopt;
+    return Frame{wire.objects.front().head, wire.objects.front().body};
   }
 
   void pop(Lane lane) override {
     CHECK(peek(lane));
-    in(lane).parcels.pop_front();
+    in(lane).objects.pop_front();
     cable_.after_delay(now_);
   }
 
   bool flush() override { return false; }
 
   bool flushed(Lane lane) const override {
-    return out(lane).parcels.empty() || out(lane).parcels.back().leaves <= now_;
+    return out(lane).objects.empty() || out(lane).objects.back().leaves <= now_;
   }
 
   void refresh() override {
     if (cable_.stream) return;
-    ended_[0] = ended_[1] = now_ >= std::max(in(Lane::kCollective).ends, in(Lane::kMail).ends);
+    ended_[0] = ended_[1] = now_ >= std::max(in(Lane::kCollective).ends, in(Lane::kMessage).ends);
   }
 
   bool ended(Lane lane) const override { return ended_[index(lane)]; }
-  bool finish() override { return flushed(Lane::kMail); }
+  bool finish() override { return flushed(Lane::kMessage); }
 
  private:
   static size_t index(Lane lane) { return static_cast<size_t>(lane); }
@@ -94,10 +95,10 @@ void Cable::cut(bool lossy) {
   if (std::exchange(broken, true)) return;
   for (auto& side : wires) {
     for (Wire& wire : side) {
-      while (lossy && !wire.parcels.empty() && wire.parcels.back().arrives > network.now) {
-        wire.parcels.pop_back();
+      while (lossy && !wire.objects.empty() && wire.objects.back().arrives > network.now) {
+        wire.objects.pop_back();
       }
-      const TimePoint last = wire.parcels.empty() ? network.now : wire.parcels.back().arrives;
+      const TimePoint last = wire.objects.empty() ? network.now : wire.objects.back().arrives;
       wire.ends = after_delay(std::max(network.now, last));
     }
   }

@@ -22,14 +22,14 @@ struct Cable {
   // Both ends see the connection end. If `lossy`, what is under way may be lost.
   void cut(bool lossy);
 
-  struct Parcel {
+  struct SerializedObject {
     Head head;
     std::vector<std::byte> body;
     TimePoint leaves;  // before this, it is lost if its sender ends
     TimePoint arrives;
   };
   struct Wire {
-    std::list<Parcel> parcels;
+    std::list<SerializedObject> objects;
     TimePoint ends = kNever;
   };
 

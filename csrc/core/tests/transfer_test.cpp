@@ -38,11 +38,12 @@ TEST(a_rank_that_swaps_offers_its_send_before_it_accepts_the_other, 1) {
   sim.run_until_quiet();
   for (const auto& call : {in[1], out[0]}) sim.engine(0).submit(call->operation, sim.now());
   sim.engine(0).advance(sim.now());
-  std::vector<Mail> kinds;
-  for (const auto& letter : sim.cable(0, 1).wires[0][static_cast<size_t>(Lane::kMail)].parcels) {
-    kinds.push_back(static_cast<Mail>(letter.head.kind));
+  std::vector<MessageKind> kinds;
+  for (const auto& message :
+       sim.cable(0, 1).wires[0][static_cast<size_t>(Lane::kMessage)].objects) {
+    kinds.push_back(static_cast<MessageKind>(message.head.kind));
   }
-  CHECK(kinds == std::vector({Mail::kLayout, Mail::kOffer, Mail::kAccept}));
+  CHECK(kinds == std::vector({MessageKind::kLayout, MessageKind::kOffer, MessageKind::kAccept}));
 }
 
 TEST(a_large_transfer_goes_on_among_small_sends_that_nobody_waits_for, 10) {

@@ -100,9 +100,9 @@ std::array<std::unique_ptr<Link>, 2> link_pair(Transport transport, int rank, in
     return {make_shm_link(peer, true, nominal_size, std::move(near), memory.get()),
             make_shm_link(rank, false, nominal_size, std::move(far), memory.get())};
   }
-  auto [near_mail, far_mail] = socket_pair(small_buffers);
-  return {make_tcp_link(peer, nominal_size, std::move(near), std::move(near_mail)),
-          make_tcp_link(rank, nominal_size, std::move(far), std::move(far_mail))};
+  auto [near_messages, far_messages] = socket_pair(small_buffers);
+  return {make_tcp_link(peer, nominal_size, std::move(near), std::move(near_messages)),
+          make_tcp_link(rank, nominal_size, std::move(far), std::move(far_messages))};
 }
 
 std::vector<Links> random_mesh(Random& random, int size) {

@@ -12,7 +12,7 @@ constexpr Duration kFlushInterval = std::chrono::milliseconds(50);
 
 }  // namespace
 
-void Tap::subscribe(Before before, bool to_ends) {
+void EventQueue::subscribe(Before before, bool to_ends) {
   // The old one is let go of after the lock, as that may need the GIL.
   auto other = before ? std::make_shared<const Before>(std::move(before)) : nullptr;
   const std::scoped_lock lock(mutex_);
@@ -21,20 +21,20 @@ void Tap::subscribe(Before before, bool to_ends) {
   wants_ends_ = to_ends;
 }
 
-void Tap::before(const Record& record) {
+void EventQueue::before(const Record& record) {
   std::unique_lock lock(mutex_);
   const std::shared_ptr<const Before> call = before_;
   lock.unlock();
   if (call) (*call)(record);
 }
 
-std::vector<Tap::Event> Tap::room_for_last_events() {
+std::vector<EventQueue::Event> EventQueue::room_for_last_events() {
   std::vector<Event> events;
   events.reserve(2);
   return events;
 }
 
-void Tap::post(Event event) noexcept {
+void EventQueue::post(Event event) noexcept {
   const std::scoped_lock lock(mutex_);
   if (event.kind == Event::Kind::kEnded) {
     if (!wants_ends_) return;
@@ -57,7 +57,7 @@ void Tap::post(Event event) noexcept {
   posted_.notify_one();
 }
 
-std::vector<Tap::Event> Tap::take() {
+std::vector<EventQueue::Event> EventQueue::take() {
   std::unique_lock lock(mutex_);
   listener_ = std::this_thread::get_id();
   posted_.wait(lock, [&] { return !events_.empty(); });
@@ -66,13 +66,13 @@ std::vector<Tap::Event> Tap::take() {
   return taken;
 }
 
-void Tap::finish() {
+void EventQueue::finish() {
   const std::scoped_lock lock(mutex_);
   done_ = taken_;
   dealt_with_.notify_all();
 }
 
-void Tap::flush(TimePoint limit, const std::function<void()>& interrupt) {
+void EventQueue::flush(TimePoint limit, const std::function<void()>& interrupt) {
   std::unique_lock lock(mutex_);
   if (listener_ == std::this_thread::get_id() || stuck_at_ == done_) return;
   const TimePoint now = Clock::now();

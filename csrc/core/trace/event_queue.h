@@ -16,7 +16,7 @@ namespace pgsdk {
 
 // Passes what happens in a group to one listening thread, for hooks and logging. The group never
 // waits for the listener, so one that is slow or stuck only misses operations. Thread-safe.
-class Tap {
+class EventQueue {
  public:
   struct Event {
     enum class Kind : uint8_t { kEnded, kFailed, kShrunk, kClosed };

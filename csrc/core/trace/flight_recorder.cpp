@@ -6,7 +6,7 @@
 namespace pgsdk {
 namespace {
 
-using Kind = Tap::Event::Kind;
+using Kind = EventQueue::Event::Kind;
 
 const Transfer* as_transfer(const Operation& operation) {
   const bool is =
@@ -34,12 +34,12 @@ void summarize(Record& record, const Operation& operation, const Summary& summar
 
 }  // namespace
 
-void Journal::configure(std::string identity, size_t capacity) {
+void FlightRecorder::configure(std::string identity, size_t capacity) {
   identity_ = std::move(identity);
   if (ring_.empty()) capacity_ = std::bit_ceil(std::min(capacity, kMaxCapacity));
 }
 
-Record Journal::draft(const Operation& operation, TimePoint now) const {
+Record FlightRecorder::draft(const Operation& operation, TimePoint now) const {
   Record record;
   summarize(record, operation, operation.summary());
   if (operation.type == Operation::Type::kCollective) {
@@ -49,7 +49,7 @@ Record Journal::draft(const Operation& operation, TimePoint now) const {
   return record;
 }
 
-Record& Journal::next_slot() {
+Record& FlightRecorder::next_slot() {
   if (ring_.size() < capacity_) {
     ring_.reserve(capacity_);
     return ring_.emplace_back();
@@ -63,14 +63,14 @@ Record& Journal::next_slot() {
   return slot;
 }
 
-uint8_t Journal::total_for(const char* name) {
+uint8_t FlightRecorder::total_for(const char* name) {
   // By address: the reader adds up any that have the same name.
   auto found = std::ranges::find(totals_, name, &Total::name);
   if (found == totals_.end()) found = totals_.insert(found, {name});
   return static_cast<uint8_t>(found - totals_.begin());
 }
 
-[[gnu::flatten]] void Journal::begin(Operation& operation, TimePoint now) noexcept try {
+[[gnu::flatten]] void FlightRecorder::begin(Operation& operation, TimePoint now) noexcept try {
   // All that allocates comes before any count changes.
   waits_.mark(now, true);
   const Summary summary = operation.summary();
@@ -93,7 +93,7 @@ uint8_t Journal::total_for(const char* name) {
 } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): see the header
 }
 
-void Journal::end(const Operations& operations) {
+void FlightRecorder::end(const Operations& operations) {
   const TimePoint now = Clock::now();
   for (const auto& operation : operations) {
     const uint64_t serial = std::exchange(operation->serial, 0);
@@ -108,7 +108,7 @@ void Journal::end(const Operations& operations) {
   waits_.mark(now, pending_ > 0);
 }
 
-void Journal::end(Record& record, const Operation& operation, TimePoint now) {
+void FlightRecorder::end(Record& record, const Operation& operation, TimePoint now) {
   --pending_;
   if (record.peer != Record::kNone) --transfers_[record.peer];
   // Only now does a recv know its source, or an object its size.
@@ -125,10 +125,10 @@ void Journal::end(Record& record, const Operation& operation, TimePoint now) {
     ++total.succeeded;
     total.bytes += record.bytes;
   }
-  if (tap_) post(Kind::kEnded, record);
+  if (events_) post(Kind::kEnded, record);
 }
 
-void Journal::note_change(const Engine& engine) {
+void FlightRecorder::note_change(const Engine& engine) {
   if (engine.place().epoch != place_.epoch) {
     waits_.keep(engine.survivors());
     place_ = engine.place();
@@ -138,7 +138,7 @@ void Journal::note_change(const Engine& engine) {
   if (std::exchange(failure_, engine.failure()) != failure_ && failure_) post(Kind::kFailed);
 }
 
-std::vector<int> Journal::awaited(const Engine& engine) const {
+std::vector<int> FlightRecorder::awaited(const Engine& engine) const {
   std::vector<int> peers = engine.awaited();
   for (int peer = 0; std::cmp_less(peer, transfers_.size()); ++peer) {
     if (transfers_[peer] > 0) peers.push_back(peer);
@@ -148,17 +148,17 @@ std::vector<int> Journal::awaited(const Engine& engine) const {
   return peers;
 }
 
-void Journal::sample(const Engine& engine, TimePoint now) noexcept try {
+void FlightRecorder::sample(const Engine& engine, TimePoint now) noexcept try {
   if (pending_ > 0) waits_.sample(now, awaited(engine));
 } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): it is only a sample
 }
 
-void Journal::close() {
+void FlightRecorder::close() {
   closed_ = true;
   post(Kind::kClosed);
 }
 
-Status Journal::status(const Engine* engine, size_t count) {
+Status FlightRecorder::status(const Engine* engine, size_t count) {
   Status status{identity_, place_, issued_, pending_, closed_, failure_, {}, {}, totals_, {}};
   if (engine != nullptr) {
     sample(*engine, Clock::now());
@@ -179,17 +179,17 @@ Status Journal::status(const Engine* engine, size_t count) {
   return status;
 }
 
-Tap& Journal::tap() {
-  if (!tap_) {
-    tap_ = std::make_unique<Tap>();
-    active_tap_.store(tap_.get(), std::memory_order_release);  // pairs with `active_tap`
+EventQueue& FlightRecorder::events() {
+  if (!events_) {
+    events_ = std::make_unique<EventQueue>();
+    active_events_.store(events_.get(), std::memory_order_release);  // pairs with `active_events`
     if (closed_) post(Kind::kClosed);
   }
-  return *tap_;
+  return *events_;
 }
 
-void Journal::post(Kind kind, const Record& record) {
-  if (tap_) tap_->post({kind, record, kind == Kind::kFailed ? failure_ : nullptr});
+void FlightRecorder::post(Kind kind, const Record& record) {
+  if (events_) events_->post({kind, record, kind == Kind::kFailed ? failure_ : nullptr});
 }
 
 }  // namespace pgsdk

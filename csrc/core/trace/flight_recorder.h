@@ -15,13 +15,13 @@ namespace pgsdk {
 // The records of a rank's latest operations and of all its pending ones, with running totals.
 //
 // It is always on, so an operation costs it one reading of the clock and no allocation or lock.
-// Its owner's lock guards everything but `active_tap`.
-class Journal {
+// Its owner's lock guards everything but `active_events`.
+class FlightRecorder {
  public:
   static constexpr size_t kDefaultCapacity = 1024;
   static constexpr size_t kMaxCapacity = size_t{1} << 16U;
 
-  explicit Journal(Place place) : place_(place) {}
+  explicit FlightRecorder(Place place) : place_(place) {}
 
   // `capacity` is rounded up to a power of two, and has no effect once there are records.
   void configure(std::string identity, size_t capacity);
@@ -46,9 +46,9 @@ class Journal {
   // `engine` is null once closed.
   Status status(const Engine* engine, size_t count);
   // Made on first use.
-  Tap& tap();
-  // Acquire: pairs with `tap`.
-  Tap* active_tap() const { return active_tap_.load(std::memory_order_acquire); }
+  EventQueue& events();
+  // Acquire: pairs with `event queue`.
+  EventQueue* active_events() const { return active_events_.load(std::memory_order_acquire); }
 
  private:
   Record& next_slot();
@@ -57,7 +57,7 @@ class Journal {
   void end(Record& record, const Operation& operation, TimePoint now);
   void note_change(const Engine& engine);
   std::vector<int> awaited(const Engine& engine) const;
-  void post(Tap::Event::Kind kind, const Record& record = {});
+  void post(EventQueue::Event::Kind kind, const Record& record = {});
 
   std::string identity_;
   Place place_;
@@ -72,8 +72,8 @@ class Journal {
   PeerWaits waits_;
   SharedFailure failure_;
   bool closed_ = false;
-  std::unique_ptr<Tap> tap_;
-  std::atomic<Tap*> active_tap_ = nullptr;
+  std::unique_ptr<EventQueue> events_;
+  std::atomic<EventQueue*> active_events_ = nullptr;
 };
 
 }  // namespace pgsdk

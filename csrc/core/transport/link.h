@@ -17,8 +17,8 @@ namespace pgsdk {
 inline constexpr int kProtocolVersion = 5;
 
 // Each lane is a bounded, ordered queue of frames. A collective's frames wait in theirs until that
-// collective runs. Mail is always taken at once, so nothing can be stuck behind it.
-enum class Lane : uint8_t { kCollective, kMail };
+// collective runs. Messages is always taken at once, so nothing can be stuck behind it.
+enum class Lane : uint8_t { kCollective, kMessage };
 inline constexpr size_t kLaneCount = 2;
 
 // The fixed part of a frame. Each kind gives the other fields their meaning.
@@ -98,7 +98,7 @@ class Link {
   virtual bool peer_is_dead() { return true; }
   // Says that nothing more will be sent. True once it is safe to destroy the link.
   virtual bool finish() { return true; }
-  // Adds what to sleep on, to be woken by mail and, if asked, by the collective lane.
+  // Adds what to sleep on, to be woken by messages and, if asked, by the collective lane.
   virtual void arm(bool /*collective*/, std::vector<pollfd>& /*events*/) {}
   // After a shrink: the rank that its errors name from now on.
   virtual void renumber(int /*peer*/) {}

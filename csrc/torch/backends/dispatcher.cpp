@@ -20,7 +20,7 @@ constexpr int kTriesToFail = 100;
 constexpr std::chrono::seconds kClosingTime(10);
 constexpr std::chrono::milliseconds kShortClosingTime(500);
 
-// Lets the core's notifier keep a promise.
+// Lets the core's callback executor keep a promise.
 class Notice final : public Operation {
  public:
   Notice(Place place, const Job& job)
@@ -301,7 +301,7 @@ void Dispatcher::make_ready(Job& job) {
   if (job.ready.exchange(true) || !job.promise) return;
   job.promise->stream = job.stream;
   std::shared_ptr<Operation> notice = std::make_shared<Notice>(place_, job);
-  if (!notifier_.post(notice)) throw std::bad_alloc();
+  if (!callbacks_.post(notice)) throw std::bad_alloc();
 }
 
 std::shared_ptr<Promise> Dispatcher::promise(Job& job) {
@@ -312,7 +312,7 @@ std::shared_ptr<Promise> Dispatcher::promise(Job& job) {
   made->results = job.results;
   std::unique_lock lock(mutex_);
   if (job.promise) return job.promise;
-  if (!job.ready) job.watcher = notifier_.next_watcher();
+  if (!job.ready) job.watcher = callbacks_.next_watcher();
   job.promise = made;
   if (!job.ready) return made;
   made->stream = job.stream;
@@ -391,7 +391,7 @@ void Dispatcher::close(std::optional<Duration> patience) {
       std::clamp(failure_ ? now : due, now + kShortClosingTime, now + kClosingTime);
   await(lock, changed_, limit, [&] { return threads_ == 0; });
   lock.unlock();
-  notifier_.drain(due, check_signals);
+  callbacks_.drain(due, check_signals);
 }
 
 }  // namespace pgsdk::backends

@@ -122,7 +122,7 @@ class Dispatcher : public std::enable_shared_from_this<Dispatcher> {
   bool monitored_ = false;
   bool monitor_dozes_ = false;
   int threads_ = 0;
-  Notifier notifier_;
+  CallbackExecutor callbacks_;
 };
 
 }  // namespace pgsdk::backends

@@ -149,7 +149,7 @@ class NativeBackend final : public c10d::Backend {
     return Group::as_backend(group);
   }
 
-  void enableCollectivesTiming() override {}  // the journal times every operation
+  void enableCollectivesTiming() override {}  // the flight recorder times every operation
 
   void setTimeout(std::chrono::milliseconds timeout) override {
     const std::optional<Duration> checked = timeout_from_torch(timeout);

@@ -64,7 +64,7 @@ Place Session::place() const {
 }
 
 void Session::replace(std::shared_ptr<Communicator> communicator) {
-  const std::shared_ptr<Shelf> old = std::exchange(shelf_, std::make_shared<Shelf>());
+  const std::shared_ptr<WorkCache> old = std::exchange(cache_, std::make_shared<WorkCache>());
   const std::scoped_lock lock(mutex_);
   communicator_.swap(communicator);
 }

@@ -94,7 +94,7 @@ class Session {
   const Compression compression_;
   Batches batches_;
   Gate gate_;
-  std::shared_ptr<Shelf> shelf_ = std::make_shared<Shelf>();  // the GIL guards it
+  std::shared_ptr<WorkCache> cache_ = std::make_shared<WorkCache>();  // the GIL guards it
   std::shared_ptr<backends::Dispatcher> dispatcher_;
   std::multimap<const c10::TensorImpl*, std::weak_ptr<Operation>> sparse_outputs_;
   size_t sparse_outputs_to_prune_at_ = 0;
@@ -107,13 +107,13 @@ WorkPointer Session::repeat(const Form& form, List outputs, List inputs, Options
                             const Afresh& afresh) {
   if (gate_.is_kept() || options.timed_as_in_torch || !is_native(outputs) || !is_native(inputs))
     return afresh();
-  if (WorkPointer work = shelf_->take(form, outputs, inputs)) {
+  if (WorkPointer work = cache_->take(form, outputs, inputs)) {
     work->submit(options.timeout.value_or(timeout()));
     return batches_.note(std::move(work));
   }
-  std::weak_ptr<Shelf> shelf = shelf_;  // now, as a hook may let the membership change
+  std::weak_ptr<WorkCache> cache = cache_;  // now, as a hook may let the membership change
   WorkPointer work = afresh();
-  work->keep_for(std::move(shelf), form);
+  work->keep_for(std::move(cache), form);
   return work;
 }
 

@@ -20,7 +20,7 @@ at::ScalarType accumulator_of(at::ScalarType type) {
   return c10::isReducedFloatingType(type) ? at::kFloat : type;
 }
 
-// A parcel has no manifest, and two segments: the indices and the values.
+// A serialized object has no manifest, and two segments: the indices and the values.
 class SparseSum final : public Outcome {
  public:
   SparseSum(at::Tensor tensor, ReduceOp op, int rank)
@@ -36,7 +36,7 @@ class SparseSum final : public Outcome {
   SharedFailure settle() override {
     const WithoutGil released;  // letting go of tensors under the lock may need it
     const std::scoped_lock lock(mutex_);
-    if (parcels.empty()) return failure_;
+    if (serialized.empty()) return failure_;
     try {
       add_up();
     } catch (const Failure& failure) {
@@ -44,13 +44,13 @@ class SparseSum final : public Outcome {
     } catch (const c10::Error& error) {
       failure_ = std::make_shared<const Failure>(Cause::kUsage, error.what_without_backtrace());
     }
-    parcels.clear();
+    serialized.clear();
     return failure_;
   }
 
   at::Tensor indices;
   at::Tensor values;
-  Delivery::Parcels parcels;
+  Delivery::Objects serialized;
 
  private:
   std::pair<at::Tensor, at::Tensor> entries_of(int origin) const {
@@ -62,7 +62,7 @@ class SparseSum final : public Outcome {
                          std::to_string(indices.size(0)) + " sparse dimensions. Check its indices.",
                      {origin});
     };
-    const std::vector<at::Tensor> segments = manifest::segments_of(*parcels[origin]);
+    const std::vector<at::Tensor> segments = manifest::segments_of(*serialized[origin]);
     if (segments.size() != 2) throw misfit();
     std::vector<int64_t> shape = values.sizes().vec();
     shape[0] = segments[0].numel() / (indices.size(0) * indices.element_size());
@@ -96,7 +96,7 @@ class SparseSum final : public Outcome {
     }
     std::vector<at::Tensor> all_indices;
     std::vector<at::Tensor> all_values;
-    for (int origin = 0; std::cmp_less(origin, parcels.size()); ++origin) {
+    for (int origin = 0; std::cmp_less(origin, serialized.size()); ++origin) {
       auto [rows, terms] = entries_of(origin);
       check_range(rows, origin);
       all_indices.push_back(std::move(rows));
@@ -107,7 +107,7 @@ class SparseSum final : public Outcome {
         at::_sparse_coo_tensor_unsafe(at::cat(all_indices, 1), terms, tensor_.sizes(),
                                       terms.options().layout(at::kSparse))
             .coalesce();
-    if (op_ == ReduceOp::kAvg) sum._values().div_(static_cast<int64_t>(parcels.size()));
+    if (op_ == ReduceOp::kAvg) sum._values().div_(static_cast<int64_t>(serialized.size()));
     // Below autograd, which does not see the writes of dense collectives either.
     const at::AutoDispatchBelowADInplaceOrView unseen;
     tensor_.copy_(sum.to(tensor_.device(), tensor_.scalar_type()));
@@ -144,14 +144,14 @@ WorkPointer allreduce_sparse(Session& session, const at::Tensor& tensor, ReduceO
     auto sum = std::make_unique<SparseSum>(tensor, op, place.rank);
     const Arrays own = kept.inputs({sum->indices, sum->values});
     for (int origin = 0; origin < place.size; ++origin) {
-      sum->parcels.push_back(origin == place.rank ? std::make_shared<Parcel>("", own)
-                                                  : std::make_shared<Parcel>());
+      sum->serialized.push_back(origin == place.rank ? std::make_shared<SerializedObject>("", own)
+                                                     : std::make_shared<SerializedObject>());
     }
     auto collective = std::make_shared<Collective>(place);
     const std::string dense = format_shape(tensor.sizes().slice(tensor.sparse_dim()));
     collective->announce_sparse(own[1].dtype,
                                 format_shape(tensor.sizes()) + " with values of " + dense, op);
-    collective->delivery = std::make_unique<Delivery>(place, sum->parcels);
+    collective->delivery = std::make_unique<Delivery>(place, sum->serialized);
     kept.add_result(tensor);
     kept.outcome = std::move(sum);
     session.note_sparse_output(tensor, collective);

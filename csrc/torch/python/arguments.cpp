@@ -39,10 +39,10 @@ std::span<PyObject* const> items_of(PyObject* sequence) {
 std::string quoted(PyObject* value) { return py::repr(value).cast<std::string>().substr(0, 80); }
 
 std::optional<ReduceOp> op_named(std::string_view name) {
-  const auto blank = [](char letter) { return std::isspace(static_cast<uint8_t>(letter)) != 0; };
+  const auto blank = [](char message) { return std::isspace(static_cast<uint8_t>(message)) != 0; };
   while (!name.empty() && blank(name.front())) name.remove_prefix(1);
   while (!name.empty() && blank(name.back())) name.remove_suffix(1);
-  const auto lower = [](char letter) { return std::tolower(static_cast<uint8_t>(letter)); };
+  const auto lower = [](char message) { return std::tolower(static_cast<uint8_t>(message)); };
   for (int index = 0; index < kReduceOpCount; ++index) {
     const auto op = static_cast<ReduceOp>(index);
     if (std::ranges::equal(name, name_of(op), {}, lower)) return op;

@@ -42,12 +42,12 @@ void translate(std::exception_ptr exception) {  // NOLINT(*-value-param): pybind
 }
 
 void bind_session(py::module_& module) {
-  bind_mesh(module).def(
-      "start", [](Mesh& mesh, std::string name, bool crowded, std::optional<double> silence) {
-        const Liveness liveness =
-            silence ? Liveness{duration_from_seconds(*silence), true} : Liveness{};
-        return Connection{mesh.start(std::move(name), crowded, liveness)};
-      });
+  bind_mesh(module).def("start", [](GroupBootstrap& mesh, std::string name, bool crowded,
+                                    std::optional<double> silence) {
+    const Liveness liveness =
+        silence ? Liveness{duration_from_seconds(*silence), true} : Liveness{};
+    return Connection{mesh.start(std::move(name), crowded, liveness)};
+  });
 
   py::class_<Connection>(module, "Communicator")
       .def("failure", [](Connection& self) { return error_or_none(self.communicator->failure()); })

@@ -60,8 +60,8 @@ class Objects final : public Outcome {
   }
 
   void add_own(py::handle object) { entries_.push_back({.object = held(object)}); }
-  void add(std::shared_ptr<Parcel> parcel, int origin) {
-    entries_.push_back({.parcel = std::move(parcel), .origin = origin});
+  void add(std::shared_ptr<SerializedObject> serialized, int origin) {
+    entries_.push_back({.serialized = std::move(serialized), .origin = origin});
   }
 
   bool is_object() const override { return true; }
@@ -75,11 +75,11 @@ class Objects final : public Outcome {
   }
 
   bool gathered = false;           // if set, the result is a list
-  const Transfer* recv = nullptr;  // if set, it knows the origin and has the parcel
+  const Transfer* recv = nullptr;  // if set, it knows the origin and has the serialized object
 
  private:
   struct Entry {
-    std::shared_ptr<Parcel> parcel = nullptr;
+    std::shared_ptr<SerializedObject> serialized = nullptr;
     int origin = 0;
     std::optional<std::vector<at::Tensor>> segments = std::nullopt;
     c10::IValue object = {};
@@ -87,10 +87,10 @@ class Objects final : public Outcome {
 
   c10::IValue rebuilt(Entry& entry) const {
     if (!entry.object.isNone()) return entry.object;
-    const Parcel& parcel = recv != nullptr ? *recv->parcel : *entry.parcel;
-    if (!entry.segments) entry.segments = manifest::segments_of(parcel);
+    const SerializedObject& serialized = recv != nullptr ? *recv->object : *entry.serialized;
+    if (!entry.segments) entry.segments = manifest::segments_of(serialized);
     const py::object made =
-        manifest::decode(parcel.manifest(), *entry.segments,
+        manifest::decode(serialized.manifest(), *entry.segments,
                          recv != nullptr ? recv->peer : entry.origin, borrowed(allowed_));
     // Decoding may let another thread in, and both must give the same object.
     if (entry.object.isNone()) entry.object = held(made);
@@ -108,14 +108,15 @@ Objects& expect_objects(Tensors& kept, PyObject* allow_pickle) {
 
 constexpr const char* kPackedName = "pgsdk.packed";
 
-std::shared_ptr<Parcel> encode(Session& session, py::handle object, Tensors& kept) {
+std::shared_ptr<SerializedObject> encode(Session& session, py::handle object, Tensors& kept) {
   return manifest::encode(object, kept,
                           [&](const at::Tensor& read) { session.check_readable(read); });
 }
 
-std::shared_ptr<Parcel> parcel_of(Session& session, PyObject* object, Tensors& kept) {
+std::shared_ptr<SerializedObject> serialized_of(Session& session, PyObject* object, Tensors& kept) {
   if (PyCapsule_IsValid(object, kPackedName) == 0) return encode(session, object, kept);
-  return *static_cast<std::shared_ptr<Parcel>*>(PyCapsule_GetPointer(object, kPackedName));
+  return *static_cast<std::shared_ptr<SerializedObject>*>(
+      PyCapsule_GetPointer(object, kPackedName));
 }
 
 int32_t tag_in(const Arguments& in, size_t index) {
@@ -129,20 +130,20 @@ std::shared_ptr<Operation> share_objects(Session& session, const char* name,
   if (root) place.check("root", *root);
   Objects& objects = expect_objects(kept, in.raw(allow_pickle));
   objects.gathered = !root;
-  Delivery::Parcels parcels(place.size);
+  Delivery::Objects serialized(place.size);
   for (int origin = 0; origin < place.size; ++origin) {
     if (root && origin != root) continue;
     if (origin == place.rank) {
-      parcels[origin] = encode(session, in.required(0), kept);
+      serialized[origin] = encode(session, in.required(0), kept);
       objects.add_own(in.raw(0));
     } else {
-      parcels[origin] = std::make_shared<Parcel>();
-      objects.add(parcels[origin], origin);
+      serialized[origin] = std::make_shared<SerializedObject>();
+      objects.add(serialized[origin], origin);
     }
   }
   auto collective = std::make_shared<Collective>(place);
   collective->announce(name, root.value_or(-1));
-  collective->delivery = std::make_unique<Delivery>(place, std::move(parcels));
+  collective->delivery = std::make_unique<Delivery>(place, std::move(serialized));
   return collective;
 }
 
@@ -150,16 +151,18 @@ std::shared_ptr<Operation> share_objects(Session& session, const char* name,
 // times.
 py::object pack_object(py::handle object) {
   Tensors kept;
-  const std::shared_ptr<Parcel> parcel = manifest::encode(object, kept, [](const at::Tensor&) {});
-  auto copy = std::make_unique<std::shared_ptr<Parcel>>();
+  const std::shared_ptr<SerializedObject> serialized =
+      manifest::encode(object, kept, [](const at::Tensor&) {});
+  auto copy = std::make_unique<std::shared_ptr<SerializedObject>>();
   {
-    const WithoutGil released(parcel->bytes() >= manifest::kLeastBulk);
+    const WithoutGil released(serialized->bytes() >= manifest::kLeastBulk);
     while (kept.before && kept.before->advance()) {
     }
-    *copy = parcel->copy();
+    *copy = serialized->copy();
   }
-  return py::capsule(copy.release(), kPackedName,
-                     [](void* parcel) { delete static_cast<std::shared_ptr<Parcel>*>(parcel); });
+  return py::capsule(copy.release(), kPackedName, [](void* serialized) {
+    delete static_cast<std::shared_ptr<SerializedObject>*>(serialized);
+  });
 }
 
 }  // namespace
@@ -189,15 +192,16 @@ WorkPointer SendObject::call(Session& session, const Arguments& in) {
     const int64_t dst = in.integer(1);
     expect_objects(kept, nullptr).add_own(Py_None);
     return std::make_shared<Transfer>(Operation::Type::kSend, place,
-                                      parcel_of(session, in.required(0), kept), dst, tag_in(in, 2));
+                                      serialized_of(session, in.required(0), kept), dst,
+                                      tag_in(in, 2));
   });
 }
 
 WorkPointer RecvObject::call(Session& session, const Arguments& in) {
   return session.issue(c10d::OpType::RECV, in.timeout(2), [&](Place place, Tensors& kept) {
-    auto recv =
-        std::make_shared<Transfer>(Operation::Type::kRecv, place, std::make_shared<Parcel>(),
-                                   in.optional_integer(0), tag_in(in, 1));
+    auto recv = std::make_shared<Transfer>(Operation::Type::kRecv, place,
+                                           std::make_shared<SerializedObject>(),
+                                           in.optional_integer(0), tag_in(in, 1));
     Objects& objects = expect_objects(kept, in.raw(3));
     objects.add(nullptr, recv->peer);
     objects.recv = recv.get();

@@ -21,19 +21,19 @@ struct Observer {
 };
 
 void subscribe(Observer& self, const std::function<void(const std::string&)>& before, bool ends) {
-  Tap::Before call;
+  EventQueue::Before call;
   if (before) call = [before](const Record& record) { before(to_json(record)); };
-  self.communicator->tap().subscribe(std::move(call), ends);
+  self.communicator->events().subscribe(std::move(call), ends);
 }
 
 py::list take_events(Observer& self) {
   static constexpr std::array kKinds = {"ended", "failed", "shrunk", "closed"};
-  const std::vector<Tap::Event> events = [&] {
+  const std::vector<EventQueue::Event> events = [&] {
     const WithoutGil released;
-    return self.communicator->tap().take();
+    return self.communicator->events().take();
   }();
   py::list taken;
-  for (const Tap::Event& event : events) {
+  for (const EventQueue::Event& event : events) {
     const py::object detail =
         event.failure ? python_error(*event.failure) : py::str(to_json(event.record));
     taken.append(py::make_tuple(kKinds.at(static_cast<size_t>(event.kind)), detail, event.missed));
@@ -44,7 +44,7 @@ py::list take_events(Observer& self) {
 }  // namespace
 
 void bind_observer(py::module_& module) {
-  module.attr("MAX_RECORDS") = Journal::kMaxCapacity;
+  module.attr("MAX_RECORDS") = FlightRecorder::kMaxCapacity;
   module.attr("STATUS_VERSION") = kStatusVersion;
   module.def("instruction_set", [] {
     static constexpr std::array kNames = {"baseline", "AVX2", "AVX-512"};
@@ -53,8 +53,8 @@ void bind_observer(py::module_& module) {
   py::class_<Observer>(module, "Observer")
       .def(py::init([](const Session& session, std::string identity, std::optional<size_t> kept) {
         Observer observer{session.communicator()};
-        observer.communicator->configure_journal(std::move(identity),
-                                                 kept.value_or(Journal::kDefaultCapacity));
+        observer.communicator->configure_recorder(std::move(identity),
+                                                  kept.value_or(FlightRecorder::kDefaultCapacity));
         return observer;
       }))
       .def("place",
@@ -66,10 +66,10 @@ void bind_observer(py::module_& module) {
                         size_t records) { return py::bytes(self.communicator->status(records)); })
       .def("subscribe", subscribe)
       .def("take_events", take_events)
-      .def("finish", [](Observer& self) { self.communicator->tap().finish(); })
+      .def("finish", [](Observer& self) { self.communicator->events().finish(); })
       .def("flush", [](Observer& self) {
         const WithoutGil released;
-        self.communicator->tap().flush(kNever, check_signals);
+        self.communicator->events().flush(kNever, check_signals);
       });
 }
 

@@ -4,7 +4,7 @@
 
 namespace pgsdk {
 
-// Python's way to a communicator's journal and tap, which pgsdk/_trace builds on.
+// Python's way to a communicator's flight recorder and event queue, which pgsdk/_trace builds on.
 void bind_observer(pybind11::module_& module);
 
 }  // namespace pgsdk

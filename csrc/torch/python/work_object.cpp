@@ -21,7 +21,7 @@ void dealloc_work(PyObject* self) {
     return general_dealloc(self);
   }
   auto* holder = reinterpret_cast<WorkPointer*>(&instance->simple_value_holder[1]);
-  Shelf::drop(std::move(*holder));
+  WorkCache::drop(std::move(*holder));
   std::destroy_at(holder);
   plain_work_type->tp_free(self);
   Py_DECREF(plain_work_type);

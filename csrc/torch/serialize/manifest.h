@@ -1,7 +1,7 @@
-// Python objects as parcels. Everything here needs the GIL.
+// Python objects as objects. Everything here needs the GIL.
 //
 // A manifest is a version byte and one value. A value is a code, and what the code calls for.
-// Numbers are LEB128. Tensors' elements are the parcel's segments.
+// Numbers are LEB128. Tensors' elements are the serialized object's segments.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -41,10 +41,11 @@ inline constexpr uint8_t kShared = 0x80;  // added to a code
 
 // `kept` keeps the tensors' memory alive. `check_readable` gets those that are read at once.
 using ReadCheck = c10::function_ref<void(const at::Tensor&)>;
-std::shared_ptr<Parcel> encode(pybind11::handle object, Tensors& kept, ReadCheck check_readable);
+std::shared_ptr<SerializedObject> encode(pybind11::handle object, Tensors& kept,
+                                         ReadCheck check_readable);
 
-// The segments of a parcel that has arrived, as flat tensors of bytes.
-std::vector<at::Tensor> segments_of(const Parcel& parcel);
+// The segments of a serialized object that has arrived, as flat tensors of bytes.
+std::vector<at::Tensor> segments_of(const SerializedObject& serialized);
 // Trusts nothing in the manifest. `allowed` is the receiver's `allow_pickle`.
 pybind11::object decode(std::string_view manifest, std::vector<at::Tensor> segments, int origin,
                         pybind11::handle allowed);

@@ -271,10 +271,10 @@ class Decoder {
 
 }  // namespace
 
-std::vector<at::Tensor> segments_of(const Parcel& parcel) {
+std::vector<at::Tensor> segments_of(const SerializedObject& serialized) {
   using Share = std::shared_ptr<std::byte>;
   std::vector<at::Tensor> tensors;
-  for (const Parcel::Segment& segment : parcel.segments()) {
+  for (const SerializedObject::Segment& segment : serialized.segments()) {
     c10::DataPtr data(
         segment.memory.get(), new Share(segment.memory),
         [](void* share) { delete static_cast<Share*>(share); }, at::kCPU);

@@ -28,11 +28,11 @@ class Encoder {
  public:
   Encoder(Tensors& kept, ReadCheck check_readable) : kept_(kept), check_readable_(check_readable) {}
 
-  std::shared_ptr<Parcel> run(PyObject* object) {
+  std::shared_ptr<SerializedObject> run(PyObject* object) {
     manifest_ += static_cast<char>(kVersion);
     value(object, 0, true);
     const WithoutGil released(manifest_.size() >= kLeastBulk);
-    return std::make_shared<Parcel>(manifest_, std::move(segments_));
+    return std::make_shared<SerializedObject>(manifest_, std::move(segments_));
   }
 
  private:
@@ -224,7 +224,8 @@ class Encoder {
 
 }  // namespace
 
-std::shared_ptr<Parcel> encode(py::handle object, Tensors& kept, ReadCheck check_readable) {
+std::shared_ptr<SerializedObject> encode(py::handle object, Tensors& kept,
+                                         ReadCheck check_readable) {
   return Encoder(kept, check_readable).run(object.ptr());
 }
 

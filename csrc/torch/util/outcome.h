@@ -8,7 +8,7 @@
 
 namespace pgsdk {
 
-// Turns the parcels that an operation has received into its result. It is used only after the
+// Turns the objects that an operation has received into its result. It is used only after the
 // operation has succeeded, from any thread but the progress thread. Thread-safe.
 class Outcome {
  public:

@@ -68,7 +68,7 @@ void Work::cancel() {
     return;
   auto& recv = static_cast<Transfer&>(*operation_);
   if (recv.done() && recv.failure()) return;
-  if (recv.done() && !recv.parcel && !Tensors::still_backs(tensors().results()[0], recv.array))
+  if (recv.done() && !recv.object && !Tensors::still_backs(tensors().results()[0], recv.array))
     return;
   if (cancelled_.exchange(true)) return;
   const WithoutGil released;

@@ -16,7 +16,7 @@ inline std::optional<Duration> timeout_from_torch(std::chrono::milliseconds time
   return std::min<std::chrono::milliseconds>(timeout, std::chrono::days(20));
 }
 
-class Shelf;
+class WorkCache;
 
 // What a call is, apart from its tensors.
 struct Form {
@@ -39,9 +39,9 @@ class Work : public c10d::Work {
   void submit(Duration timeout);
   // Before `submit`. See `CallOptions::timed_as_in_torch`.
   void time_as_in_torch(GroupTimeout group_timeout);
-  // Has it go to `shelf` once it is dropped, for the next call of that form.
-  void keep_for(std::weak_ptr<Shelf> shelf, const Form& form) {
-    shelf_ = std::move(shelf);
+  // Has it go to `cache` once it is dropped, for the next call of that form.
+  void keep_for(std::weak_ptr<WorkCache> cache, const Form& form) {
+    cache_ = std::move(cache);
     form_ = form;
   }
 
@@ -70,7 +70,7 @@ class Work : public c10d::Work {
   void abort() override { communicator_->abort("aborted an operation"); }
 
  private:
-  friend class Shelf;
+  friend class WorkCache;
 
   void block(std::optional<Duration> timeout);
 
@@ -82,7 +82,7 @@ class Work : public c10d::Work {
   std::atomic<bool> result_seen_ = false;
   std::atomic<bool> cancelled_ = false;
   GroupTimeout group_timeout_;  // if it is timed as in torch
-  std::weak_ptr<Shelf> shelf_;
+  std::weak_ptr<WorkCache> cache_;
   Form form_;
 };
 

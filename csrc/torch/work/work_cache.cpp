@@ -25,8 +25,8 @@ bool all_fit(std::span<const Array> arrays, at::TensorList tensors) {
 }  // namespace
 
 // Flattened, as half of its instructions would otherwise be calls of small functions.
-[[gnu::flatten]] WorkPointer Shelf::take(const Form& form, at::TensorList outputs,
-                                         at::TensorList inputs) {
+[[gnu::flatten]] WorkPointer WorkCache::take(const Form& form, at::TensorList outputs,
+                                             at::TensorList inputs) {
   const at::TensorList first = outputs.empty() ? inputs : outputs;
   if (first.empty() || !Tensors::is_plain(first[0])) return {};
   WorkPointer work = std::move(works_[hash_of(form, first[0].sizes()) % works_.size()]);
@@ -43,20 +43,20 @@ bool all_fit(std::span<const Array> arrays, at::TensorList tensors) {
   return work;
 }
 
-[[gnu::flatten]] void Shelf::drop(WorkPointer work) {
+[[gnu::flatten]] void WorkCache::drop(WorkPointer work) {
   if (work.use_count() > 1 || work->operation_.use_count() > 1 || work->has_future_ ||
       work->cancelled_)
     return;
   // Acquire: pairs with the release of each other reference, whose owner may have used the Work.
   std::atomic_thread_fence(std::memory_order_acquire);
-  const std::shared_ptr<Shelf> shelf = work->shelf_.lock();
-  if (!shelf || !work->operation_->done() || work->operation_->failure()) return;
+  const std::shared_ptr<WorkCache> cache = work->cache_.lock();
+  if (!cache || !work->operation_->done() || work->operation_->failure()) return;
   const Sides sides = work->operation_->sides();
   const size_t count = sides.outputs.size() + sides.inputs.size();
   if (count == 0 || count > kMostTensorsInAWork) return;
-  work->tensors().release();  // first, as it may run Python code that uses the shelf
+  work->tensors().release();  // first, as it may run Python code that uses the cache
   const Array& first = (sides.outputs.empty() ? sides.inputs : sides.outputs)[0];
-  shelf->works_[hash_of(work->form_, first.shape) % shelf->works_.size()].swap(work);
+  cache->works_[hash_of(work->form_, first.shape) % cache->works_.size()].swap(work);
 }
 
 }  // namespace pgsdk

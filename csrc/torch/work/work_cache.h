@@ -10,11 +10,11 @@
 namespace pgsdk {
 
 // One for each membership. The GIL guards it.
-class Shelf {
+class WorkCache {
  public:
   // A Work of this form that has these tensors now and is yet to be submitted, or null.
   WorkPointer take(const Form& form, at::TensorList outputs, at::TensorList inputs);
-  // Lets go of a Work. It is shelved if it came with a shelf, and nothing else refers to it.
+  // Lets go of a Work. It is cached if it came with a cache, and nothing else refers to it.
   static void drop(WorkPointer work);
 
  private:

@@ -386,7 +386,7 @@ class ShmLink final : public Link {
 
   void arm(bool collective, std::vector<pollfd>& events) override {
     if (socket_.ended()) return;
-    own_alarm_->lanes.store(bit(Lane::kMail) | (collective ? bit(Lane::kCollective) : 0));
+    own_alarm_->lanes.store(bit(Lane::kMessage) | (collective ? bit(Lane::kCollective) : 0));
     full_fence();
     events.push_back({socket_.fd(), POLLIN, 0});
   }

@@ -196,11 +196,11 @@ class FrameSocket {
 
 class TcpLink final : public Link {
  public:
-  TcpLink(int peer, size_t max_body, Descriptor collective, Descriptor mail)
+  TcpLink(int peer, size_t max_body, Descriptor collective, Descriptor messages)
       : peer_(peer),
         max_body_(max_body),
         collective_(std::move(collective), max_body),
-        mail_(std::move(mail), max_body) {}
+        message_lane_(std::move(messages), max_body) {}
 
   size_t max_body() const override { return max_body_; }
   bool can_send(Lane lane, size_t /*body_size*/) override { return flushed(lane); }
@@ -212,7 +212,7 @@ class TcpLink final : public Link {
   }
   void recall() override {
     collective_.stop_aiming();
-    mail_.stop_aiming();
+    message_lane_.stop_aiming();
   }
   void pop(Lane lane) override { of(lane).pop(); }
   bool flushed(Lane lane) const override { return of(lane).flushed(); }
@@ -221,30 +221,33 @@ class TcpLink final : public Link {
   bool peer_is_dead() override { return false; }
 
   bool flush() override {
-    if (mail_.ended()) mail_.stop_sending();  // the answer that the peer's finish waits for
+    if (message_lane_.ended())
+      message_lane_.stop_sending();  // the answer that the peer's finish waits for
     const bool moved = collective_.flush();
-    return mail_.flush() || moved;
+    return message_lane_.flush() || moved;
   }
 
-  // Closing a socket that mail still reaches would reset it, and lose what is under way.
+  // Closing a socket that messages still reaches would reset it, and lose what is under way.
   bool finish() override {
-    if (mail_.flushed()) mail_.stop_sending();
-    return mail_.ended();
+    if (message_lane_.flushed()) message_lane_.stop_sending();
+    return message_lane_.ended();
   }
 
   void arm(bool collective, std::vector<pollfd>& events) override {
     collective_.arm(collective, events);
-    mail_.arm(true, events);
+    message_lane_.arm(true, events);
   }
 
  private:
-  FrameSocket& of(Lane lane) { return lane == Lane::kMail ? mail_ : collective_; }
-  const FrameSocket& of(Lane lane) const { return lane == Lane::kMail ? mail_ : collective_; }
+  FrameSocket& of(Lane lane) { return lane == Lane::kMessage ? message_lane_ : collective_; }
+  const FrameSocket& of(Lane lane) const {
+    return lane == Lane::kMessage ? message_lane_ : collective_;
+  }
 
   int peer_;
   size_t max_body_;
   FrameSocket collective_;
-  FrameSocket mail_;
+  FrameSocket message_lane_;
 };
 
 }  // namespace
@@ -254,9 +257,10 @@ size_t tcp_max_body(int size) {
   return std::min(kMaxChunk, round_down(room, kCacheLine));
 }
 
-std::unique_ptr<Link> make_tcp_link(int peer, int size, Descriptor collective, Descriptor mail) {
+std::unique_ptr<Link> make_tcp_link(int peer, int size, Descriptor collective,
+                                    Descriptor messages) {
   return std::make_unique<TcpLink>(peer, tcp_max_body(size), std::move(collective),
-                                   std::move(mail));
+                                   std::move(messages));
 }
 
 }  // namespace pgsdk

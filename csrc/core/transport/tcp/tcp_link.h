@@ -11,6 +11,6 @@ namespace pgsdk {
 size_t tcp_max_body(int size);
 
 // Takes one connected stream socket for each lane.
-std::unique_ptr<Link> make_tcp_link(int peer, int size, Descriptor collective, Descriptor mail);
+std::unique_ptr<Link> make_tcp_link(int peer, int size, Descriptor collective, Descriptor messages);
 
 }  // namespace pgsdk
