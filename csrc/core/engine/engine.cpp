@@ -39,8 +39,8 @@ Failure own_fault(int rank, const std::exception& error) {
           {rank}};
 }
 
-Engine::Parts::Parts(Engine& engine, Topology topology, MessageQueue messages, uint64_t round)
-    : messages(std::move(messages)),
+Engine::Parts::Parts(Engine& engine, Topology topology, MessageQueue queue, uint64_t round)
+    : messages(std::move(queue)),
       schedule(engine.place_.rank, std::move(topology), engine.links_),
       p2p(engine.place_.rank, engine.links_, messages, engine.ended_),
       heartbeat(engine.place_.size, engine.liveness_.silence),

@@ -120,7 +120,7 @@ class Engine {
 
   // What is made anew for each membership.
   struct Parts {
-    Parts(Engine& engine, Topology topology, MessageQueue messages, uint64_t round);
+    Parts(Engine& engine, Topology topology, MessageQueue queue, uint64_t round);
 
     MessageQueue messages;
     Schedule schedule;
