@@ -35,7 +35,7 @@ def add_parser(add: AddParser) -> None:
 
 
 def inspect(args: argparse.Namespace) -> None:
-    from pgsdk._native.fields import Malformed
+    from pgsdk._common.fields import Malformed
     from pgsdk._trace.diagnosis import describe
     from pgsdk._trace.survey import survey
 
@@ -54,7 +54,7 @@ def inspect(args: argparse.Namespace) -> None:
 
 
 def release(args: argparse.Namespace) -> None:
-    from pgsdk._native.fields import Malformed
+    from pgsdk._common.fields import Malformed
     from pgsdk._trace.survey import Health, survey
 
     prefix = args.prefix.strip().strip("/")

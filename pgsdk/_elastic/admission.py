@@ -6,9 +6,9 @@ import torch
 import torch.distributed as dist
 
 from pgsdk._common.deadline import Deadline
+from pgsdk._common.fields import dump_json, load_json
 from pgsdk._group.connection import Connection
 from pgsdk._native import Group, Session
-from pgsdk._native.fields import dump_json, load_json
 from pgsdk._rendezvous.claims import ClaimKey
 from pgsdk._rendezvous.records import Member
 from pgsdk._settings import Settings

@@ -25,6 +25,7 @@ from pgsdk._common.errors import (
     StoreError,
     UsageError,
 )
+from pgsdk._common.fields import checked
 from pgsdk._common.limits import shortage
 from pgsdk._elastic.admission import connect, exchange_members
 from pgsdk._elastic.door import Door, Knock
@@ -36,7 +37,6 @@ from pgsdk._elastic.state import State
 from pgsdk._group.connection import Connection
 from pgsdk._group.process_group import ProcessGroup
 from pgsdk._native import MAX_RANKS
-from pgsdk._native.fields import checked
 from pgsdk._rendezvous import own_address
 from pgsdk._rendezvous.presence import Presence
 from pgsdk._rendezvous.records import RUNNING, Member

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pgsdk._native.fields import checked, checked_list, load_json
+from pgsdk._common.fields import checked, checked_list, load_json
 from pgsdk._rendezvous import read_claim
 from pgsdk._rendezvous.records import Claim, Member
 

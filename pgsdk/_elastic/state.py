@@ -9,9 +9,9 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from pgsdk._common.errors import MismatchError, UsageError
+from pgsdk._common.fields import checked
 from pgsdk._common.text import printable
 from pgsdk._native import Group
-from pgsdk._native.fields import checked
 from pgsdk._native.objects import is_plain
 from pgsdk._torch_compat import is_zero
 

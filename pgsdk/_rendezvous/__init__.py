@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from pgsdk._common.deadline import Deadline
 from pgsdk._common.errors import PrefixInUseError, RendezvousError
-from pgsdk._native.fields import Malformed
+from pgsdk._common.fields import Malformed
 from pgsdk._rendezvous.addresses import REACH_ADVICE, is_loopback, own_address
 from pgsdk._rendezvous.attempt import Applicant, Formed, explained
 from pgsdk._rendezvous.claims import ClaimKey

@@ -6,11 +6,11 @@ from typing import Any
 
 from pgsdk._common.deadline import Deadline
 from pgsdk._common.errors import DeadlineError, Error, RendezvousError
+from pgsdk._common.fields import checked, checked_ranks
 from pgsdk._common.limits import shortage
 from pgsdk._common.text import name_ranks, printable
 from pgsdk._common.threads import explain
 from pgsdk._native import GroupBootstrap
-from pgsdk._native.fields import checked, checked_ranks
 from pgsdk._rendezvous.addresses import REACH_ADVICE
 from pgsdk._rendezvous.claims import ClaimKey
 from pgsdk._rendezvous.presence import Presence

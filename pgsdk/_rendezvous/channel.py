@@ -6,7 +6,7 @@ import secrets
 import struct
 from typing import Any
 
-from pgsdk._native.fields import Malformed, dump_json, load_json
+from pgsdk._common.fields import Malformed, dump_json, load_json
 from pgsdk._rendezvous.records import FORMAT_VERSION, MAX_RECORD_BYTES, sign
 from pgsdk._rendezvous.sockets import Socket
 from pgsdk._rendezvous.tasks import readable, writable

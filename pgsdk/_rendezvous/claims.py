@@ -10,9 +10,9 @@ import torch.distributed as dist
 
 from pgsdk._common.deadline import Deadline
 from pgsdk._common.errors import AbortedError, Error, StoreError
+from pgsdk._common.fields import Malformed
 from pgsdk._common.text import printable
 from pgsdk._common.threads import Errand, start, within
-from pgsdk._native.fields import Malformed
 from pgsdk._rendezvous.presence import Presence
 from pgsdk._rendezvous.quiet_client import quiet_client
 from pgsdk._rendezvous.records import RELEASING, Claim, Member

@@ -4,8 +4,8 @@ import contextlib
 
 from pgsdk._common.deadline import Deadline
 from pgsdk._common.errors import DeadlineError, Error, RendezvousError
+from pgsdk._common.fields import Malformed, checked, checked_list, checked_ranks
 from pgsdk._common.limits import raise_if_shortage
-from pgsdk._native.fields import Malformed, checked, checked_list, checked_ranks
 from pgsdk._rendezvous.addresses import REACH_ADVICE
 from pgsdk._rendezvous.attempt import Applicant, Formed, error_message, raise_if_error
 from pgsdk._rendezvous.channel import BROKEN, Channel

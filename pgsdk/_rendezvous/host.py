@@ -4,7 +4,7 @@ import contextlib
 from typing import Any
 
 from pgsdk._common.errors import Error, RendezvousError
-from pgsdk._native.fields import checked_ranks
+from pgsdk._common.fields import checked_ranks
 from pgsdk._rendezvous.attempt import Applicant, Formed, error_message, raise_if_error
 from pgsdk._rendezvous.channel import BROKEN, Channel
 from pgsdk._rendezvous.mesh import MeshBuilder

@@ -7,9 +7,9 @@ import socket
 from dataclasses import dataclass
 from typing import Any
 
+from pgsdk._common.fields import Fields, Malformed, checked, dump_json, load_json
 from pgsdk._common.text import printable
 from pgsdk._native import MAX_RANKS
-from pgsdk._native.fields import Malformed, checked, checked_list, dump_json, load_json
 from pgsdk._rendezvous.addresses import MAX_ADDRESSES, family_of
 from pgsdk._rendezvous.sockets import Address, Endpoint, local_address
 
@@ -52,26 +52,26 @@ class Member:
     others: tuple[str, ...] = ()  # more addresses to try, where the right one is in doubt
 
     @classmethod
-    def parse(cls, fields: Any) -> "Member":
-        get = checked(fields, dict).get
-        size = checked(get("size"), int, range(1, MAX_RANKS + 1))
-        others = checked(get("others", []), list)
-        checked(len(others), int, range(MAX_ADDRESSES))
+    def parse(cls, values: Any, path: str = "member") -> "Member":
+        fields = Fields(values, path)
+        get = fields.get
+        size = get("size", int, range(1, MAX_RANKS + 1))
+        others = fields.items("others", MAX_ADDRESSES - 1) if "others" in fields else ()
         return cls(
-            rank=None if get("rank") is None else checked(get("rank"), int, range(size)),
+            rank=get("rank", int, range(size)) if fields.has_value("rank") else None,
             size=size,
-            backend=checked(get("backend"), str, _BACKEND),
-            protocol=checked(get("protocol"), int, range(1 << 31)),
-            nonce=checked(get("nonce"), str, _NONCE),
-            address=_checked_address(get("address")),
-            port=checked(get("port"), int, range(1, 65536)),
-            shares_memory=checked(get("shares_memory"), bool),
-            hostname=printable(checked(get("hostname"), str)[:80]),
-            pid=checked(get("pid"), int, range(1 << 31)),
-            boot=checked(get("boot"), str, _BOOT),
-            network=checked(get("network"), int, range(1 << 64)),
-            cpus=checked(get("cpus"), str, _CPUS),
-            others=tuple(map(_checked_address, others)),
+            backend=get("backend", str, _BACKEND),
+            protocol=get("protocol", int, range(1 << 31)),
+            nonce=get("nonce", str, _NONCE),
+            address=_checked_address(f"{path}.address", get("address", str)),
+            port=get("port", int, range(1, 65536)),
+            shares_memory=get("shares_memory", bool),
+            hostname=printable(get("hostname", str)[:80]),
+            pid=get("pid", int, range(1 << 31)),
+            boot=get("boot", str, _BOOT),
+            network=get("network", int, range(1 << 64)),
+            cpus=get("cpus", str, _CPUS),
+            others=tuple(_checked_address(*other) for other in others),
         )
 
     def fields(self) -> dict[str, Any]:
@@ -133,12 +133,13 @@ class Claim:
                 f"it has format version {int(match[1])}, and this pgsdk reads {FORMAT_VERSION}"
             )
         signature, _, body = match[2].partition(b" ")
-        get = load_json(body).get
+        fields = Fields(load_json(body))
+        get = fields.get
         claim = cls(
-            state=checked(get("state"), str, _STATE),
-            nonce=checked(get("nonce"), str, _NONCE),
-            members=tuple(map(Member.parse, checked_list(get("members")))),
-            lobby_port=checked(get("lobby_port"), int, range(65536)),
+            state=get("state", str, _STATE),
+            nonce=get("nonce", str, _NONCE),
+            members=tuple(Member.parse(value, path) for path, value in fields.items("members")),
+            lobby_port=get("lobby_port", int, range(65536)),
         )
         if not claim.members:
             raise Malformed("it names no holder")
@@ -153,12 +154,12 @@ class Claim:
         return sign(secret, b"group", self.nonce.encode())
 
 
-def _checked_address(field: object) -> str:
-    address: str = checked(field, str)
+def _checked_address(path: str, field: object) -> str:
+    address: str = checked(field, str, name=path)
     try:
         socket.inet_pton(family_of(address), address)
     except (OSError, ValueError):
-        raise Malformed("an address has the wrong form") from None
+        raise Malformed(f'{path} is "{printable(address)}", but must be an IP address') from None
     return address
 
 

@@ -6,8 +6,8 @@ import struct
 
 from pgsdk._common.deadline import Deadline
 from pgsdk._common.errors import DeadlineError, PeerError
+from pgsdk._common.fields import Malformed
 from pgsdk._native import PROTOCOL_VERSION
-from pgsdk._native.fields import Malformed
 from pgsdk._rendezvous.channel import BROKEN, NONCE_BYTES, PROOF_BYTES, Channel, verify
 from pgsdk._rendezvous.records import Claim, Member
 from pgsdk._rendezvous.sockets import connect

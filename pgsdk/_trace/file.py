@@ -9,11 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pgsdk._common.errors import UsageError
+from pgsdk._common.fields import Fields, Malformed, dump_json, load_json
 from pgsdk._common.limits import shortage
 from pgsdk._common.text import past_limit, printable
 from pgsdk._native import MAX_RANKS
-from pgsdk._native.fields import Malformed, dump_json
-from pgsdk._trace.fields import Fields
 from pgsdk._trace.records import Status, parse_status
 
 TRACE_VERSION = 1
@@ -80,7 +79,7 @@ def read_trace(path: Path) -> Trace:
     try:
         if (size := path.stat().st_size) > MAX_TRACE_BYTES:
             raise UsageError(past_limit(printable(path), size, MAX_TRACE_BYTES))
-        fields = Fields.load(path.read_bytes().decode("utf-8-sig", "replace"))
+        fields = Fields(load_json(path.read_bytes().decode("utf-8-sig", "replace")))
         if _MARK not in fields:
             raise Malformed("it was not written by save_trace")
         if (version := fields.count(_MARK)) != TRACE_VERSION:

@@ -4,10 +4,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+from pgsdk._common.fields import Fields, Malformed, load_json
 from pgsdk._common.text import printable
 from pgsdk._native import MAX_RANKS, STATUS_VERSION
-from pgsdk._native.fields import Malformed
-from pgsdk._trace.fields import Fields
 
 _ERRORS = (
     "UsageError",
@@ -97,11 +96,11 @@ class Status:
 
 
 def read_status(data: bytes) -> Status:
-    return parse_status(Fields.load(data.decode(errors="replace")))
+    return parse_status(Fields(load_json(data.decode(errors="replace"))))
 
 
 def read_record(text: str) -> Record:
-    return _record(Fields.load(text))
+    return _record(Fields(load_json(text)))
 
 
 def parse_status(fields: Fields) -> Status:
@@ -117,12 +116,12 @@ def parse_status(fields: Fields) -> Status:
         epoch=fields.count("epoch"),
         issued=fields.count("issued"),
         closed=bool(fields.count("closed")),
-        failure=_lines(fields.raw_text("failure")) if fields.has_value("failure") else None,
+        failure=_lines(fields.get("failure", str)) if fields.has_value("failure") else None,
         now=_seconds(fields.count("now")),
         wall=_seconds(fields.count("wall")),
         awaited=fields.counts("awaited", range(MAX_RANKS)),
-        stats=Stats(_totals(fields.children("totals", MAX_RANKS)), fields.count("pending"), waited),
-        records=[_record(each) for each in fields.children("records")],
+        stats=Stats(_totals(fields.children("totals")), fields.count("pending"), waited),
+        records=[_record(each) for each in fields.children("records", limit=None)],
     )
 
 

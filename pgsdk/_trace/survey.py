@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 
 from pgsdk._common.deadline import Deadline
 from pgsdk._common.errors import DeadlineError, PeerError, PrefixInUseError, UsageError
+from pgsdk._common.fields import Malformed
 from pgsdk._common.text import printable
-from pgsdk._native.fields import Malformed
 from pgsdk._rendezvous.addresses import is_loopback
 from pgsdk._rendezvous.claims import ClaimKey
 from pgsdk._rendezvous.presence import Presence

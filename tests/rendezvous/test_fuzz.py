@@ -13,7 +13,7 @@ from support.harness import CLAIM, background, fails, form, use_and_close
 
 import pgsdk
 from pgsdk._common.deadline import Deadline
-from pgsdk._native.fields import Malformed
+from pgsdk._common.fields import Malformed
 from pgsdk._rendezvous.channel import BROKEN, Channel
 from pgsdk._rendezvous.records import Claim
 from pgsdk._rendezvous.sockets import Socket

@@ -144,7 +144,7 @@ def test_a_restart_is_refused_while_an_old_holder_lives(transport):
     [
         (b"a user's own value", "not written by pgsdk"),
         (b"pgsdk/99 x {}", "format version 99"),
-        (b"pgsdk/1 x " + b"[" * 100_000, "not JSON"),
+        (b"pgsdk/1 x " + b"[" * 100_000, "nested too deeply"),
         (b"pgsdk/1 " + bytes(3 << 20), "limit of 2097152 bytes"),
     ],
     ids=["foreign", "newer", "deep", "huge"],
