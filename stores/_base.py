@@ -174,7 +174,7 @@ class Store(_torch.Store):
 
     def __del__(self) -> None:
         if not sys.is_finalizing():
-            _keepalive.park_or_release(self)
+            _keepalive.retain_if_used(self)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"

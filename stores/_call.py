@@ -13,23 +13,23 @@ from pgsdk._common.text import printable
 if TYPE_CHECKING:
     from pgsdk.stores._base import Store
 
-# Nothing blocks for longer than this at a stretch, so a call notices `close()`, and a Ctrl-C that
-# the kernel handed to another thread.
+# No single wait lasts longer than this, so that a call notices `close()`, and also a Ctrl-C that
+# the kernel delivered to another thread.
 _SLICE_SECONDS = 0.1
 
-# torch's methods have no argument for a deadline, so a wrapper hands its own down this way.
+# torch's methods have no argument for a deadline, so a view passes its own on through this.
 _enclosing: ContextVar["Call | None"] = ContextVar("pgsdk_store_call", default=None)
 
 
 class Call(Deadline):
-    """The deadline that a store's primitives are given. Used by one thread."""
+    """The deadline that a store's primitives are given. Only one thread uses it."""
 
     def __init__(self, store: "Store", seconds: float, action: str, key: str | None = None) -> None:
         super().__init__(seconds)
         self.action = action
         self.key = key
         self._stores: tuple[Store, ...] = (store,)
-        self._nap = 50e-6
+        self._backoff = 50e-6
         outer = _enclosing.get()
         if outer is not None:
             self.seconds, self._end = outer.seconds, outer._end
@@ -46,11 +46,11 @@ class Call(Deadline):
 
     def pause(self, longest: float = 0.01) -> None:
         """Sleeps between two polls, a little longer each time."""
-        self._nap = min(self._nap * 2, longest)
-        time.sleep(min(self._nap, self.step()))
+        self._backoff = min(self._backoff * 2, longest)
+        time.sleep(min(self._backoff, self.step()))
 
     @contextmanager
-    def handed_down(self) -> Iterator[None]:
+    def inherited(self) -> Iterator[None]:
         """Inside this, calls on other stores share this deadline."""
         token = _enclosing.set(self)
         try:

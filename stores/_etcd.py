@@ -8,30 +8,30 @@ from typing import NamedTuple, TypeVar
 from pgsdk._common.deadline import Timeout
 from pgsdk._common.errors import UsageError
 from pgsdk.stores._call import Call
-from pgsdk.stores._channel import Channel, ProtocolError
+from pgsdk.stores._chunks import Placeholder, needs_chunks
+from pgsdk.stores._connection import Connection, ProtocolError
 from pgsdk.stores._etcd_wire import Json, Login, Wire, decode, encode, parsing
-from pgsdk.stores._hosted import HostedStore
-from pgsdk.stores._pieces import Note, needs_pieces
-from pgsdk.stores._receipts import Receipt, Receipts
+from pgsdk.stores._external import ExternalStore
+from pgsdk.stores._request_ids import RequestId, RequestIds
 from pgsdk.stores._url import parse_server
 
 T = TypeVar("T")
 
 _NAMESPACE = b"pgsdk/v1/key/"
-_RECEIPTS = b"pgsdk/v1/receipt/"
-# What a receipt holds: the write was made, or its conditions did not hold.
+_REQUEST_IDS = b"pgsdk/v1/receipt/"
+# The results that are stored under a request id: the write was made, or its conditions failed.
 _OUTCOMES = (b"1", b"0")
 # etcd refuses a request over 1.5 MiB unless it is configured otherwise.
-_PIECE_BYTES = 1 << 20
+_CHUNK_BYTES = 1 << 20
 
 
 class _Entry(NamedTuple):
     value: bytes | None
-    revision: int  # Of the key's last change, or 0 if it is missing.
+    revision: int  # The revision of the key's last change, or 0 if it is missing.
 
 
 class _Lease(NamedTuple):
-    """What makes receipts expire."""
+    """The etcd lease under which request ids expire."""
 
     id: int
     end: float
@@ -45,8 +45,8 @@ def _one(name: bytes) -> Json:
     return {"key": encode(name)}
 
 
-def _all_under(folder: bytes) -> Json:
-    return {"key": encode(folder), "range_end": encode(folder[:-1] + bytes([folder[-1] + 1]))}
+def _all_under(prefix: bytes) -> Json:
+    return {"key": encode(prefix), "range_end": encode(prefix[:-1] + bytes([prefix[-1] + 1]))}
 
 
 def _changed_at(name: bytes, revision: int, relation: str = "EQUAL") -> Json:
@@ -64,14 +64,14 @@ def _fetch(wire: Wire, name: bytes) -> _Entry:
     return _Entry(None, 0)
 
 
-def _greet(login: Login, channel: Channel) -> Wire:
-    wire = Wire(login, channel)
+def _handshake(login: Login, connection: Connection) -> Wire:
+    wire = Wire(login, connection)
     with parsing():
         wire.ask("kv/range", {**_one(_NAMESPACE), "count_only": True})
     return wire
 
 
-class EtcdStore(HostedStore):
+class EtcdStore(ExternalStore):
     """A store at `etcd://user:password@host:port`, or `etcds://` for TLS."""
 
     # etcd keeps old versions until it is compacted, and holds 2 GiB by default.
@@ -82,12 +82,12 @@ class EtcdStore(HostedStore):
         self._url = parse_server(url, "etcd")
         if self._url.password and not self._url.username:
             raise UsageError("An etcd URL with a password needs a user name too.")
-        self._receipts = Receipts()
+        self._request_ids = RequestIds()
         self._lease = _Lease(0, 0)
-        self._connect(functools.partial(_greet, Login(self._url)))
+        self._connect(functools.partial(_handshake, Login(self._url)))
 
     def _ask(self, call: Call, path: str, body: Json, read: Callable[[Json], T]) -> T:
-        """For a request that does no harm if it is applied twice."""
+        """Sends a request that does no harm if it is applied twice."""
 
         def request(wire: Wire) -> T:
             with parsing():
@@ -98,10 +98,10 @@ class EtcdStore(HostedStore):
     def _write(self, call: Call, conditions: list[Json], kind: str, change: Json) -> bool:
         """Makes `change` once, if `conditions` hold. Returns whether they did."""
 
-        def send(wire: Wire, receipt: Receipt) -> tuple[bool, list[Note | None]]:
-            name = _RECEIPTS + receipt.name
+        def send(wire: Wire, request_id: RequestId) -> tuple[bool, list[Placeholder | None]]:
+            name = _REQUEST_IDS + request_id.name
             with parsing():
-                entry = {**_one(name), "lease": self._lease_for(wire, receipt.seconds)}
+                entry = {**_one(name), "lease": self._lease_for(wire, request_id.seconds)}
                 made, refused = ({"request_put": {**entry, "value": encode(v)}} for v in _OUTCOMES)
                 success = [{f"request_{kind}": {**change, "prev_kv": True}}, made]
                 attempt = {"compare": conditions, "success": success, "failure": [refused]}
@@ -109,7 +109,7 @@ class EtcdStore(HostedStore):
                     "compare": [_changed_at(name, 0)],
                     "success": [
                         {"request_txn": attempt},
-                        {"request_delete_range": _one(_RECEIPTS + receipt.spent)},
+                        {"request_delete_range": _one(_REQUEST_IDS + request_id.obsolete)},
                     ],
                     "failure": [{"request_range": _one(name)}],
                 }
@@ -126,11 +126,11 @@ class EtcdStore(HostedStore):
                     return False, []
                 answer = first["response_txn"]["responses"][0][f"response_{kind}"]
                 pairs = answer.get("prev_kvs", [answer.get("prev_kv", {})])
-                return True, [self._note(decode(pair.get("value", ""))) for pair in pairs]
+                return True, [self._placeholder(decode(pair.get("value", ""))) for pair in pairs]
 
-        applied, replaced = self._receipts.write(self._pool, call, send)
-        for note in replaced:
-            self._discard(note, call)
+        applied, replaced = self._request_ids.write(self._pool, call, send)
+        for placeholder in replaced:
+            self._discard(placeholder, call)
         return applied
 
     def _lease_for(self, wire: Wire, seconds: int) -> int:
@@ -141,12 +141,15 @@ class EtcdStore(HostedStore):
         return lease.id
 
     def _put(self, key: str, value: bytes, conditions: list[Json], call: Call) -> bool:
-        note = Note.new(len(value)) if needs_pieces(value, _PIECE_BYTES) else None
-        for name, part in note.pieces(_PIECE_BYTES) if note else ():
+        placeholder = Placeholder.new(len(value)) if needs_chunks(value, _CHUNK_BYTES) else None
+        for name, part in placeholder.chunks(_CHUNK_BYTES) if placeholder else ():
             self._ask(call, "kv/put", {**_one(name), "value": encode(value[part])}, bool)
-        change = {**_one(_name(key)), "value": encode(note.encode() if note else value)}
+        change = {
+            **_one(_name(key)),
+            "value": encode(placeholder.encode() if placeholder else value),
+        }
         if not (applied := self._write(call, conditions, "put", change)):
-            self._discard(note, call)
+            self._discard(placeholder, call)
         return applied
 
     def _read(self, key: str, call: Call) -> bytes | None:
@@ -191,25 +194,25 @@ class EtcdStore(HostedStore):
             with parsing():
                 while True:
                     entry = _fetch(wire, _name(key))
-                    note = self._note(entry.value or b"")
-                    if note is None:
+                    placeholder = self._placeholder(entry.value or b"")
+                    if placeholder is None:
                         return entry
-                    if note == broken:
+                    if placeholder == broken:
                         raise ProtocolError(
-                            "a piece of this large value is missing from the server"
+                            "a chunk of this large value is missing from the server"
                         )
-                    names = (name for name, _ in note.pieces(_PIECE_BYTES))
+                    names = (name for name, _ in placeholder.chunks(_CHUNK_BYTES))
                     value = b"".join(_fetch(wire, name).value or b"" for name in names)
-                    if len(value) == note.size:
+                    if len(value) == placeholder.size:
                         return _Entry(value, entry.revision)
-                    broken = note  # It was replaced while it was being read.
+                    broken = placeholder  # It was replaced while it was being read.
 
         return self._pool.run(call, load)
 
-    def _note(self, stored: bytes) -> Note | None:
-        return Note.parse(stored, self.max_value_bytes)
+    def _placeholder(self, stored: bytes) -> Placeholder | None:
+        return Placeholder.parse(stored, self.max_value_bytes)
 
-    def _discard(self, note: Note | None, call: Call) -> None:
-        """Deletes the pieces of a value that no key holds."""
-        if note is not None:
-            self._ask(call, "kv/deleterange", _all_under(note.folder), bool)
+    def _discard(self, placeholder: Placeholder | None, call: Call) -> None:
+        """Deletes the chunks of a value that no key holds."""
+        if placeholder is not None:
+            self._ask(call, "kv/deleterange", _all_under(placeholder.key_prefix), bool)

@@ -1,4 +1,4 @@
-"""etcd v3's JSON gateway, over our own channel."""
+"""The client side of etcd v3's JSON gateway."""
 
 import base64
 import http.client
@@ -11,7 +11,7 @@ from typing import Any
 
 from pgsdk._common.errors import Error
 from pgsdk._common.text import host_port, past_limit
-from pgsdk.stores._channel import Channel, ProtocolError
+from pgsdk.stores._connection import Connection, ProtocolError
 from pgsdk.stores._url import Url
 
 MAX_REPLY_BYTES = 64 << 20
@@ -54,17 +54,17 @@ def parsing() -> Iterator[None]:
 
 @dataclass(repr=False)
 class Login:
-    """Shared by a store's connections, because etcd takes about 0.1 s to check a password."""
+    """The token that a store's connections share, as etcd takes 0.1 s to check a password."""
 
     url: Url
     token: str = ""
 
 
 class _Reader(io.RawIOBase):
-    """What `http.client` needs of a socket to read one response."""
+    """A connection as a file, from which `http.client` parses one response."""
 
-    def __init__(self, channel: Channel) -> None:
-        self._channel = channel
+    def __init__(self, connection: Connection) -> None:
+        self._channel = connection
 
     def makefile(self, mode: str) -> io.BufferedReader:
         return io.BufferedReader(self)
@@ -79,10 +79,10 @@ class _Reader(io.RawIOBase):
 
 
 class Wire:
-    """One keep-alive HTTP connection. Use it inside `parsing()`."""
+    """The protocol on one HTTP connection. Use it inside `parsing()`."""
 
-    def __init__(self, login: Login, channel: Channel) -> None:
-        self._login, self._channel = login, channel
+    def __init__(self, login: Login, connection: Connection) -> None:
+        self._login, self._channel = login, connection
 
     def ask(self, path: str, body: Json) -> Json:
         if self._login.url.username and not self._login.token:
@@ -96,7 +96,7 @@ class Wire:
         return self._exchange(path, body, self._login.token)
 
     def await_event(self, key: bytes, revision: int) -> None:
-        """Blocks until `key` changes after `revision`. The connection is spent afterwards."""
+        """Blocks until `key` changes after `revision`. The connection cannot be reused."""
         watch = {"create_request": {"key": encode(key), "start_revision": revision + 1}}
         response = self._post("watch", watch, self._login.token)
         while line := response.readline(MAX_REPLY_BYTES):
@@ -135,7 +135,7 @@ class Wire:
             reason = text.decode(errors="replace")
             if reason.startswith("{"):
                 reason = json.loads(reason).get("message", reason)
-            # A full database is a 429 too, and waiting does not mend that.
+            # A full database is a 429 too, and waiting does not help with that.
             if response.status in _UNAVAILABLE and "space exceeded" not in reason:
                 raise ConnectionError(f"HTTP {response.status}: {reason}")
             if response.status == 404 and "page not found" in reason:

@@ -20,8 +20,9 @@ from pgsdk.stores._file_log import FormatError, Index, header, record
 
 T = TypeVar("T")
 
-# Looking for waste takes a pass over the keys, so it is done each time the file passes a multiple.
-_REVIEW_BYTES = 16 << 10
+# Deciding whether to compact the file takes a pass over all keys, so it is done only when the
+# file's length passes a multiple of this.
+_COMPACTION_CHECK_BYTES = 16 << 10
 _STALE_SECONDS = 0.01
 
 
@@ -94,7 +95,7 @@ class FileStore(Store):
 
     @contextmanager
     def _locked(self, call: Call, flags: int) -> Iterator[BinaryIO]:
-        """The file is opened each time, which is what makes NFS fresh."""
+        """Opens and locks the file. NFS shows other hosts' writes only after a new open."""
         thread = threading.get_ident()
         if thread in self._open:
             raise StoreError(f"{call} failed: it interrupted another call on the same thread.")
@@ -120,14 +121,15 @@ class FileStore(Store):
         self, key: str, value: bytes | None, call: Call, wanted: Callable[[BinaryIO], bool]
     ) -> bool:
         """Appends the change once, if it is `wanted`."""
-        # Deleting a key that never existed changes nothing, and tells this write from an equal one.
+        # The deletion of a random key changes nothing, but makes these bytes unique. So a retry can
+        # tell this write from an equal one by another client.
         change = record(os.urandom(8).hex(), None) + record(key, value)
-        tried: tuple[bytes, int] | None = None  # in which file, and where
-        rewrote = False
+        tried: tuple[bytes, int] | None = None  # The file's header and the offset of the last try.
+        compacted = False
 
         def append(file: BinaryIO) -> bool:
-            nonlocal tried, rewrote
-            if rewrote:
+            nonlocal tried, compacted
+            if compacted:
                 return True
             if tried is not None:
                 if tried[0] != self._index.header:
@@ -147,18 +149,18 @@ class FileStore(Store):
             file.write(change)
             file.flush()
             self._index.catch_up(file)
-            due = start // _REVIEW_BYTES != self._index.end // _REVIEW_BYTES
-            if due and self._index.is_wasteful():
+            due = start // _COMPACTION_CHECK_BYTES != self._index.end // _COMPACTION_CHECK_BYTES
+            if due and self._index.needs_compaction():
                 # The change is made either way, and a read-only folder only costs space.
                 with suppress(OSError):
-                    self._rewrite(file)
-                    rewrote = True
+                    self._compact(file)
+                    compacted = True
             return True
 
         return self._run(call, append)
 
-    def _rewrite(self, file: BinaryIO) -> None:
-        """Replaces the file by one with the live keys only. The lock is void afterwards."""
+    def _compact(self, file: BinaryIO) -> None:
+        """Replaces the file by one with the live keys only. The lock is lost with the old file."""
         fresh = f"{self.path}.{os.urandom(8).hex()}.tmp"
         old = os.fstat(file.fileno())
         try:

@@ -42,7 +42,7 @@ def record(key: str, value: bytes | None) -> bytes:
 
 
 class Index:
-    """Where each key's value lies. Used only while the file is locked."""
+    """Where each key's value lies in the file. It is used only while the file is locked."""
 
     def __init__(self) -> None:
         self.spans: dict[str, _Span] = {}
@@ -94,7 +94,7 @@ class Index:
             raise FormatError(f"the file is damaged at byte {span.start:,}")
         return value
 
-    def is_wasteful(self) -> bool:
+    def needs_compaction(self) -> bool:
         """Whether most of the file is records that later ones replaced."""
         if self.end < _SLACK_BYTES:
             return False

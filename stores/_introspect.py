@@ -11,7 +11,7 @@ from pgsdk.stores._tcp import TCPStore
 
 
 def server_host(store: _torch.Store) -> str | None:
-    """The host of the store's server, or None if there is no telling."""
+    """The host of the store's server, or None if it is not known."""
     *_, root = layers(store)
     if isinstance(root, MemoryStore | _torch.HashStore):
         return "127.0.0.1"
@@ -41,14 +41,14 @@ def prefix_name(store: _torch.Store) -> str:
 
 
 def surely_apart(first: _torch.Store, second: _torch.Store) -> bool:
-    """Whether two stores cannot have the same prefix, as far as the ends of their chains tell."""
+    """Whether two stores cannot have the same prefix, judging by their last names."""
     names = [store._names[::-1] if isinstance(store, View) else () for store in (first, second)]
     return any(one != other for one, other in zip(*names, strict=False))
 
 
 @contextmanager
 def in_rendezvous(store: _torch.Store) -> Iterator[None]:
-    """Meanwhile, a closing `TCPStore` server waits briefly for this client. Never raises."""
+    """Makes a closing `TCPStore` server wait briefly for the block to end. It never raises."""
     *_, root = layers(store)
-    with root._visit() if isinstance(root, TCPStore) else nullcontext():
+    with root._in_rendezvous() if isinstance(root, TCPStore) else nullcontext():
         yield

@@ -12,45 +12,45 @@ from pgsdk._common.errors import DeadlineError, Error, StoreError
 from pgsdk._common.limits import shortage
 from pgsdk._common.text import printable
 from pgsdk.stores._call import Call
-from pgsdk.stores._channel import Address, Channel, ProtocolError, resolve
+from pgsdk.stores._connection import Address, Connection, ProtocolError, resolve
 
-Client = TypeVar("Client")
+W = TypeVar("W")  # The class that speaks a server's wire protocol on one connection.
 T = TypeVar("T")
 
 _MAX_IDLE = 8
 _RETRY_SECONDS = 0.1
-# A silent address is then given up for the next, or for whatever the name has come to mean.
+# After this long without an answer, the next address is tried, or the name is resolved again.
 _DIAL_SECONDS = 5.0
 # A server that refuses connections for this long is not restarting, and a call fails early.
 _RESTART_SECONDS = 10.0
 
 
-def _may_pass(error: OSError) -> bool:
-    """Whether a new connection may help. It does not with a bad certificate, or no descriptors."""
+def _is_transient(error: OSError) -> bool:
+    """Whether a new connection may help. A bad certificate or a lack of descriptors persists."""
     if isinstance(error, ssl.SSLError):
         return isinstance(error, ssl.SSLEOFError | ssl.SSLZeroReturnError | ssl.SSLSyscallError)
     return error.errno not in (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
-class Pool(Generic[Client]):
+class Pool(Generic[W]):
     """Gives each call a connection to itself, so that a blocked call stalls no other.
 
-    Thread-safe without a lock, so a finalizer or a signal handler may call in at any moment.
+    It is thread-safe without a lock, so a finalizer or a signal handler may call in at any moment.
     """
 
     def __init__(
         self,
         host: str,
         port: int,
-        greet: Callable[[Channel], Client],
+        handshake: Callable[[Connection], W],
         *,
         tls: ssl.SSLContext | None = None,
         secrets: Sequence[str] = (),
         durable: bool = True,
     ) -> None:
         """`durable` says that the keys outlive the server, so that a restarted one may be used."""
-        self._idle: list[tuple[Channel, Client]] = []
-        self._host, self._port, self._greet = host, port, greet
+        self._idle: list[tuple[Connection, W]] = []
+        self._host, self._port, self._handshake = host, port, handshake
         self._tls, self._secrets, self._durable = tls, secrets, durable
         self._addresses: list[Address] = []
         self._closed = False
@@ -70,7 +70,7 @@ class Pool(Generic[Client]):
                 except (ssl.SSLError, ProtocolError) as error:
                     raise self._failure(call, error) from None
                 except OSError as error:
-                    if not _may_pass(error):
+                    if not _is_transient(error):
                         raise self._failure(call, error) from None
                     cause = printable(error, self._secrets)
                 call.pause(_RETRY_SECONDS)
@@ -79,20 +79,18 @@ class Pool(Generic[Client]):
                 f"{error} Last result: {cause}. Check the address, and that the server is running."
             ) from None
 
-    def run(
-        self, call: Call, request: Callable[[Client], T], *, reuse: bool = True, repeat: bool = True
-    ) -> T:
+    def run(self, call: Call, request: Callable[[W], T], *, reuse: bool = True) -> T:
         """Calls `request`, and again on a new connection each time that one is lost.
 
-        With `repeat=False`, a request that has begun is not made again.
+        With `reuse=False`, the connection is closed afterwards, as a subscription needs.
         """
         begun, lost, restart = False, None, None
         try:
             while True:
                 try:
-                    with self._borrow(call, reuse) as client:
+                    with self._borrow(call, reuse) as wire:
                         begun, restart = True, None
-                        return request(client)
+                        return request(wire)
                 except Error:
                     raise
                 except OSError as error:
@@ -100,7 +98,7 @@ class Pool(Generic[Client]):
                     if isinstance(error, ConnectionRefusedError):
                         restart = restart or Deadline(_RESTART_SECONDS)
                     gone = self._gone or (restart is not None and restart.expired())
-                    if gone or (begun and not repeat) or not _may_pass(error):
+                    if gone or not _is_transient(error):
                         raise self._loss(call, error, begun) from None
                 call.pause(_RETRY_SECONDS)
         except DeadlineError as error:
@@ -111,37 +109,37 @@ class Pool(Generic[Client]):
             raise DeadlineError(f"{error} Last result: {lost}.") from None
 
     @contextmanager
-    def lease(self, call: Call, *, reuse: bool = True) -> Iterator[Client]:
-        """One try, on one connection."""
+    def without_retry(self, call: Call) -> Iterator[W]:
+        """Gives a connection for a single attempt. Losing it raises `StoreError`."""
         begun = False
         try:
-            with self._borrow(call, reuse) as client:
+            with self._borrow(call, reuse=True) as wire:
                 begun = True
-                yield client
+                yield wire
         except Error:
             raise
         except OSError as error:
             raise self._loss(call, error, begun) from None
 
     @contextmanager
-    def _borrow(self, call: Call, reuse: bool) -> Iterator[Client]:
-        """A connection for `call`. It is dropped if anything goes wrong meanwhile."""
-        channel = None
+    def _borrow(self, call: Call, reuse: bool) -> Iterator[W]:
+        """Gives `call` a connection, which is closed if the block raises."""
+        connection = None
         try:
-            channel, client = self._take(call)
-            yield client
+            connection, wire = self._take(call)
+            yield wire
             if reuse:
-                kept, channel = channel, None
-                self._give_back(kept, client)
+                kept, connection = connection, None
+                self._give_back(kept, wire)
         except ProtocolError as error:
             raise self._failure(call, error) from None
         except ConnectionRefusedError:
             self._gone = not self._durable
             raise
         finally:
-            if channel is not None:
-                channel.call = None
-                channel.close()
+            if connection is not None:
+                connection.call = None
+                connection.close()
 
     def close(self) -> None:
         self._closed = True
@@ -157,12 +155,12 @@ class Pool(Generic[Client]):
         while entry := self._pop():
             entry[0].close()
 
-    def _pop(self) -> tuple[Channel, Client] | None:
+    def _pop(self) -> tuple[Connection, W] | None:
         with suppress(IndexError):
             return self._idle.pop()
         return None
 
-    def _take(self, call: Call) -> tuple[Channel, Client]:
+    def _take(self, call: Call) -> tuple[Connection, W]:
         while not self._gone and (entry := self._pop()):
             if not entry[0].is_stale():
                 entry[0].call = call
@@ -173,41 +171,41 @@ class Pool(Generic[Client]):
             raise ConnectionRefusedError("the server has stopped")
         return self._connect(call)
 
-    def _give_back(self, channel: Channel, client: Client) -> None:
-        channel.call = None  # A call refers to its store, which an idle channel must not keep.
+    def _give_back(self, connection: Connection, wire: W) -> None:
+        connection.call = None  # Through the call, an idle connection would keep the store alive.
         if len(self._idle) >= _MAX_IDLE:
-            channel.close()
+            connection.close()
             return
-        self._idle.append((channel, client))
+        self._idle.append((connection, wire))
         if self._closed:
             self._drop_idle()
 
-    def _connect(self, call: Call) -> tuple[Channel, Client]:
-        channel = self._dial(call)
+    def _connect(self, call: Call) -> tuple[Connection, W]:
+        connection = self._dial(call)
         try:
             if self._tls is not None:
-                channel.start_tls(self._tls, self._host)
-            client = self._greet(channel)
+                connection.start_tls(self._tls, self._host)
+            wire = self._handshake(connection)
             if not self._durable:
-                self._addresses = [channel.peer]
-            return channel, client
+                self._addresses = [connection.peer]
+            return connection, wire
         except BaseException:
-            channel.close()
+            connection.close()
             raise
 
-    def _dial(self, call: Call) -> Channel:
+    def _dial(self, call: Call) -> Connection:
         addresses = self._addresses or resolve(self._host, self._port, call)
         failure = OSError("the host has no address")
         for index, (family, address) in enumerate(addresses):
-            channel = None
+            connection = None
             try:
-                channel = Channel(family)
-                channel.call = call
+                connection = Connection(family)
+                connection.call = call
                 share = call.remaining() / (len(addresses) - index)
-                channel.connect(address, min(share, _DIAL_SECONDS))
+                connection.connect(address, min(share, _DIAL_SECONDS))
             except BaseException as error:
-                if channel is not None:
-                    channel.close()
+                if connection is not None:
+                    connection.close()
                 if isinstance(error, Error) or not isinstance(error, OSError):
                     raise
                 failure = OSError(*error.args)
@@ -215,14 +213,14 @@ class Pool(Generic[Client]):
                     tried = ", ".join(str(each[0]) for _, each in addresses)
                     failure = OSError(failure.errno, f"{failure.strerror} at {tried}")
                 continue
-            return channel
+            return connection
         raise OSError(*failure.args)
 
     def _loss(self, call: Call, error: OSError | str, begun: bool) -> StoreError:
         call.refuse_if_closed()
         fate = "may or may not have been applied" if begun else "was not sent"
         advice = f" The request {fate}."
-        if isinstance(error, str) or _may_pass(error):
+        if isinstance(error, str) or _is_transient(error):
             advice = " The server may be gone." + advice
         return self._failure(call, error, advice)
 

@@ -12,8 +12,8 @@ from pgsdk.stores._call import Call
 
 T = TypeVar("T")
 
-# The key that a group claims its prefix with. It keeps the slashes that torch's PrefixStore puts
-# before it, so one chain of names has one claim, whichever class added each name.
+# The key that a group claims its prefix with. Slashes before it are not escaped, because torch's
+# PrefixStore adds them. So a chain of names has one claim key, whichever class added each name.
 CLAIM_KEY = "pgsdk.claim"
 
 
@@ -59,7 +59,7 @@ class View(Store):
         self._polls = not isinstance(root, Store)
         if isinstance(root, Store):
             self.max_value_bytes = root.max_value_bytes
-        _keepalive.anchor(self, store, self._made_from)
+        _keepalive.add_dependencies(self, store, self._made_from)
 
     def __repr__(self) -> str:
         return repr(self._inner) + "".join(f'.prefix("{printable(n)}")' for n in self._names)
@@ -69,7 +69,7 @@ class View(Store):
 
     def _forward(self, call: Call, method: Callable[..., T], *args: object) -> T:
         try:
-            with call.handed_down():
+            with call.inherited():
                 return method(*args)
         except Error:
             raise

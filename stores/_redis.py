@@ -4,27 +4,29 @@ import functools
 from typing import Any, TypeVar
 
 from pgsdk._common.deadline import Timeout
-from pgsdk._common.errors import StoreError, UsageError
+from pgsdk._common.errors import StoreError
 from pgsdk._common.text import past_limit
 from pgsdk.stores._call import Call
-from pgsdk.stores._hosted import HostedStore
-from pgsdk.stores._receipts import Receipt, Receipts
+from pgsdk.stores._external import ExternalStore
+from pgsdk.stores._redis_wire import Wire
+from pgsdk.stores._request_ids import RequestId, RequestIds
 from pgsdk.stores._url import parse_server
 
 T = TypeVar("T")
 
-# Before every key. The creation of a key is announced on the channel of the same name.
+# Every key starts with this. Its creation is published on the pub/sub channel of the same name.
 _NAMESPACE = b"pgsdk:v1:"
-_RECEIPTS = b"pgsdk:receipt:"
+_REQUEST_IDS = b"pgsdk:receipt:"
 
-# Scripts are atomic. Each gets the key, then the size limit as ARGV[1], and answers with a bare
-# number where a value would be past the limit.
+# Redis runs each script atomically. A script gets the key as KEYS[1] and the size limit as ARGV[1].
+# It returns its result in a list, or a bare number, the size, if a value is past the limit.
 _PRELUDE = """
 local key, limit = KEYS[1], tonumber(ARGV[1])
 local size = redis.call('STRLEN', key)
 """
 _READ = "if size > limit then return size end return {redis.call('GET', key)}"
-# The frame of a write. It also gets its receipt and a spent one, and the receipt's lifetime.
+# This wraps the body of a write, so that it is applied once. KEYS[2] is the request id, KEYS[3] an
+# obsolete id to delete, and ARGV[2] the seconds for which the result is kept.
 _ONCE = """
 local function write(command, value)
   if redis.call('EXISTS', key) == 0 then redis.call('PUBLISH', key, '') end
@@ -40,7 +42,8 @@ redis.call('DEL', KEYS[3])
 return {result}
 """
 _SET = "write('SET', value) return ''"
-_ADD = "write('INCRBY', value) return redis.call('GET', key)"  # Lua's numbers are doubles.
+# The sum is read back as text, because Lua would round it to a double.
+_ADD = "write('INCRBY', value) return redis.call('GET', key)"
 _APPEND = "if size + #value > limit then return size + #value end write('APPEND', value) return ''"
 _SWAP = """
 if redis.call('GET', key) ~= (expected or false) then return '0' end
@@ -63,32 +66,26 @@ def _expect(reply: object, kind: type[T], call: Call) -> T:
     return reply
 
 
-class RedisStore(HostedStore):
+class RedisStore(ExternalStore):
     """A store at `redis://user:password@host:port/database`, or `rediss://` for TLS."""
 
     def __init__(self, url: str, *, timeout: Timeout = 300) -> None:
         super().__init__(timeout=timeout)
         self._url = parse_server(url, "redis")
-        try:
-            from pgsdk.stores._redis_wire import Wire
-        except ImportError as error:
-            raise UsageError(
-                'RedisStore needs redis-py. In a clone of pgsdk, run: pip install ".[redis]"'
-            ) from error
-        self._receipts = Receipts()
+        self._request_ids = RequestIds()
         self._connect(functools.partial(Wire, self._url))
 
     def _ask(self, call: Call, *command: str | bytes | int) -> Any:
-        """For a command that changes nothing."""
+        """Sends a command that changes nothing, and so may be repeated."""
         return self._pool.run(call, lambda wire: wire.ask(*command))
 
     def _write(self, body: str, key: str, call: Call, *args: bytes | int) -> bytes | None:
-        def send(wire: Any, receipt: Receipt) -> Any:
-            keys = _name(key), _RECEIPTS + receipt.name, _RECEIPTS + receipt.spent
+        def send(wire: Wire, request_id: RequestId) -> Any:
+            keys = _name(key), _REQUEST_IDS + request_id.name, _REQUEST_IDS + request_id.obsolete
             script, limit = _PRELUDE + _ONCE % body, self.max_value_bytes
-            return wire.ask("EVAL", script, len(keys), *keys, limit, receipt.seconds, *args)
+            return wire.ask("EVAL", script, len(keys), *keys, limit, request_id.seconds, *args)
 
-        return self._result(self._receipts.write(self._pool, call, send), call)
+        return self._result(self._request_ids.write(self._pool, call, send), call)
 
     def _result(self, reply: object, call: Call) -> bytes | None:
         limit = self.max_value_bytes
@@ -120,9 +117,9 @@ class RedisStore(HostedStore):
                 return {name[len(_NAMESPACE) :].decode(errors="replace") for name in names}
 
     def _watch(self, key: str, call: Call) -> None:
-        def listen(wire: Any) -> None:
+        def listen(wire: Wire) -> None:
             wire.ask("SUBSCRIBE", _name(key))
-            if not self._check([key], call):  # It may have been made before the subscription.
+            if not self._check([key], call):  # The key may have been set before the subscription.
                 wire.reply()
 
         self._pool.run(call, listen, reuse=False)

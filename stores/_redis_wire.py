@@ -1,85 +1,33 @@
-"""redis-py's protocol code, run over our own channel. Importing this needs redis-py."""
+"""The client side of RESP2, the protocol of Redis.
+
+redis-py would not do here: it times each read apart, so it cannot keep a call's deadline, and it
+has no public way to run over a connection of ours.
+"""
 
 import re
 from typing import Any
 
-import redis
-
 from pgsdk._common.text import past_limit
 from pgsdk.stores._base import MAX_VALUE_BYTES
-from pgsdk.stores._channel import Channel, ProtocolError
+from pgsdk.stores._connection import Connection, ProtocolError
 from pgsdk.stores._url import Url
 
 _MAX_REPLY_BYTES = MAX_VALUE_BYTES + (1 << 20)
-_ANNOUNCED_LENGTH = re.compile(rb"(?:\*1\r\n)?\$([0-9]{1,30})\r\n")
-
-
-class _ChannelError(Exception):
-    """Carries an `OSError` past redis-py, which would reword it with an address of its own."""
-
-
-class _Socket:
-    """As much of a socket as redis-py uses. Timeouts and closing are left to the channel."""
-
-    def __init__(self, channel: Channel) -> None:
-        self.channel = channel
-        self.received = 0
-
-    def sendall(self, data: bytes | memoryview) -> None:
-        try:
-            self.channel.sendall(data)
-        except OSError as error:
-            raise _ChannelError(error) from None
-
-    def recv(self, size: int) -> bytes:
-        try:
-            data = self.channel.recv(size)
-        except OSError as error:
-            raise _ChannelError(error) from None
-        # redis-py would wait for a value of any length.
-        match = None if self.received else _ANNOUNCED_LENGTH.match(data)
-        if match and int(match[1]) > MAX_VALUE_BYTES:
-            raise ProtocolError(past_limit("the server's reply", int(match[1]), MAX_VALUE_BYTES))
-        self.received += len(data)
-        if self.received > _MAX_REPLY_BYTES:
-            raise ProtocolError(past_limit("the reply so far", self.received, MAX_VALUE_BYTES))
-        return data
-
-    def recv_into(self, buffer: bytearray) -> int:
-        data = self.recv(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
-
-    def _ignore(self, *args: object) -> None:
-        return None
-
-    settimeout = gettimeout = shutdown = close = _ignore
-
-
-def _skip_greeting(connection: Any) -> None:
-    # redis-py's own greeting costs a round trip, and would come before the password.
-    connection._parser.on_connect(connection)
-
-
-class _Connection(redis.Connection):
-    """redis-py's own sockets time each read apart, and reconnect unasked."""
-
-    def __init__(self, socket: _Socket) -> None:
-        super().__init__(protocol=2, redis_connect_func=_skip_greeting)  # type: ignore[no-untyped-call]
-        self._unused = [socket]
-
-    def _connect(self) -> _Socket:
-        if not self._unused:
-            raise ConnectionResetError("the connection was lost")
-        return self._unused.pop()
+_MAX_LINE_BYTES = 64 << 10
+# The reply to SCAN, a list inside a list, is the deepest one.
+_MAX_DEPTH = 2
+_HEADER = re.compile(rb"[-+].*|:-?[0-9]{1,30}|[$*](-1|[0-9]{1,30})", re.DOTALL)
+# The server is loading its data, running another client's script, or full. Waiting may help.
+_UNAVAILABLE = ("LOADING ", "BUSY ", "ERR max number of clients")
+_NOT_AUTHENTICATED = ("NOAUTH ", "WRONGPASS ", "ERR AUTH ")
 
 
 class Wire:
-    """A connection that is logged in. Its failures are `OSError` or `ProtocolError`."""
+    """The protocol on one connection, logged in. It raises `OSError` or `ProtocolError`."""
 
-    def __init__(self, url: Url, channel: Channel) -> None:
-        self._socket = _Socket(channel)
-        self._connection: Any = _Connection(self._socket)
+    def __init__(self, url: Url, connection: Connection) -> None:
+        self._connection = connection
+        self._reply_bytes = 0
         if url.password or url.username:
             self.ask("AUTH", url.username or "default", url.password)
         if url.database:
@@ -88,25 +36,52 @@ class Wire:
             raise ProtocolError("what listens on that port is not a Redis server")
 
     def ask(self, *command: str | bytes | int) -> Any:
-        self._translated(self._connection.send_command, *command)
+        parts = [b"*%d\r\n" % len(command)]
+        for word in command:
+            data = word if isinstance(word, bytes) else str(word).encode()
+            parts += [b"$%d\r\n" % len(data), data, b"\r\n"]
+        self._connection.sendall(b"".join(parts))
         return self.reply()
 
     def reply(self) -> Any:
-        self._socket.received = 0
-        return self._translated(self._connection.read_response)
+        """The next reply, as bytes, an integer, None or a list of those."""
+        self._reply_bytes = 0
+        return self._read(_MAX_DEPTH)
 
-    def _translated(self, method: Any, *args: object) -> Any:
-        try:
-            return method(*args)
-        except _ChannelError as error:
-            raise error.args[0] from None
-        except redis.AuthenticationError as error:
-            raise ProtocolError(f"authentication failed: {error}") from None
-        except redis.ConnectionError as error:
-            raise ConnectionError(str(error)) from None
-        except redis.ResponseError as error:
-            if str(error).startswith("BUSY "):  # Another client's script is taking long.
-                raise ConnectionError(str(error)) from None
-            raise ProtocolError(f"the server refused: {error}") from None
-        except (redis.RedisError, ValueError, OverflowError, RecursionError) as error:
-            raise ProtocolError(f"the reply is not Redis protocol: {error}") from None
+    def _read(self, depth: int) -> Any:
+        line = self._connection.read_line(_MAX_LINE_BYTES)
+        if not _HEADER.fullmatch(line) or (line[:1] == b"*" and not depth):
+            raise ProtocolError(f"the reply is not Redis protocol: {line[:80]!r}")
+        kind, rest = line[:1], line[1:]
+        self._count(len(line))
+        if kind == b"-":
+            raise _refusal(rest.decode(errors="replace"))
+        if kind == b"+":
+            return rest
+        number = int(rest)
+        if kind == b":":
+            return number
+        if number < 0:
+            return None
+        if kind == b"*":
+            return [self._read(depth - 1) for _ in range(number)]
+        self._count(number)
+        value = self._connection.read(number)
+        if self._connection.read(2) != b"\r\n":
+            raise ProtocolError("the reply is not Redis protocol: a value has the wrong length")
+        return value
+
+    def _count(self, size: int) -> None:
+        self._reply_bytes += size
+        if self._reply_bytes > _MAX_REPLY_BYTES:
+            raise ProtocolError(
+                past_limit("the server's reply", self._reply_bytes, MAX_VALUE_BYTES)
+            )
+
+
+def _refusal(message: str) -> Exception:
+    if message.startswith(_UNAVAILABLE):
+        return ConnectionError(message)
+    if message.startswith(_NOT_AUTHENTICATED):
+        return ProtocolError(f"authentication failed: {message}")
+    return ProtocolError(f"the server refused: {message}")

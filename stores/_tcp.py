@@ -11,17 +11,17 @@ from pgsdk._common.text import host_port, past_limit
 from pgsdk.stores import _keepalive
 from pgsdk.stores._base import Store, checked_sum
 from pgsdk.stores._call import Call
-from pgsdk.stores._channel import ProtocolError
-from pgsdk.stores._pieces import NOTE_BYTES, Note, needs_pieces
+from pgsdk.stores._chunks import PLACEHOLDER_BYTES, Placeholder, needs_chunks
+from pgsdk.stores._connection import ProtocolError
 from pgsdk.stores._pool import Pool
-from pgsdk.stores._tcp_once import Once
-from pgsdk.stores._tcp_server import VISITORS, Server, bind, check_listener
-from pgsdk.stores._tcp_wire import MAX_PAYLOAD_BYTES, Greeter, Op, Wire, request
+from pgsdk.stores._tcp_once import AtMostOnce
+from pgsdk.stores._tcp_server import RENDEZVOUS_QUEUE, Server, bind, check_listener
+from pgsdk.stores._tcp_wire import MAX_PAYLOAD_BYTES, Handshake, Op, Wire, request
 
 T = TypeVar("T")
 
-# Telling the server about a rendezvous is a courtesy, and must not use up the caller's deadline.
-_COURTESY_SECONDS = 0.5
+# Telling the server about a rendezvous is optional, and must not use up the caller's deadline.
+_ANNOUNCE_SECONDS = 0.5
 
 
 def _name(key: str) -> bytes:
@@ -33,8 +33,8 @@ def _reply_lost(what: str) -> ProtocolError:
     return ProtocolError(f"the server carried it out, but the connection was lost before {what}")
 
 
-def _ledger(key: str) -> bytes:
-    """Holds the notes that were stored at `key` and whose pieces are not deleted yet."""
+def _placeholder_list(key: str) -> bytes:
+    """The hidden key that lists the placeholders of `key` whose chunks are not deleted yet."""
     return b"pgsdk/v1/notes/" + key.encode()
 
 
@@ -73,8 +73,8 @@ class TCPStore(Store):
             self._server = Server(listen_socket, self._shared_with_torch)
             self.port = self._server.port
         address = self._server.address if self._server else self.host
-        self._pool = Pool(address, self.port, Greeter(), durable=False)
-        _keepalive.anchor(self, self._pool, self._server)
+        self._pool = Pool(address, self.port, Handshake(), durable=False)
+        _keepalive.add_dependencies(self, self._pool, self._server)
         try:
             self._pool.await_server(self._call("connecting"))
         except BaseException:
@@ -98,48 +98,51 @@ class TCPStore(Store):
             self._server.stop()
 
     @contextmanager
-    def _visit(self) -> Iterator[None]:
-        """Keeps a closing server up meanwhile. A failure is left for the next call to report."""
+    def _in_rendezvous(self) -> Iterator[None]:
+        """Keeps a closing server up during the block. The next call reports any failure."""
         sent = answered = False
         try:
             with (
                 suppress(Error),
-                self._pool.lease(Call(self, _COURTESY_SECONDS, "entering")) as wire,
+                self._pool.without_retry(Call(self, _ANNOUNCE_SECONDS, "entering")) as wire,
             ):
                 sent = True
                 # torch's older server has no queues, and hangs up.
                 try:
-                    wire.sync(request(Op.QUEUE_PUSH, _name(VISITORS), b""))
+                    wire.sync(request(Op.QUEUE_PUSH, _name(RENDEZVOUS_QUEUE), b""))
                 except ConnectionError:
                     sent = False
                     raise
                 answered = True
             yield
         finally:
-            # A server that was slow to answer has the item all the same, so it is taken back too.
-            seconds = _COURTESY_SECONDS if answered else _COURTESY_SECONDS / 2
+            # A server that was slow to answer has the item all the same, so it is removed too.
+            seconds = _ANNOUNCE_SECONDS if answered else _ANNOUNCE_SECONDS / 2
             if sent:
-                with suppress(Error), self._pool.lease(self._unstoppable(seconds)) as wire:
-                    wire.send(request(Op.QUEUE_POP, _name(VISITORS)))
+                with (
+                    suppress(Error),
+                    self._pool.without_retry(self._despite_close(seconds)) as wire,
+                ):
+                    wire.send(request(Op.QUEUE_POP, _name(RENDEZVOUS_QUEUE)))
                     if wire.integer():
                         wire.value()
 
     @staticmethod
-    def _unstoppable(seconds: float) -> Call:
+    def _despite_close(seconds: float) -> Call:
         """A call that goes on even if another thread has closed this store meanwhile."""
         return Call(Store(), seconds, "leaving")
 
-    def _write(self, key: str, call: Call, attempt: Callable[[Wire, Once], T]) -> T:
-        once = Once()
+    def _write(self, key: str, call: Call, attempt: Callable[[Wire, AtMostOnce], T]) -> T:
+        once = AtMostOnce()
 
-        def clear_up(wire: Wire) -> None:
-            once.forget(wire, then=request(Op.CHECK, 1, _ledger(key)))
+        def clean_up(wire: Wire) -> None:
+            once.forget(wire, then=request(Op.CHECK, 1, _placeholder_list(key)))
             if wire.ready():
-                self._tidy(wire, key)
+                self._delete_stale_chunks(wire, key)
 
         result = self._pool.run(call, lambda wire: attempt(wire, once))
         with suppress(Error):  # The write stands, even if it has made the server's process exit.
-            self._pool.run(call, clear_up)
+            self._pool.run(call, clean_up)
         return result
 
     def _read(self, key: str, call: Call) -> bytes | None:
@@ -148,13 +151,13 @@ class TCPStore(Store):
     def _swap(self, key: str, old: bytes | None, new: bytes | None, call: Call) -> bool:
         assert new is not None
 
-        def swap(wire: Wire, once: Once) -> bool:
+        def swap(wire: Wire, once: AtMostOnce) -> bool:
             if once.was_applied(wire):
                 if self._load(wire, key)[1] != new:
                     raise _reply_lost("it said whether the value matched")
                 return True
             raw = old or b""
-            if needs_pieces(raw, MAX_PAYLOAD_BYTES):  # The server can compare only its note.
+            if needs_chunks(raw, MAX_PAYLOAD_BYTES):  # The server can compare only its placeholder.
                 raw, held = self._load(wire, key)
                 if held != old:
                     return False
@@ -175,7 +178,7 @@ class TCPStore(Store):
         self._ask(call, request(Op.WAIT, 1, _name(key)), Wire.ready)
 
     def _set(self, key: str, value: bytes, call: Call) -> None:
-        def put(wire: Wire, once: Once) -> None:
+        def put(wire: Wire, once: AtMostOnce) -> None:
             if not once.was_applied(wire):
                 stored, record = self._upload(wire, key, value)
                 once.send(wire, request(Op.SET, _name(key), stored) + record, lambda: None)
@@ -187,7 +190,7 @@ class TCPStore(Store):
         question = request(Op.MULTI_GET, len(keys), *map(_name, keys))
         values = self._ask(call, question, lambda wire: [wire.value() for _ in keys])
         return [
-            value if value and not needs_pieces(value, len(value)) else self._get(key, call)
+            value if value and not needs_chunks(value, len(value)) else self._get(key, call)
             for key, value in zip(keys, values, strict=True)
         ]
 
@@ -195,7 +198,7 @@ class TCPStore(Store):
         return self._ask(call, request(Op.CHECK, len(keys), *map(_name, keys)), Wire.ready)
 
     def _add(self, key: str, amount: int, call: Call) -> int:
-        def add(wire: Wire, once: Once) -> int:
+        def add(wire: Wire, once: AtMostOnce) -> int:
             if once.was_applied(wire):
                 raise _reply_lost("it gave the sum")
             # The server hangs up on a value that is not a number, and wraps around on overflow.
@@ -205,17 +208,17 @@ class TCPStore(Store):
         return self._write(key, call, add)
 
     def _append(self, key: str, value: bytes, call: Call) -> None:
-        def append(wire: Wire, once: Once) -> None:
+        def append(wire: Wire, once: AtMostOnce) -> None:
             if not once.was_applied(wire):
                 once.send(wire, request(Op.APPEND, _name(key), value), lambda: None)
 
-        if needs_pieces(value, MAX_PAYLOAD_BYTES):
+        if needs_chunks(value, MAX_PAYLOAD_BYTES):
             super()._append(key, value, call)
         else:
             self._write(key, call, append)
 
     def _delete(self, key: str, call: Call) -> bool:
-        def delete(wire: Wire, once: Once) -> bool:
+        def delete(wire: Wire, once: AtMostOnce) -> bool:
             if once.was_applied(wire):
                 raise _reply_lost("it said whether the key existed")
             return once.send(wire, request(Op.DELETE_KEY, _name(key)), wire.integer) == 1
@@ -230,7 +233,7 @@ class TCPStore(Store):
         return self._pool.run(call, ask)
 
     def _load(self, wire: Wire, key: str) -> tuple[bytes, bytes | None]:
-        """What the server holds at `key`, and the value that this stands for."""
+        """Returns the bytes that the server holds at `key`, and the value that they stand for."""
         # For a missing key GET gives "", and torch's older server hangs up: hence the checks.
         check = request(Op.CHECK, 1, _name(key))
         broken = None
@@ -240,41 +243,54 @@ class TCPStore(Store):
                 return b"", None
             wire.send(check, request(Op.GET, _name(key)), check)
             before, raw, after = wire.ready(), wire.value(), wire.ready()
-            note = Note.parse(raw, self.max_value_bytes)
-            if note is None:
+            placeholder = Placeholder.parse(raw, self.max_value_bytes)
+            if placeholder is None:
                 return raw, raw if raw or (before and after) else None
-            if note == broken:
-                raise ProtocolError("a piece of this large value is missing from the server")
+            if placeholder == broken:
+                raise ProtocolError("a chunk of this large value is missing from the server")
             parts = []
-            for name, _ in note.pieces(MAX_PAYLOAD_BYTES):
+            for name, _ in placeholder.chunks(MAX_PAYLOAD_BYTES):
                 wire.send(request(Op.GET, name))
                 parts.append(wire.value(MAX_PAYLOAD_BYTES))
-            if sum(map(len, parts)) == note.size:
-                return raw, b"".join([*parts, raw[NOTE_BYTES:]])  # The tail was appended later.
-            broken = note  # It was replaced while it was being read.
+            if sum(map(len, parts)) == placeholder.size:
+                return raw, b"".join(
+                    [*parts, raw[PLACEHOLDER_BYTES:]]
+                )  # The tail was appended later.
+            broken = placeholder  # It was replaced while it was being read.
 
     def _upload(self, wire: Wire, key: str, value: bytes) -> tuple[bytes, bytes]:
-        """What to store at `key` for `value`, and a request to send after that is done."""
-        if not needs_pieces(value, MAX_PAYLOAD_BYTES):
+        """Writes any chunks. Returns what to store at `key`, and a request to send after that."""
+        if not needs_chunks(value, MAX_PAYLOAD_BYTES):
             return value, b""
-        note = Note.new(len(value))
-        for name, part in note.pieces(MAX_PAYLOAD_BYTES):
+        placeholder = Placeholder.new(len(value))
+        for name, part in placeholder.chunks(MAX_PAYLOAD_BYTES):
             wire.send(request(Op.SET, name, value[part]))
-        return note.encode(), request(Op.APPEND, _ledger(key), note.encode())
+        return placeholder.encode(), request(
+            Op.APPEND, _placeholder_list(key), placeholder.encode()
+        )
 
-    def _tidy(self, wire: Wire, key: str) -> None:
-        """Deletes the pieces of values that were replaced."""
-        # A note enters the ledger after its write, so one that is not held now never will be.
-        wire.send(request(Op.GET, _ledger(key)), request(Op.GET, _name(key)))
-        ledger, held = wire.value(MAX_PAYLOAD_BYTES), wire.value()[:NOTE_BYTES]
-        entries = [ledger[at : at + NOTE_BYTES] for at in range(0, len(ledger), NOTE_BYTES)]
-        dead = [Note.parse(entry, self.max_value_bytes) for entry in entries if entry != held]
-        names = [name for note in dead if note for name, _ in note.pieces(MAX_PAYLOAD_BYTES)]
+    def _delete_stale_chunks(self, wire: Wire, key: str) -> None:
+        """Deletes the chunks of values that were replaced."""
+        # A placeholder is listed after it was stored, so if the key lacks it now, it is stale.
+        wire.send(request(Op.GET, _placeholder_list(key)), request(Op.GET, _name(key)))
+        listed, held = wire.value(MAX_PAYLOAD_BYTES), wire.value()[:PLACEHOLDER_BYTES]
+        entries = [
+            listed[at : at + PLACEHOLDER_BYTES] for at in range(0, len(listed), PLACEHOLDER_BYTES)
+        ]
+        dead = [
+            Placeholder.parse(entry, self.max_value_bytes) for entry in entries if entry != held
+        ]
+        names = [
+            name
+            for placeholder in dead
+            if placeholder
+            for name, _ in placeholder.chunks(MAX_PAYLOAD_BYTES)
+        ]
         if held in entries:
-            wire.send(request(Op.COMPARE_SET, _ledger(key), ledger, held))
+            wire.send(request(Op.COMPARE_SET, _placeholder_list(key), listed, held))
             wire.value()
         else:
-            names.append(_ledger(key))
+            names.append(_placeholder_list(key))
         wire.send(*(request(Op.DELETE_KEY, name) for name in names))
         for _ in names:
             wire.integer()

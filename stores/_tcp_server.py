@@ -20,12 +20,12 @@ from pgsdk._common.limits import shortage
 from pgsdk._common.text import printable
 from pgsdk.stores import _torch
 from pgsdk.stores._call import Call
-from pgsdk.stores._channel import check_name, is_literal, resolve
+from pgsdk.stores._connection import check_name, is_literal, resolve
 
 # One item for each client that is in a rendezvous. A queue is not a key, so it leaves none behind.
-VISITORS = "pgsdk/v1/rendezvous"
+RENDEZVOUS_QUEUE = "pgsdk/v1/rendezvous"
 LINGER_SECONDS = 3.0
-# At least as many as the server takes to start.
+# The server needs no more descriptors than this to start.
 _DESCRIPTORS = 16
 
 _FAMILIES = (socket.AF_INET, socket.AF_INET6)
@@ -61,12 +61,12 @@ def bind(host: str, port: int, call: Call) -> socket.socket:
 
 
 def listens_on(port: int) -> bool:
-    """Whether this very process does."""
+    """Whether this process listens on `port`."""
     return any(own == port and listening for _, _, own, listening in _tcp_sockets())
 
 
 def _tcp_sockets() -> Iterator[tuple[int, str, int, bool]]:
-    """The descriptor, address and port of each of this process's, and whether it listens."""
+    """The descriptor, address and port of each TCP socket here, and whether it listens."""
     for fd in map(int, os.listdir("/dev/fd")):
         try:
             # Saying "non-blocking" keeps Python from changing the mode, which others share.
@@ -144,7 +144,7 @@ class Server:
         """Waits, briefly, until no client is in a rendezvous."""
         deadline, store = Deadline(LINGER_SECONDS), self._torch
         with suppress(RuntimeError):
-            while store and store.queue_len(VISITORS) and not deadline.expired():
+            while store and store.queue_len(RENDEZVOUS_QUEUE) and not deadline.expired():
                 time.sleep(0.005)
 
     def stop(self) -> None:

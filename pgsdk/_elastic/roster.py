@@ -16,7 +16,7 @@ from pgsdk._rendezvous import in_use
 from pgsdk._rendezvous.claims import ClaimKey
 from pgsdk._rendezvous.presence import Presence
 from pgsdk._rendezvous.records import GATHERING, RELEASING, RUNNING, Member
-from pgsdk.stores._hosted import HostedStore
+from pgsdk.stores._external import ExternalStore
 from pgsdk.stores._prefix import CLAIM_KEY, layers
 
 _ADMISSION = "pgsdk-admission-"
@@ -57,7 +57,7 @@ class Roster:
     ) -> tuple[bytes, tuple[JobRecord, Member] | None]:
         """`find_host`, which gives a live job time to restore a record that a server has lost."""
         found = self.find_host(presence, deadline)
-        if any(isinstance(layer, HostedStore) for layer in layers(self._store)):
+        if any(isinstance(layer, ExternalStore) for layer in layers(self._store)):
             patience = Deadline(min(RESTORE_SECONDS, deadline.seconds / 2))
             while found[1] is None and not patience.expired():
                 time.sleep(CHECK_SECONDS / 2)

@@ -16,7 +16,7 @@ from pgsdk._common.limits import raise_if_shortage
 from pgsdk._common.text import printable
 from pgsdk._common.threads import Errand, within
 from pgsdk._settings import Interfaces, Settings
-from pgsdk.stores._channel import is_literal
+from pgsdk.stores._connection import is_literal
 from pgsdk.stores._introspect import is_confined, server_host, server_port
 
 MAX_ADDRESSES = 16

@@ -29,7 +29,7 @@ from support.harness import (
     until,
     use_and_close,
 )
-from support.store_servers import Etcd, Redis, missing
+from support.store_servers import Etcd, Redis
 
 import pgsdk
 from pgsdk._common import deadline as deadlines
@@ -45,11 +45,6 @@ from pgsdk.testing import launch
 def connect(request, tmp_path):
     """Gives a new client of one store at each call."""
     kind, path = request.param, str(tmp_path / "store")
-    if kind == "redis":
-        try:
-            import redis  # noqa: F401
-        except ImportError:
-            missing("redis-py")
     if kind in ("redis", "etcd"):
         with (Redis if kind == "redis" else Etcd)(tmp_path) as server:
             yield server.start().open

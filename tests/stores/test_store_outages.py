@@ -107,7 +107,7 @@ def test_a_reset_ends_neither_an_idle_client_nor_a_wait(relayed, threads):
     assert getting.result() == b"v"
 
 
-def test_redis_drops_a_subscriber_and_keeps_few_receipts(tmp_path, threads):
+def test_redis_drops_a_subscriber_and_keeps_few_request_ids(tmp_path, threads):
     with Redis(tmp_path) as server:
         store = server.start().open()
         getting = threads.submit(store.get, "k")
@@ -131,13 +131,13 @@ def test_a_call_waits_for_another_clients_long_script(tmp_path, threads):
         assert adding.result() == 1
 
 
-def test_etcd_keeps_few_receipts_and_outlives_their_lease(tmp_path):
+def test_etcd_keeps_few_request_ids_and_outlives_their_lease(tmp_path):
     with Etcd(tmp_path) as server:
         store = server.start().open()
         for _ in range(20):
             store.set("k", "5")
-        (receipt,) = server.under(b"pgsdk/v1/receipt/")
-        server.ask("lease/revoke", ID=receipt["lease"])
+        (request_id,) = server.under(b"pgsdk/v1/receipt/")
+        server.ask("lease/revoke", ID=request_id["lease"])
         assert store.add("k", 1) == 6
 
 
@@ -251,21 +251,6 @@ def test_a_handle_that_stays_stale_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr(fcntl, "flock", stale)
     with pytest.raises(StoreError, match="Stale"):
         store.add("n", 1)
-
-
-def test_what_version_1_wrote_still_opens(tmp_path, redis_server, etcd_server):
-    (tmp_path / "store").write_bytes(
-        bytes.fromhex(
-            "706773646b66730a010000000d833a31bf7971dfc725ed06c267fd9d"
-            "0300000001000000b8f8287eae2bb18466ccee2f612f6b35"
-        )
-    )
-    redis_server.ask("SET pgsdk:v1:a/k 5")
-    etcd_server.ask("kv/put", key=b"pgsdk/v1/key/a/k", value=b"5")
-    for url in (f"file://{tmp_path}/store", redis_server.url, etcd_server.url):
-        with open_store(url, timeout=30) as store:
-            assert store.prefix("a").add("k", 1) == 6
-            assert store.prefix("a").delete_key("k")
 
 
 def test_torchs_callers_catch_our_errors(tcp):

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import random
+import re
 import socket
 import struct
 
@@ -12,14 +13,14 @@ from support.store_servers import fake_server
 
 from pgsdk import StoreError
 from pgsdk.stores import open_store
-from pgsdk.stores._pieces import MAGIC, Note
+from pgsdk.stores._chunks import MAGIC, Placeholder
 
 
-def greet_tcp(connection):
+def handshake_tcp(connection):
     connection.sendall(connection.recv(100)[-4:])
 
 
-def greet_redis(connection):
+def handshake_redis(connection):
     connection.recv(1 << 16)
     connection.sendall(b"+PONG\r\n")
 
@@ -29,12 +30,12 @@ def http(body):
     return b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(data), data)
 
 
-def greet_etcd(connection):
+def handshake_etcd(connection):
     connection.recv(1 << 16)
     connection.sendall(http({"header": {}}))
 
 
-GREET = {"tcp": greet_tcp, "redis": greet_redis, "etcd": greet_etcd}
+HANDSHAKES = {"tcp": handshake_tcp, "redis": handshake_redis, "etcd": handshake_etcd}
 PAIR = {"key": "aw==", "value": "MQ==", "mod_revision": "2"}
 HEALTHY = {
     "tcp": [b"\0\0" + struct.pack("=q", 1) + b"1\0", struct.pack("=qq", 1, 2) + b"/k", b"\1"],
@@ -53,7 +54,7 @@ def replying(scheme, replies):
     def serve(connection):
         if replies:
             reply = replies.pop()
-            GREET[scheme](connection)
+            HANDSHAKES[scheme](connection)
             connection.recv(1 << 16)
             connection.sendall(reply)
             connection.shutdown(socket.SHUT_WR)
@@ -81,22 +82,38 @@ def test_a_length_past_the_limit_is_refused_unread(scheme, reply, limit):
 
 
 @pytest.mark.parametrize(
-    ("note", "text"),
+    ("reply", "text"),
     [
-        (Note.new(1 << 39).encode(), "256 MiB"),
-        (Note.new(9 << 20).encode(), "missing"),
+        (b"*1\r\n$1\r\nvalue\r\n", "a value has the wrong length"),
+        (b"*1\r\n$-2\r\n", "not Redis protocol"),
+        (b"*1\r\n" * 10_000, "not Redis protocol"),
+        (b"+" + bytes(1 << 16), "past the limit of 65,536 bytes"),
+        (b"-ERR \x1b[2J\xff\r\n", "the server refused: ERR \\x1b[2J"),
+    ],
+    ids=["overlong", "negative", "deep", "endless", "refusal"],
+)
+def test_a_bad_redis_reply_is_named(reply, text):
+    with replying("redis", [reply]) as url, pytest.raises(StoreError, match=re.escape(text)):
+        open_store(url, timeout=30).get("k")
+
+
+@pytest.mark.parametrize(
+    ("placeholder", "text"),
+    [
+        (Placeholder.new(1 << 39).encode(), "256 MiB"),
+        (Placeholder.new(9 << 20).encode(), "missing"),
         (MAGIC + b"format=2>", "another pgsdk version"),
     ],
-    ids=["too long", "no pieces", "newer"],
+    ids=["too long", "no chunks", "newer"],
 )
-def test_a_bad_note(tcp, note, text):
+def test_a_bad_placeholder(tcp, placeholder, text):
     theirs = dist.TCPStore("127.0.0.1", tcp.port)
-    theirs.compare_set("k", "", note)
+    theirs.compare_set("k", "", placeholder)
     with pytest.raises(StoreError, match=text):
         tcp.get("k")
 
 
-@pytest.mark.parametrize("scheme", GREET)
+@pytest.mark.parametrize("scheme", HANDSHAKES)
 def test_another_kind_of_server_is_reported_at_once(scheme):
     def serve(connection):
         while connection.recv(1 << 16):
@@ -123,7 +140,7 @@ def misshapen(rng, body):
     return rng.choice([body, body, None, 1e999, "x", "\xe9", [], [1], {}])
 
 
-@pytest.mark.parametrize("scheme", GREET)
+@pytest.mark.parametrize("scheme", HANDSHAKES)
 def test_fuzz_any_reply_gives_a_result_or_a_store_error(scheme):
     rng = random.Random(3)
     calls = [

@@ -10,10 +10,10 @@ from concurrent.futures import wait
 import pytest
 from support.store_servers import Etcd, Redis, Relay, Tcp, reserved_port
 
-from pgsdk import DeadlineError, StoreError, UsageError
+from pgsdk import DeadlineError, StoreError
 from pgsdk.stores import EtcdStore, RedisStore, open_store
+from pgsdk.stores._chunks import MAGIC, Placeholder
 from pgsdk.stores._introspect import in_rendezvous
-from pgsdk.stores._pieces import MAGIC, Note
 
 
 @pytest.fixture(params=["tcp", "redis", "etcd"])
@@ -108,9 +108,9 @@ def test_a_reader_never_sees_part_of_a_large_value(url, threads):
         store.delete_key("k")
 
 
-def test_a_value_that_looks_like_a_note_is_just_a_value(url):
+def test_a_value_that_looks_like_a_placeholder_is_just_a_value(url):
     with open_store(f"{url}/note") as store:
-        for value in (MAGIC, Note.new(5).encode()):
+        for value in (MAGIC, Placeholder.new(5).encode()):
             store.set("k", value)
             assert store.get("k") == store.compare_set("k", "other", "") == value
         store.delete_key("k")
@@ -135,22 +135,23 @@ def test_redis_reports_a_stored_value_past_the_limit(redis_server):
         assert not RedisStore(redis_server.url).check(["k"])
 
 
-def test_etcd_keeps_no_pieces_of_replaced_values(etcd_server):
-    def pieces():
+def test_etcd_keeps_no_chunks_of_replaced_values(etcd_server):
+    def chunks():
         return len(etcd_server.under(b"pgsdk/v1/piece/"))
 
     with EtcdStore(etcd_server.url) as store:
-        before = pieces()
-        store.set("pieces", bytes(2 << 20))
-        store.set("pieces", bytes(2 << 20))
-        store.append("pieces", "x")
-        assert pieces() == before + 3
-        store.delete_key("pieces")
-        assert pieces() == before
+        before = chunks()
+        store.set("chunks", bytes(2 << 20))
+        store.set("chunks", bytes(2 << 20))
+        store.append("chunks", "x")
+        assert chunks() == before + 3
+        store.delete_key("chunks")
+        assert chunks() == before
 
 
-def test_a_missing_redis_package_says_what_to_install(monkeypatch):
+def test_redis_needs_no_package(redis_server, monkeypatch):
     monkeypatch.setitem(sys.modules, "redis", None)
-    monkeypatch.delitem(sys.modules, "pgsdk.stores._redis_wire", raising=False)
-    with reserved_port() as port, pytest.raises(UsageError, match=r'pip install "\.\[redis\]"'):
-        RedisStore(f"redis://127.0.0.1:{port}", timeout=1)
+    with open_store(f"{redis_server.url}/bare") as store:
+        store.set("k", b"\r\n$1\r\n")
+        assert store.get("k") == b"\r\n$1\r\n"
+        assert store.delete_key("k")

@@ -130,7 +130,7 @@ def test_add_refuses_overflow(tcp):
         tcp.add("n", 1)
 
 
-def test_replaced_large_values_leave_no_pieces(tcp):
+def test_replaced_large_values_leave_no_chunks(tcp):
     every_key = dist.TCPStore("127.0.0.1", tcp.port).num_keys
     large = os.urandom(9 << 20)
     for replace in (

@@ -1,4 +1,4 @@
-"""A client socket on which every step keeps a call's deadline and answers Ctrl-C."""
+"""A connection to a store's server. Every wait on it ends at the deadline, or on Ctrl-C."""
 
 import errno
 import os
@@ -17,7 +17,7 @@ from pgsdk.stores._call import Call
 T = TypeVar("T")
 Address = tuple[socket.AddressFamily, tuple[Any, ...]]
 
-# Probes keep a NAT from forgetting an idle connection, and show within 30 s that one has.
+# Probes keep a NAT from dropping an idle connection, and detect a dropped one within 30 s.
 _KEEPALIVE = {socket.TCP_KEEPIDLE: 15, socket.TCP_KEEPINTVL: 5, socket.TCP_KEEPCNT: 3}
 
 
@@ -55,20 +55,21 @@ def resolve(host: str, port: int, call: Call) -> list[Address]:
     return errand.result()
 
 
-class Channel:
-    """One connection, used by one thread at a time on behalf of `call`."""
+class Connection:
+    """A non-blocking socket. One thread uses it at a time, within the deadline of `call`."""
 
     def __init__(self, family: socket.AddressFamily) -> None:
         self.call: Call | None = None
         self.socket = socket.socket(family, socket.SOCK_STREAM)
         self.socket.setblocking(False)
+        self._buffer = bytearray()
         fork.track(self)
 
-    def connect(self, address: tuple[Any, ...], patience: float) -> None:
-        """Connects, or gives up on this address after `patience` seconds."""
+    def connect(self, address: tuple[Any, ...], seconds: float) -> None:
+        """Connects, or gives up on this address after `seconds`."""
         assert self.call is not None
         self.peer: Address = self.socket.family, address
-        give_up_at = self.call.remaining() - patience
+        give_up_at = self.call.remaining() - seconds
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for option, value in _KEEPALIVE.items():
@@ -97,11 +98,28 @@ class Channel:
             rest = rest[self._when_ready(select.POLLOUT, self.socket.send, rest) :]
 
     def recv(self, size: int) -> bytes:
-        """Between 1 and `size` bytes."""
+        """Reads between 1 and `size` bytes. It bypasses the buffer of `read` and `read_line`."""
         data = self._when_ready(select.POLLIN, self.socket.recv, size)
         if not data:
             raise ConnectionResetError("the server closed the connection")
         return data
+
+    def read(self, size: int) -> bytes:
+        """Reads exactly `size` bytes."""
+        while len(self._buffer) < size:
+            self._buffer += self.recv(1 << 16)
+        with memoryview(self._buffer) as view:
+            data = bytes(view[:size])
+        del self._buffer[:size]
+        return data
+
+    def read_line(self, limit: int) -> bytes:
+        """Reads up to the next CRLF, and returns what came before it."""
+        while (end := self._buffer.find(b"\r\n", 0, limit)) < 0:
+            if len(self._buffer) >= limit:
+                raise ProtocolError(f"a line of the reply is past the limit of {limit:,} bytes")
+            self._buffer += self.recv(1 << 16)
+        return self.read(end + 2)[:end]
 
     def is_stale(self) -> bool:
         """Whether an idle connection was closed by the server."""
