@@ -76,8 +76,12 @@ chaos: $(VENV)/.has-test,bench,torchft
 	PYTHONPATH=tests $(BIN)/python tests/elastic/chaos.py $(ARGS)
 
 bench: $(VENV)/.has-test,bench,torchft $(VENV)/mpich
-	$(BIN)/python -m pgsdk bench --plots build/plots $(ARGS)
-	$(BIN)/python -m pgsdk bench --plots build/plots --ops allreduce --ranks 2 --transport tcp
+	mkdir -p build
+	$(BIN)/python -m pgsdk bench --plots build/plots --json build/shm.json $(ARGS)
+	$(BIN)/python benchmarks/targets.py build/shm.json
+	$(BIN)/python -m pgsdk bench --plots build/plots --json build/tcp.json \
+		--ops allreduce --ranks 2 --transport tcp
+	$(BIN)/python benchmarks/targets.py build/tcp.json
 	$(BIN)/python benchmarks/limits.py
 	$(BIN)/python benchmarks/overlap.py
 	$(BIN)/python benchmarks/growth.py

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import harness
 import torch
-from harness import MIB, resident_mib
+from harness import MARKS, MIB, resident_mib
 
 import pgsdk
 import pgsdk.testing
-from pgsdk._cli.bench.markdown import MARKS, Markdown, number, times
+from pgsdk._cli.bench.markdown import Markdown, number, times
 from pgsdk._cli.bench.measure import Call, Contender, measure
 
 RANKS = 2

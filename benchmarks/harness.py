@@ -21,6 +21,7 @@ from torch._C import _distributed_c10d as c10d
 HOST = "127.0.0.1"
 MIB = 2**20
 SIZE = 4
+MARKS = {True: "met", False: "**missed**", None: "not run"}
 _STEP_SECONDS = 120
 
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import harness
 import torch
-from harness import MIB
+from harness import MARKS, MIB
 
 import pgsdk
 import pgsdk.testing
 from pgsdk._cli.bench.cases import Case
 from pgsdk._cli.bench.libraries import contender, pgsdk_calls
-from pgsdk._cli.bench.markdown import MARKS, Markdown, number, times
+from pgsdk._cli.bench.markdown import Markdown, number, times
 from pgsdk._cli.bench.measure import Contender, measure
 from pgsdk._cli.bench.plan import format_size
 

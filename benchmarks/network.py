@@ -13,12 +13,13 @@ from typing import NamedTuple
 import harness
 import hosts
 import torch
+from harness import MARKS
 
 import pgsdk
 import pgsdk.testing
 from pgsdk._cli.bench.cases import EXACT_LIMIT, Case
 from pgsdk._cli.bench.libraries import contender, gloo_calls, pgsdk_calls
-from pgsdk._cli.bench.markdown import MARKS, Markdown, number, times
+from pgsdk._cli.bench.markdown import Markdown, number, times
 from pgsdk._cli.bench.measure import measure
 
 LEAST_SHARE = 0.9

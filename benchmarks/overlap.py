@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import harness
 import torch
-from harness import MIB
+from harness import MARKS, MIB
 
 import pgsdk
 import pgsdk.testing
-from pgsdk._cli.bench.markdown import MARKS, Markdown, number
+from pgsdk._cli.bench.markdown import Markdown, number
 from pgsdk._cli.bench.measure import slowest
 
 RANKS = 2

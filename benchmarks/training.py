@@ -13,6 +13,7 @@ from typing import Any
 import harness
 import torch
 import torch.distributed as dist
+from harness import MARKS
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.distributed.fsdp import fully_shard
@@ -20,7 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import pgsdk
 import pgsdk.testing
-from pgsdk._cli.bench.markdown import MARKS, Markdown, number
+from pgsdk._cli.bench.markdown import Markdown, number
 
 LAYERS = 8
 WARMUP_STEPS = 3

@@ -30,7 +30,7 @@ def add_parser(add: AddParser) -> None:
     releaser.add_argument(
         "--force",
         action="store_true",
-        help="take ranks that cannot be reached for dead; a rank that is seen alive still refuses",
+        help="assume that unreachable ranks are dead; a rank that is seen alive still blocks it",
     )
 
 

@@ -19,7 +19,7 @@ from pgsdk._common.errors import Error
 from pgsdk._common.text import printable
 
 _CHECK_SECONDS = 60
-# Several chunks of any transport.
+# This fills several chunks of any transport.
 _CHECK_ELEMENTS = 1 << 20
 
 
@@ -30,11 +30,11 @@ def add_parser(add: AddParser) -> None:
 def run(args: argparse.Namespace) -> None:
     def report(label: str, find: Callable[[], str]) -> bool:
         try:
-            text, sound = find(), True
+            text, passed = find(), True
         except Error as error:
-            text, sound = f"FAILED: {error}", False
+            text, passed = f"FAILED: {error}", False
         print(f"{label:<12}{text}", flush=True)
-        return sound
+        return passed
 
     report("pgsdk", _package)
     report("python", _python)
@@ -117,7 +117,7 @@ def _self_check(transport: str) -> str:
 
 
 def _exercise(pg: "pgsdk.ProcessGroup") -> bool:
-    """Whether it used shared memory."""
+    """Checks three operations, and returns whether the group used shared memory."""
     rank, terms = pg.rank(), torch.arange(_CHECK_ELEMENTS, dtype=torch.float32)
     total, ranks, message = terms * (rank + 1), torch.empty(2), torch.tensor([7 * rank])
     pg.allreduce(total).wait()

@@ -20,7 +20,7 @@ def add_parser(add: AddParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from pgsdk._trace.file import SUFFIX, read_trace, write_whole
+    from pgsdk._trace.file import SUFFIX, read_trace, write_atomically
     from pgsdk._trace.timeline import merge
 
     paths: list[Path] = []
@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> None:
     if args.output.resolve() in {path.resolve() for path in paths}:
         raise UsageError(f"the output would overwrite the trace {printable(args.output)}.")
     traces = [read_trace(path) for path in paths]
-    write_whole(args.output, json.dumps(merge(traces)).encode())
+    write_atomically(args.output, json.dumps(merge(traces)).encode())
     ranks = len({trace.origin for trace in traces})
     groups = len({trace.origin.identity for trace in traces})
     print(f"{printable(args.output)}: {ranks} ranks in {groups} groups. Open it in Perfetto.")

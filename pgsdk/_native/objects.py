@@ -1,6 +1,7 @@
-"""Turns the types that `csrc/torch/serialize/manifest.h` lacks into tuples of those that it has.
+"""Serializes the types that the C++ encoder in csrc/torch/serialize does not know.
 
-A tuple's first item names its kind. `put_together` trusts nothing in it.
+Each becomes a tuple of types that it does know, whose first item names the original type. Such a
+tuple comes from a peer, so `put_together` checks all of it.
 """
 
 import io
@@ -78,11 +79,11 @@ def put_together(
 
 
 class Allowance(frozenset[str]):
-    """Dotted names that need no more checking, which for a long list costs more than a receive."""
+    """An `allow_pickle` list that is already checked, as checking can cost more than a receive."""
 
 
 def checked_allowance(allow_pickle: object) -> bool | Allowance:
-    """`allow_pickle`, with each class as its dotted name."""
+    """Checks `allow_pickle`, and replaces each class by its dotted name."""
     if isinstance(allow_pickle, bool | Allowance):
         return allow_pickle
     if isinstance(allow_pickle, list | tuple | set | frozenset) and all(
@@ -96,7 +97,7 @@ def checked_allowance(allow_pickle: object) -> bool | Allowance:
 
 
 def is_plain(value: Any, depth: int = 0) -> bool:
-    """Whether it is made only of common types that need no pickle."""
+    """Whether `value` is made only of common types that need no pickle."""
     if type(value) in (dict, OrderedDict, Counter):
         value = [*value, *value.values(), *getattr(value, "__dict__", {}).values()]
     if type(value) in (list, tuple, set, frozenset):
@@ -105,7 +106,7 @@ def is_plain(value: Any, depth: int = 0) -> bool:
 
 
 def to_device(memory: Tensor, device_type: str) -> Tensor:
-    """Moves it to this process's current device of that type, if it has one."""
+    """Moves a tensor to this process's current device of that type, if it has one."""
     module = getattr(torch, device_type, None)
     present = hasattr(module, "is_available") and module.is_available()  # type: ignore[union-attr]
     return memory.to(device_type) if present else memory
@@ -165,7 +166,7 @@ def _take_numpy_apart(value: Any) -> tuple[object, ...] | None:
 
 
 def _bytes_of(numpy: Any, array: Any) -> Tensor:
-    """A view and no copy, as an earlier operation may be yet to write that memory."""
+    """Gives a view and never a copy, as a pending operation may still write that memory."""
     view = (array.reshape(-1) if array.flags.c_contiguous else array[..., None]).view("uint8")
     if not view.flags.writeable:  # torch would warn, though nothing is written.
         interface = view.__array_interface__ | {"data": (view.ctypes.data, False)}

@@ -1,4 +1,4 @@
-"""A trace file: one rank's records, with what tells its group and its clock from others."""
+"""A trace file: one rank's records, and the ids of its group and its clock."""
 
 import contextlib
 import os
@@ -23,11 +23,11 @@ _MARK = "pgsdk_trace"
 
 @dataclass(frozen=True)
 class Origin:
-    """Whose records these are."""
+    """The group and the rank that a trace came from."""
 
     group: str
-    identity: str  # equal on a group's ranks, and on no two groups
-    first_rank: int  # before any shrink
+    identity: str  # All ranks of a group have the same one, and no other group has it.
+    first_rank: int  # The rank that it had before any shrink.
 
     def file_name(self) -> str:
         group = re.sub(r"[^A-Za-z0-9_=]+", "-", self.group).strip("-")[-100:]
@@ -38,7 +38,7 @@ class Origin:
 class Trace:
     origin: Origin
     process: str
-    clock: str  # equal where monotonic clocks are one
+    clock: str  # Processes that share a monotonic clock have the same id.
     status: Status
 
 
@@ -53,16 +53,16 @@ def write_trace(target: str | os.PathLike[str], origin: Origin, status: bytes) -
         "clock": _clock(),
     }
     # The status is JSON already, and may be megabytes of it.
-    write_whole(path, b'%s,"status":%s}\n' % (dump_json(head)[:-1], status))
+    write_atomically(path, b'%s,"status":%s}\n' % (dump_json(head)[:-1], status))
     return path
 
 
-def write_whole(path: Path, data: bytes) -> None:
-    """A reader sees the old file or the new, even if this process is killed meanwhile."""
-    real = Path(os.path.realpath(path))  # A link, such as /dev/stdout, must stay one.
+def write_atomically(path: Path, data: bytes) -> None:
+    """Writes `path` so that a reader sees the old file or the new, even if the writer is killed."""
+    real = Path(os.path.realpath(path))  # A symlink, such as /dev/stdout, must not be replaced.
     partial = real.parent / f".pgsdk-{os.getpid()}-{threading.get_native_id()}"
     try:
-        if path.exists() and not path.is_file():  # such as a pipe
+        if path.exists() and not path.is_file():  # A pipe or a device cannot be replaced.
             path.write_bytes(data)
             return
         real.parent.mkdir(parents=True, exist_ok=True)
@@ -92,7 +92,7 @@ def read_trace(path: Path) -> Trace:
     except OSError as error:
         raise UsageError(f"cannot read {printable(path)}: {error.strerror}.") from None
     except Malformed as error:
-        raise UsageError(f"{printable(path)} is no trace that can be read: {error}.") from None
+        raise UsageError(f"{printable(path)} is not a readable trace: {error}.") from None
 
 
 def _clock() -> str:

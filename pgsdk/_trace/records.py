@@ -85,12 +85,12 @@ class Status:
     rank: int
     size: int
     epoch: int
-    issued: int  # collectives of this epoch
+    issued: int  # The number of collectives that were issued in this epoch.
     closed: bool
     failure: str | None
     now: float
-    wall: float  # the time of day at `now`
-    awaited: list[int]
+    wall: float  # The time of day at the monotonic time `now`.
+    awaited: list[int]  # The peers that this rank is waiting for.
     stats: Stats
     records: list[Record]
 

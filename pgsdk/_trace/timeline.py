@@ -11,7 +11,7 @@ from pgsdk._trace.records import Record
 
 TIMELINE_VERSION = 1
 
-# For each collective that a clock's ranks finished or began: their latest start and earliest end.
+# Maps a collective (group, epoch, sequence) to its latest start and earliest end over some ranks.
 _Spans = dict[tuple[str, int, int], tuple[float, float]]
 
 
@@ -34,12 +34,12 @@ def merge(traces: Sequence[Trace]) -> dict[str, Any]:
         shift = offsets[latest.clock] - zero
         # A rank may have saved its records many times.
         records = {(r.start, r.name): r for trace in saved for r in trace.status.records}
-        for lane in _lanes(records.values()):
+        for row in _rows(records.values()):
             thread += 1
             label = f"rank {origin.first_rank} ({latest.process})"
             events.append(_name("thread", label, process, thread))
             place = {"pid": process, "tid": thread}
-            events += (_slice(record, latest.status.now, shift) | place for record in lane)
+            events += (_slice(record, latest.status.now, shift) | place for record in row)
     return {
         "traceEvents": events,
         "displayTimeUnit": "ns",
@@ -65,33 +65,33 @@ def _slice(record: Record, saved_at: float, shift: float) -> dict[str, Any]:
     }
 
 
-def _lanes(records: Iterable[Record]) -> list[list[Record]]:
-    """Slices of one thread must not overlap, while a rank's operations do."""
-    lanes: list[list[Record]] = []
+def _rows(records: Iterable[Record]) -> list[list[Record]]:
+    """Spreads a rank's operations over rows, because the slices of one row must not overlap."""
+    rows: list[list[Record]] = []
     busy: list[tuple[float, int]] = []
     free: list[int] = []
     for record in sorted(records, key=lambda record: record.start):
         while busy and busy[0][0] < record.start - 2e-9:  # Rounding must not make two overlap.
             heapq.heappush(free, heapq.heappop(busy)[1])
         if not free:
-            free.append(len(lanes))
-            lanes.append([])
+            free.append(len(rows))
+            rows.append([])
         index = heapq.heappop(free)
-        lanes[index].append(record)
+        rows[index].append(record)
         heapq.heappush(busy, (math.inf if record.end is None else record.end, index))
-    return lanes
+    return rows
 
 
 def _clock_offsets(traces: Sequence[Trace]) -> dict[str, float]:
-    """What to add to each monotonic clock to get the first one.
+    """The offset that converts each monotonic clock to the clock of the first trace.
 
-    The time of day gives a guess. But no collective ends before every rank has begun it, which
-    bounds the difference between two clocks from both sides, and overrules a guess outside that.
+    The time of day gives an estimate. But no collective ends before every rank has begun it, which
+    bounds the offset from both sides. An estimate outside those bounds is replaced.
     """
     to_wall = {t.clock: t.status.wall - t.status.now for t in traces}
     spans: dict[str, _Spans] = {clock: {} for clock in to_wall}
     for trace in traces:
-        _note_spans(spans[trace.clock], trace)
+        _add_spans(spans[trace.clock], trace)
     offsets: dict[str, float] = {}
     placed: _Spans = {}
     while spans:
@@ -101,7 +101,8 @@ def _clock_offsets(traces: Sequence[Trace]) -> dict[str, float]:
         shared = own.keys() & placed.keys()
         low = max((placed[key][0] - own[key][1] for key in shared), default=-math.inf)
         high = min((placed[key][1] - own[key][0] for key in shared), default=math.inf)
-        low, high = sorted((low, high))  # Drift, or a backend that is not checked, crosses them.
+        # Clock drift, or a backend whose calls are not checked, can make the bounds cross.
+        low, high = sorted((low, high))
         offset = to_wall[clock] - to_wall[traces[0].clock]
         if not low <= offset <= high:
             middle = (low + high) / 2
@@ -112,7 +113,7 @@ def _clock_offsets(traces: Sequence[Trace]) -> dict[str, float]:
     return offsets
 
 
-def _note_spans(spans: _Spans, trace: Trace) -> None:
+def _add_spans(spans: _Spans, trace: Trace) -> None:
     for record in trace.status.records:
         if record.sequence is not None:
             end = math.inf if record.end is None or record.error else record.end

@@ -13,8 +13,8 @@ from pgsdk._common.errors import AbortedError, MismatchError, UsageError
 from pgsdk.testing._asserts import equal, raises
 from pgsdk.testing._ranks import launch
 
-# Far above anything that a healthy call takes, even on a busy machine.
-_PATIENCE = 60.0
+# This is far longer than a healthy call takes, even on a busy machine.
+_TIMEOUT = 60.0
 _FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.uint8, torch.bool)
 _COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
@@ -75,7 +75,7 @@ class BackendConformance:
     def _group(self, store: pgsdk.Store, rank: int, size: int) -> "pgsdk.ProcessGroup":
         backend, options = {self.device: self.backend}, {"check": True, **self.options}
         return pgsdk.ProcessGroup(
-            store, rank, size, backend=backend, timeout=_PATIENCE, options=options
+            store, rank, size, backend=backend, timeout=_TIMEOUT, options=options
         )
 
     def _each_rank(self, body: Callable[..., None], needs: str = "", smallest: int = 1) -> None:
@@ -97,7 +97,7 @@ class BackendConformance:
 
         for size in self.sizes:
             if size >= smallest:
-                launch(main, size, threads=True, timeout=2 * _PATIENCE)
+                launch(main, size, threads=True, timeout=2 * _TIMEOUT)
 
     def _reductions(self) -> Iterator[tuple[torch.dtype, str]]:
         for dtype in _FLOATS:
@@ -272,11 +272,11 @@ class BackendConformance:
         if "allreduce" in self.lacks:
             return self.test_allreduce_with_every_op_and_dtype()
         size, store = max(3, *self.sizes), pgsdk.MemoryStore()
-        all_summed = threading.Barrier(size, timeout=_PATIENCE)
+        all_summed = threading.Barrier(size, timeout=_TIMEOUT)
 
         def count(pg: Any, rank: int) -> None:
             tensor = torch.ones(3).to(self.device_of(rank))
-            pg.allreduce(tensor).wait(_PATIENCE)
+            pg.allreduce(tensor).wait(_TIMEOUT)
             _same(tensor, torch.full((3,), float(pg.size())), f"{pg.size()} ranks")
 
         def main(_: object, rank: int, size: int) -> None:
@@ -294,8 +294,8 @@ class BackendConformance:
                 pg.reconfigure(store.prefix("second"), size - 1 - rank, size - 1)
                 count(pg, rank)
 
-        launch(main, size, threads=True, timeout=2 * _PATIENCE)
-        deadline = time.monotonic() + _PATIENCE
+        launch(main, size, threads=True, timeout=2 * _TIMEOUT)
+        deadline = time.monotonic() + _TIMEOUT
         while store.list_keys() and time.monotonic() < deadline:
             time.sleep(0.01)
         equal(store.list_keys(), [])

@@ -24,13 +24,13 @@ _GRACE_SECONDS = 3.0
 
 
 class RankError(Error):
-    """Ranks raised, died or ran out of time. `__cause__` is the exception that began it."""
+    """Ranks raised, died or ran out of time. `__cause__` is the original exception."""
 
 
 @dataclass
 class _Outcome:
     value: Any = None
-    trouble: str | None = None
+    failure: str | None = None
     error: BaseException | None = None
 
 
@@ -76,11 +76,11 @@ def launch(
     ):
         while len(outcomes) < size and (arrived := next_outcome(deadline.remaining())):
             rank, outcomes[rank] = arrived
-            if check and outcomes[rank].trouble and deadline.remaining() > _GRACE_SECONDS:
+            if check and outcomes[rank].failure and deadline.remaining() > _GRACE_SECONDS:
                 deadline = Deadline(_GRACE_SECONDS)
     for rank in range(size):
-        outcomes.setdefault(rank, _Outcome(trouble="did not finish in time."))
-    failed = {rank: outcome for rank, outcome in outcomes.items() if outcome.trouble}
+        outcomes.setdefault(rank, _Outcome(failure="did not finish in time."))
+    failed = {rank: outcome for rank, outcome in outcomes.items() if outcome.failure}
     if check and failed:
         raise _rank_error(failed)
     return [
@@ -90,9 +90,9 @@ def launch(
 
 
 def _rank_error(failed: dict[int, _Outcome]) -> RankError:
-    text = "\n".join(f"rank {rank} {outcome.trouble}" for rank, outcome in failed.items())
+    text = "\n".join(f"rank {rank} {outcome.failure}" for rank, outcome in failed.items())
     error = RankError(text, sorted(failed))
-    # A rank's peers may report what its failure did to them before it reports the failure.
+    # A rank's failure makes its peers fail too, and they may report first. Prefer the original.
     raised = [outcome.error for outcome in failed.values() if outcome.error is not None]
     error.__cause__ = min(
         raised, key=lambda each: isinstance(each, PeerError | AbortedError), default=None
@@ -115,16 +115,16 @@ def _in_group(
         return function(g, *args)
 
 
-_Job = tuple[int, int, float, tuple[Any, ...]]
+_Setup = tuple[int, int, float, tuple[Any, ...]]
 _NextOutcome = Callable[[float], tuple[int, _Outcome] | None]
 
 
 def _raised(error: BaseException) -> _Outcome:
-    return _Outcome(trouble="raised:\n" + "".join(traceback.format_exception(error)), error=error)
+    return _Outcome(failure="raised:\n" + "".join(traceback.format_exception(error)), error=error)
 
 
-def _call(function: Callable[..., Any], job: _Job, rank: int) -> _Outcome:
-    port, size, timeout, args = job
+def _call(function: Callable[..., Any], setup: _Setup, rank: int) -> _Outcome:
+    port, size, timeout, args = setup
     try:
         with pgsdk.TCPStore("127.0.0.1", port, timeout=timeout) as store:
             return _Outcome(function(store, rank, size, *args))
@@ -133,11 +133,11 @@ def _call(function: Callable[..., Any], job: _Job, rank: int) -> _Outcome:
 
 
 @contextlib.contextmanager
-def _threads(function: Callable[..., Any], job: _Job, size: int) -> Iterator[_NextOutcome]:
+def _threads(function: Callable[..., Any], setup: _Setup, size: int) -> Iterator[_NextOutcome]:
     outcomes: queue.SimpleQueue[tuple[int, _Outcome]] = queue.SimpleQueue()
 
     def main(rank: int) -> None:
-        outcomes.put((rank, _call(function, job, rank)))
+        outcomes.put((rank, _call(function, setup, rank)))
 
     def next_outcome(seconds: float) -> tuple[int, _Outcome] | None:
         with contextlib.suppress(queue.Empty):
@@ -150,9 +150,9 @@ def _threads(function: Callable[..., Any], job: _Job, size: int) -> Iterator[_Ne
 
 
 @contextlib.contextmanager
-def _processes(function: Callable[..., Any], job: _Job, size: int) -> Iterator[_NextOutcome]:
+def _processes(function: Callable[..., Any], setup: _Setup, size: int) -> Iterator[_NextOutcome]:
     try:
-        task = pickle.dumps((function, job))
+        task = pickle.dumps((function, setup))
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise UsageError(
             f"Processes need a module-level function and arguments that can be pickled: {error}."
@@ -164,7 +164,7 @@ def _processes(function: Callable[..., Any], job: _Job, size: int) -> Iterator[_
     pipes: dict[Any, int] = {}
 
     def next_outcome(seconds: float) -> tuple[int, _Outcome] | None:
-        # A rank's own children may keep its pipe open, so its end is watched too.
+        # A rank's own children may keep its pipe open, so the process itself is watched too.
         ends = {processes[rank].sentinel: pipe for pipe, rank in pipes.items()}
         ready: list[Any] = multiprocessing.connection.wait([*pipes, *ends], seconds)
         if not ready:
@@ -175,7 +175,7 @@ def _processes(function: Callable[..., Any], job: _Job, size: int) -> Iterator[_
                 with contextlib.suppress(EOFError):
                     return rank, pickle.loads(pipe.recv_bytes())
         processes[rank].join(_GRACE_SECONDS)
-        return rank, _Outcome(trouble=f"died with exit code {processes[rank].exitcode}.")
+        return rank, _Outcome(failure=f"died with exit code {processes[rank].exitcode}.")
 
     try:
         for rank in range(size):
@@ -202,13 +202,13 @@ def _main(task: bytes, rank: int, pipe: Any, environment: dict[str, str]) -> Non
     torch.set_num_threads(1)
     threading.Thread(target=_die_with_parent, daemon=True).start()
     try:
-        function, job = pickle.loads(task)
-        outcome = _call(function, job, rank)
+        function, setup = pickle.loads(task)
+        outcome = _call(function, setup, rank)
         if outcome.error is not None and not _survives_pickling(outcome.error):
             outcome.error = None
         data = pickle.dumps(outcome)
     except Exception as error:
-        data = pickle.dumps(_Outcome(trouble=_raised(error).trouble))
+        data = pickle.dumps(_Outcome(failure=_raised(error).failure))
     pipe.send_bytes(data)
 
 

@@ -20,8 +20,8 @@ from pgsdk.testing._asserts import equal, raises
 
 T = TypeVar("T")
 
-# Far above anything that a healthy call takes, even on a busy machine.
-_PATIENCE = 30.0
+# This is far longer than a healthy call takes, even on a busy machine.
+_TIMEOUT = 30.0
 
 
 class StoreConformance:
@@ -47,7 +47,7 @@ class StoreConformance:
 
     def _open(self, peer: Store | None = None) -> Store:
         store = self._cleanup.enter_context(self.make_store() if not peer else self.connect(peer))
-        store.set_timeout(_PATIENCE)
+        store.set_timeout(_TIMEOUT)
         return store
 
     def _blocked(self, call: Callable[..., T], *args: object) -> Future[T]:
@@ -176,8 +176,8 @@ class StoreConformance:
         equal(store.timeout, timedelta(seconds=0.1))
         with raises(DeadlineError, "missing"):
             store.get("missing")
-        assert 0.15 <= time.monotonic() - start < _PATIENCE / 3
-        store.set_timeout(_PATIENCE)
+        assert 0.15 <= time.monotonic() - start < _TIMEOUT / 3
+        store.set_timeout(_TIMEOUT)
         store.set("missing", "late")
         equal(store.get("missing"), b"late")
 
@@ -191,7 +191,7 @@ class StoreConformance:
         with raises(KeyboardInterrupt):
             timer.start()
             store.get("key")
-        assert time.monotonic() - start < _PATIENCE / 3
+        assert time.monotonic() - start < _TIMEOUT / 3
         store.set("key", "value")
         equal(store.get("key"), b"value")
 
@@ -246,7 +246,7 @@ class StoreConformance:
         with store.clone() as clone:
             clone.set("key", "value")
             clone.set_timeout(1)
-        equal((store.get("key"), store.timeout), (b"value", timedelta(seconds=_PATIENCE)))
+        equal((store.get("key"), store.timeout), (b"value", timedelta(seconds=_TIMEOUT)))
 
     def test_prefixes_are_apart(self) -> None:
         store = self._open()
@@ -279,7 +279,7 @@ class StoreConformance:
 
     def test_gloo_meets_through_it(self) -> None:
         def rank_main(client: Store, rank: int) -> float:
-            timeout = timedelta(seconds=_PATIENCE)
+            timeout = timedelta(seconds=_TIMEOUT)
             group = make_gloo(client.prefix("gloo"), rank, 4, timeout, "127.0.0.1")
             tensor = torch.ones(1)
             group.allreduce([tensor]).wait()

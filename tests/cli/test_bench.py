@@ -1,7 +1,6 @@
 """The benchmark command. Nothing here depends on how fast anything is."""
 
 import contextlib
-import dataclasses
 import json
 import os
 import signal
@@ -16,12 +15,11 @@ import torch
 import torch.distributed as dist
 
 from pgsdk.__main__ import main
-from pgsdk._cli.bench import launchers, plots, rivals
+from pgsdk._cli.bench import launchers, optional_peers, plots
 from pgsdk._cli.bench.cases import Case, WrongResultError
 from pgsdk._cli.bench.measure import Contender, measure, summarize
 from pgsdk._cli.bench.plan import OPS, Plan
-from pgsdk._cli.bench.report import Table
-from pgsdk._cli.bench.targets import sweeps, verdicts
+from pgsdk._cli.bench.report import Table, sweeps
 
 QUICK = ["bench", "--seconds", "0.005"]
 needs_mpi = pytest.mark.skipif(
@@ -96,19 +94,18 @@ def test_every_op_beside_gloo_and_mpi(transport, mpis, tmp_path, capsys):
     for mpi in mpis:
         assert report["versions"][mpi] == launchers.find(mpi).version
         assert allreduce["timings"][mpi]["form"] in ("blocking", "nonblocking", "persistent")
-    assert ("mpi" in allreduce["targets"]) == (transport == "auto")
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
-@pytest.mark.parametrize("rival", ["deepspeed", "oneccl"])
-def test_a_rivals_allreduce(rival, tmp_path):
-    if not (rivals.has_deepspeed() if rival == "deepspeed" else launchers.find(rival)):
-        pytest.skip(f"{rival} is optional, and not installed")
+@pytest.mark.parametrize("peer", ["deepspeed", "oneccl"])
+def test_an_optional_peers_allreduce(peer, tmp_path):
+    if not (optional_peers.has_deepspeed() if peer == "deepspeed" else launchers.find(peer)):
+        pytest.skip(f"{peer} is optional, and not installed")
     path = tmp_path / "results.json"
-    flags = ["--ranks", "2", "--ops", "allreduce,barrier", "--sizes", "64KiB", "--peers", rival]
+    flags = ["--ranks", "2", "--ops", "allreduce,barrier", "--sizes", "64KiB", "--peers", peer]
     assert main([*QUICK, *flags, "--json", str(path)]) == 0
-    assert [list(row["ratios"]) for row in json.loads(path.read_text())["rows"]] == [[rival], []]
+    assert [list(row["ratios"]) for row in json.loads(path.read_text())["rows"]] == [[peer], []]
 
 
 def test_every_op_where_mpi_is_missing(tmp_path, capsys, monkeypatch):
@@ -247,48 +244,9 @@ def test_the_fastest_form_counts_and_hopeless_ones_are_dropped(monkeypatch):
     assert calls["slow"] == 1 < calls["close"] == calls["fast"] == calls["other"]
 
 
-def plan_on_two_cores(transport="auto"):
-    return Plan(2, ["allreduce"], [4, 1024], "float32", transport, [], 1, cpus=[0, 1])
-
-
-@pytest.mark.parametrize(
-    ("transport", "op", "ranks", "size", "expected"),
-    [
-        ("auto", "allreduce", 2, 1024, {"gloo": (100, False), "mpi": (1, False)}),
-        (
-            "auto",
-            "allreduce",
-            2,
-            2**20,
-            {"gloo": (20, True), "openmpi": (1.5, False), "mpi": (1, False)},
-        ),
-        (
-            "auto",
-            "allreduce",
-            2,
-            2**27,
-            {"gloo": (3, True), "openmpi": (1.3, True), "mpi": (1, False)},
-        ),
-        ("auto", "allreduce", 4, 4096, {"gloo": (3, True), "mpi": (1, False)}),
-        ("auto", "alltoall", 3, 1024, {"mpi": (1, False)}),
-        ("auto", "gather", 2, 1024, {}),
-        ("tcp", "allreduce", 2, 2**14, {"gloo": (10, True), "openmpi": (1, True)}),
-        ("tcp", "allreduce", 2, 2**20, {"openmpi": (1, True)}),
-        ("tcp", "allreduce", 2, 2**24, {"gloo": (1.5, True), "openmpi": (1, True)}),
-    ],
-)
-def test_targets_on_two_cores(transport, op, ranks, size, expected):
-    ratios = {"gloo": 20, "openmpi": 1.4, "mpich": 0.9}
-    row = {"op": op, "ranks": ranks, "bytes": size, "ratios": ratios}
-    judged = verdicts(plan_on_two_cores(transport), row)
-    assert {name: (v["target"], v["met"]) for name, v in judged.items()} == expected
-    unjudged = verdicts(plan_on_two_cores(transport), row | {"ratios": {}})
-    assert {name: v["met"] for name, v in unjudged.items()} == dict.fromkeys(expected)
-
-
 def test_a_sweep_is_against_the_faster_mpi_at_each_size_and_is_drawn(tmp_path, capsys):
     pytest.importorskip("matplotlib")
-    plan = dataclasses.replace(plan_on_two_cores(), peers=["openmpi", "mpich"])
+    plan = Plan(2, ["broadcast"], [4, 1024], "float32", "auto", ["openmpi", "mpich"], 1, [0, 1])
     rows = []
     for size, ratios in {
         4: {"openmpi": 0.5, "mpich": 7},
@@ -298,12 +256,10 @@ def test_a_sweep_is_against_the_faster_mpi_at_each_size_and_is_drawn(tmp_path, c
         rows.append(
             {"op": "broadcast", "ranks": 2, "bytes": size, "timings": timings, "ratios": ratios}
         )
-    (sweep,) = sweeps(plan, rows)
+    (sweep,) = sweeps(rows)
     assert (sweep["ratios"], sweep["mean"]) == ([0.5, 18], pytest.approx(3))
     Table(plan).finish(rows)
-    assert "| broadcast | 2 | 0.50× | 18.0× | 3.00× | **missed** | met |" in " ".join(
-        capsys.readouterr().out.split()
-    )
+    assert "| broadcast | 2 | 0.50× | 18.0× | 3.00× |" in " ".join(capsys.readouterr().out.split())
 
     plots.draw(plan, rows, tmp_path)
     words = set(ElementTree.parse(tmp_path / "broadcast-2-ranks.svg").getroot().itertext())

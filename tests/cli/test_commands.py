@@ -218,7 +218,7 @@ def test_another_hosts_clock_is_brought_into_line(traces, tmp_path, wrong_by):
         assert abs(other["ts"] - true["ts"]) <= one["dur"] + other["dur"]
 
 
-def test_what_is_no_trace_is_refused_by_name(traces, tmp_path):
+def test_what_is_not_a_trace_is_refused_by_name(traces, tmp_path):
     good, bad = traces[0].read_text(), tmp_path / "bad.json"
     for text, reason in [
         (good[:-20], "not JSON at line 1, column "),
@@ -267,7 +267,7 @@ def test_a_bad_field_of_a_trace_is_named_with_what_it_must_be(traces, tmp_path):
             del holder[last]
         bad.write_text(json.dumps(trace))
         code, message = command("timeline", traces[1], bad, "-o", tmp_path / "out")
-        assert code == 2 and f"{bad} is no trace that can be read: {path} {reason}" in message
+        assert code == 2 and f"{bad} is not a readable trace: {path} {reason}" in message
 
 
 def test_doctor_reports_and_checks_both_transports():

@@ -15,6 +15,8 @@ from support.store_servers import Etcd, Redis
 
 import pgsdk
 from pgsdk.__main__ import main
+from pgsdk._cli.bench.plan import Plan
+from pgsdk._cli.bench.report import to_json
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.json"))
 pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
@@ -130,3 +132,21 @@ def test_traces_merge_into_the_same_timeline(release, command, tmp_path):
     assert merged == released
     states = {event["args"].get("state") for event in merged["traceEvents"]}
     assert states >= {"done", "failed", "pending"}
+
+
+def test_the_same_timings_give_the_same_benchmark_json(release):
+    """Only the machine, the time and the verdicts, which benchmarks/targets.py adds, may differ."""
+    released = json.loads((release / "bench.json").read_text())
+    rows = [{k: v for k, v in row.items() if k != "targets"} for row in released["rows"]]
+    plan = Plan(2, ["allreduce"], [row["bytes"] for row in rows], cpus=[0], **released["settings"])
+    written = json.loads(to_json(plan, rows))
+    assert written.keys() >= released.keys()
+    assert written["machine"].keys() >= released["machine"].keys()
+    assert written["versions"].keys() >= {"pgsdk", "python", "torch", "mpi4py"}
+    assert written["format_version"] == released["format_version"]
+    assert written["settings"] == released["settings"]
+    assert written["rows"] == [row | {"targets": {}} for row in released["rows"]]
+    unjudged = {"never_slower": None, "mean_met": None}
+    assert written["sweeps"] == [
+        sweep | unjudged | {"mean": pytest.approx(sweep["mean"])} for sweep in released["sweeps"]
+    ]

@@ -10,15 +10,15 @@ from pathlib import Path
 from typing import TypeVar
 
 from pgsdk._cli import AddParser, add_command
-from pgsdk._cli.bench import launch, launchers, plots, report, rivals
+from pgsdk._cli.bench import launch, launchers, optional_peers, plots, report
 from pgsdk._cli.bench.plan import (
     DTYPES,
     MAX_RANKS,
     MPI_DTYPES,
     MPIS,
     OPS,
+    OPTIONAL_PEERS,
     PEERS,
-    RIVALS,
     TITLES,
     UNITS,
     Plan,
@@ -129,7 +129,7 @@ def _choose_peers(args: argparse.Namespace) -> list[str]:
         raise UsageError("--peers: 'none' cannot be combined with a library")
     peers = []
     for peer in PEERS:
-        if peer not in (asked or set(PEERS) - set(RIVALS)):
+        if peer not in (asked or set(PEERS) - set(OPTIONAL_PEERS)):
             continue
         if (obstacle := _obstacle(peer, args)) is None:
             peers.append(peer)
@@ -145,12 +145,14 @@ def _obstacle(peer: str, args: argparse.Namespace) -> str | None:
         return None
     if peer in MPIS and args.dtype not in MPI_DTYPES:
         return f"MPI has no {args.dtype}"
-    if peer in RIVALS and (args.dtype not in rivals.DTYPES[peer] or "allreduce" not in args.ops):
-        return f"it is only compared in allreduce of {', '.join(rivals.DTYPES[peer])}"
+    if peer in OPTIONAL_PEERS:
+        dtypes = optional_peers.DTYPES[peer]
+        if args.dtype not in dtypes or "allreduce" not in args.ops:
+            return f"it is only compared in allreduce of {', '.join(dtypes)}"
     if peer != "openmpi" and args.transport == "tcp":
         return "it is only compared over shared memory"
     if peer == "deepspeed":
-        return None if rivals.has_deepspeed() else "it is missing; `pip install deepspeed`"
+        return None if optional_peers.has_deepspeed() else "it is missing; `pip install deepspeed`"
     return None if launchers.find(peer) else launchers.HOW_TO_INSTALL[peer]
 
 

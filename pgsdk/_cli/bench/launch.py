@@ -17,13 +17,13 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pgsdk
-from pgsdk._cli.bench import launchers, rivals
-from pgsdk._cli.bench.plan import LAUNCHED, RIVALS, Plan, Row
+from pgsdk._cli.bench import launchers, optional_peers
+from pgsdk._cli.bench.plan import LAUNCHED, OPTIONAL_PEERS, Plan, Row
 
 PLAN_FILE = "plan.json"
 MESSAGES_FILE = "messages.jsonl"
 LOG_FILE = "log.txt"
-# Rare enough that this process does not show in the workers' p99.
+# Polls are rare enough that this process does not show in the workers' p99.
 POLL_SECONDS = 0.2
 GRACE_SECONDS = 5
 
@@ -67,15 +67,15 @@ def _workers(plan: Plan) -> Iterator[Iterator[Row]]:
         fcntl.flock(stack.enter_context((folder / PLAN_FILE).open()), fcntl.LOCK_EX)
 
         for peer in plan.peers:
-            if peer in RIVALS:
-                rivals.build(peer, folder)
+            if peer in OPTIONAL_PEERS:
+                optional_peers.build(peer, folder)
         worker = [sys.executable, "-m", "pgsdk._cli.bench.worker", str(folder), str(store.port)]
         commands = [[*worker, str(rank)] for rank in range(plan.ranks)]
         if plan.launcher:
             launcher, variables = launchers.command(plan)
             commands, environment = [[*launcher, *worker]], environment | variables
         for command in commands:
-            # In a session of its own, so that Ctrl-C reaches only this process.
+            # It gets a session of its own, so that Ctrl-C reaches only this process.
             process = subprocess.Popen(
                 command,
                 env=environment,
@@ -91,7 +91,7 @@ def _workers(plan: Plan) -> Iterator[Iterator[Row]]:
 def _rows(folder: Path, processes: list[Process]) -> Iterator[Row]:
     seen = 0
     while True:
-        # Statuses first: whatever a worker wrote before it ended is then sure to be read.
+        # Exit statuses are read first, so that all that a worker wrote before it ended is seen.
         statuses = [process.poll() for process in processes]
         lines = (folder / MESSAGES_FILE).read_text().split("\n")[:-1]
         for message in map(json.loads, lines[seen:]):

@@ -66,7 +66,7 @@ def command(plan: Plan) -> tuple[list[str], dict[str, str]]:
     assert launcher is not None
     makers = {"openmpi": _open_mpi, "mpich": _mpich, "oneccl": _intel_mpi}
     words, variables = makers[str(plan.launcher)](launcher.path, plan)
-    # Without the locks that MPI would take for callers on many threads.
+    # This spares MPI the locks that it would take for callers on many threads.
     return words, {"MPI4PY_RC_THREADS": "0"} | variables
 
 

@@ -2,8 +2,6 @@
 
 from collections.abc import Mapping
 
-MARKS = {True: "met", False: "**missed**", None: "not run"}
-
 
 class Markdown:
     """Prints its heading when made. A column with a positive width is aligned to the right."""

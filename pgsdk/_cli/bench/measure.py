@@ -17,7 +17,7 @@ from pgsdk._cli.bench.plan import Timing
 
 Call = Callable[[], object]
 
-# Short enough that a noisy moment falls on all the contenders alike.
+# Batches are short enough that a noisy moment falls on all the contenders alike.
 MAX_BATCH_NS = 10_000_000
 MAX_GROWTH = 16
 MIN_ROUNDS = 3
@@ -54,7 +54,7 @@ class _Record:
 
     def run_paced_batch(self, control: Any, batch_ns: float) -> list[int]:
         times = self.run_batch(control)
-        # From this batch alone, so that one stall cannot keep all the later ones short and cold.
+        # The estimate uses this batch alone, so that one stall cannot shorten all later batches.
         self.count = max(1, int(self.count * min(batch_ns / sum(times), MAX_GROWTH)))
         return times
 
@@ -102,7 +102,7 @@ def measure(contenders: Sequence[Contender], control: Any, seconds: float) -> di
 
 
 def _hopeful(records: list[_Record]) -> list[_Record]:
-    """The same on every rank, as the ranks agree on every time."""
+    """The answer is the same on every rank, because the ranks share all their timings."""
 
     def best_ns(name: str) -> float:
         return min(record.best_ns for record in records if record.contender.name == name)

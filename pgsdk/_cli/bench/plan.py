@@ -23,8 +23,8 @@ MAX_RANKS = 128
 
 MPIS = ("openmpi", "mpich")
 # These have only an allreduce, and run only when asked for.
-RIVALS = ("deepspeed", "oneccl")
-PEERS = ("gloo", *MPIS, *RIVALS)
+OPTIONAL_PEERS = ("deepspeed", "oneccl")
+PEERS = ("gloo", *MPIS, *OPTIONAL_PEERS)
 # Each of these brings an MPI, whose launcher must start the workers.
 LAUNCHED = (*MPIS, "oneccl")
 # "mpi" stands for whichever of the two is faster in a row.

@@ -9,7 +9,7 @@ from typing import Any
 from pgsdk._cli.bench.plan import TITLES, Plan, Row, format_size
 from pgsdk._common.errors import Error, UsageError
 
-# Told apart with any kind of colour blindness, and by their markers in grey.
+# The colours differ under any kind of colour blindness, and the markers differ in grey.
 STYLES = {
     "pgsdk": ("#0072b2", "o"),
     "gloo": ("#777777", "s"),

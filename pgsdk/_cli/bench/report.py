@@ -1,22 +1,33 @@
 """The results as tables, and as JSON."""
 
+import itertools
 import json
 import os
 import platform
 from datetime import datetime, timezone
 from importlib import metadata
 from pathlib import Path
+from statistics import geometric_mean
+from typing import TypedDict
 
 import torch
 
 from pgsdk._cli.bench import launchers
-from pgsdk._cli.bench.markdown import MARKS, Markdown, number, times
+from pgsdk._cli.bench.markdown import Markdown, number, times
 from pgsdk._cli.bench.plan import LAUNCHED, MPIS, TITLES, Plan, Row, format_size
-from pgsdk._cli.bench.targets import MEAN_OVER_MPI, Sweep, sweeps, verdicts
 
 FORMAT_VERSION = 2
 # With fewer calls than this, the 99th percentile is simply the slowest one.
 ENOUGH_FOR_P99 = 100
+
+
+class Sweep(TypedDict):
+    """The ratios of one operation to the faster MPI, at every size, and their geometric mean."""
+
+    op: str
+    ranks: int
+    ratios: list[float]
+    mean: float
 
 
 class Table:
@@ -24,7 +35,6 @@ class Table:
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._outcomes: list[bool | None] = []
         versions = ", ".join(f"{name} {v}" for name, v in _versions(plan).items() if v)
         print(f"{_cpu_model()}, {len(plan.cpus)} cores; {versions}")
         print(
@@ -39,7 +49,6 @@ class Table:
         self._table = Markdown(
             {"Operation": -14, "Ranks": 5, "Size": 7, "Median µs": 9, "p99 µs": 8}
             | {TITLES[peer]: 8 for peer in plan.peers}
-            | {"Targets": 0}
         )
 
     def add(self, row: Row) -> None:
@@ -50,9 +59,6 @@ class Table:
             else ""
             for peer in self._plan.peers
         ]
-        judged = verdicts(self._plan, row)
-        self._outcomes += [verdict["met"] for verdict in judged.values()]
-        marks = (f"{v['target']:g}× {TITLES[name]} {MARKS[v['met']]}" for name, v in judged.items())
         self._table.add(
             row["op"],
             row["ranks"],
@@ -60,19 +66,14 @@ class Table:
             number(ours["median_us"]),
             number(ours["p99_us"]) + ("*" if ours["calls"] < ENOUGH_FOR_P99 else ""),
             *peers,
-            ", ".join(marks),
         )
 
     def finish(self, rows: list[Row]) -> None:
         if any(row["timings"]["pgsdk"]["calls"] < ENOUGH_FOR_P99 for row in rows):
             print(f"\nA p99 with * is the slowest of under {ENOUGH_FOR_P99} calls.")
-        if found := sweeps(self._plan, rows):
+        if found := sweeps(rows):
             self._print_sweeps(found)
-        print()
-        if self._outcomes:
-            counts = ((self._outcomes.count(key), mark.strip("*")) for key, mark in MARKS.items())
-            print("Targets: " + ", ".join(f"{n} {mark}" for n, mark in counts if n) + ".")
-        print("Every library's results matched the expected values.", flush=True)
+        print("\nEvery library's results matched the expected values.", flush=True)
 
     def _print_sweeps(self, found: list[Sweep]) -> None:
         names = [TITLES[peer] for peer in self._plan.peers if peer in MPIS]
@@ -80,15 +81,24 @@ class Table:
         table = Markdown(
             {"Operation": -14, "Ranks": 5}
             | {format_size(size): 6 for size in self._plan.sizes}
-            | {"Geometric mean": 6, "Never slower": -10, f"Mean {MEAN_OVER_MPI:g}×": -10}
+            | {"Geometric mean": 6}
         )
         for sweep in found:
-            outcomes = sweep["never_slower"], sweep["mean_met"]
-            marks = ["" if met is None else MARKS[met] for met in outcomes]
-            figures = map(times, [*sweep["ratios"], sweep["mean"]])
-            table.add(sweep["op"], sweep["ranks"], *figures, *marks)
-            if sweep["mean_met"] is not None:
-                self._outcomes.append(sweep["mean_met"])
+            table.add(sweep["op"], sweep["ranks"], *map(times, [*sweep["ratios"], sweep["mean"]]))
+
+
+def ratio_to_mpi(row: Row) -> float | None:
+    """The row's ratio to the faster MPI, or None if no MPI was run."""
+    return min((ratio for name, ratio in row["ratios"].items() if name in MPIS), default=None)
+
+
+def sweeps(rows: list[Row]) -> list[Sweep]:
+    found = []
+    for (op, ranks), same in itertools.groupby(rows, lambda row: (row["op"], row["ranks"])):
+        ratios = [ratio for row in same if (ratio := ratio_to_mpi(row)) is not None]
+        if len(ratios) > 1:
+            found.append(Sweep(op=op, ranks=ranks, ratios=ratios, mean=geometric_mean(ratios)))
+    return found
 
 
 def to_json(plan: Plan, rows: list[Row]) -> str:
@@ -109,8 +119,9 @@ def to_json(plan: Plan, rows: list[Row]) -> str:
             "peers": plan.peers,
             "seconds": plan.seconds,
         },
-        "rows": [{**row, "targets": verdicts(plan, row)} for row in rows],
-        "sweeps": sweeps(plan, rows),
+        # The format has fields for verdicts, which benchmarks/targets.py fills in.
+        "rows": [{**row, "targets": {}} for row in rows],
+        "sweeps": [{**sweep, "never_slower": None, "mean_met": None} for sweep in sweeps(rows)],
     }
     return json.dumps(document, indent=2) + "\n"
 

@@ -17,11 +17,11 @@ import torch
 import torch.distributed as dist
 
 import pgsdk
-from pgsdk._cli.bench import libraries, mpi_calls, rivals
+from pgsdk._cli.bench import libraries, mpi_calls, optional_peers
 from pgsdk._cli.bench.cases import Case, WrongResultError
 from pgsdk._cli.bench.launch import MESSAGES_FILE, PLAN_FILE
 from pgsdk._cli.bench.measure import Contender, measure
-from pgsdk._cli.bench.plan import MPIS, RIVALS, Plan, Row
+from pgsdk._cli.bench.plan import MPIS, OPTIONAL_PEERS, Plan, Row
 
 TIMEOUT = timedelta(seconds=120)
 
@@ -34,11 +34,15 @@ def run(plan: Plan, folder: Path, port: int, rank: int) -> None:
         pgsdk.ProcessGroup(
             store.prefix("pgsdk"), rank, plan.ranks, timeout=TIMEOUT, options=options
         ) as pg,
-        # Again, so that the cause is sent before closing the group makes the peers fail too.
+        # This is repeated here to report an error before the group closes and the peers fail too.
         _exit_on_error(folder, rank),
     ):
         gloo: Any = dist.ProcessGroupGloo(store.prefix("gloo"), rank, plan.ranks, TIMEOUT)
-        others = {peer: rivals.start(peer, gloo, folder) for peer in plan.peers if peer in RIVALS}
+        others = {
+            peer: optional_peers.start(peer, gloo, folder)
+            for peer in plan.peers
+            if peer in OPTIONAL_PEERS
+        }
         gloo.barrier().wait()
         _unlink_shared_memory()
         for op in plan.ops:
@@ -52,7 +56,7 @@ def _measure_row(
     plan: Plan,
     pg: pgsdk.ProcessGroup,
     gloo: Any,
-    others: dict[str, rivals.Allreduce],
+    others: dict[str, optional_peers.Allreduce],
     op: str,
     size: int,
 ) -> Row:
@@ -65,7 +69,7 @@ def _measure_row(
     if plan.launcher in MPIS:
         contenders += mpi_calls.contenders(plan.launcher, case)
     if op == "allreduce":
-        # A barrier that spins, as they do, starts the ranks together.
+        # These libraries have no barrier. pgsdk's spins as they do, so it starts ranks together.
         barrier = contenders[0].barrier
         contenders += [Contender(name, bind(case), barrier, case) for name, bind in others.items()]
     timings = measure(contenders, gloo, plan.seconds)
@@ -75,7 +79,7 @@ def _measure_row(
 
 
 def _unlink_shared_memory() -> None:
-    """DeepSpeed always leaves the files that it has mapped behind, and MPICH when it is killed."""
+    """Deletes the mapped files that DeepSpeed always leaves behind, and MPICH does if killed."""
     maps = Path("/proc/self/maps").read_text()
     for path in set(re.findall(r"/dev/shm/(?:deepspeed_allreduce|mpich_shm)_\S+$", maps, re.M)):
         Path(path).unlink(missing_ok=True)

@@ -53,9 +53,9 @@ def has_deepspeed() -> bool:
 
 
 def build(name: str, folder: Path) -> None:
-    """Before the workers start, so that no deadline runs meanwhile."""
+    """Compiles the library's code before the workers start, so that no deadline runs meanwhile."""
     if name == "deepspeed":
-        command = [sys.executable, "-c", f"import {__name__} as rivals; rivals._load_deepspeed()"]
+        command = [sys.executable, "-c", f"import {__name__} as peers; peers._load_deepspeed()"]
     else:
         prefix = launchers.PREFIXES["oneccl"]
         command = [*shlex.split(os.environ.get("CXX") or "c++"), "-std=c++17", "-O2", "-fPIC"]
@@ -72,7 +72,7 @@ def build(name: str, folder: Path) -> None:
 
 
 def start(name: str, control: Any, folder: Path) -> Allreduce:
-    """All ranks of `control`, a Gloo group, call it."""
+    """Sets the library up. All ranks of `control`, a Gloo group, must call this."""
     return (_start_deepspeed if name == "deepspeed" else _start_oneccl)(control, folder)
 
 
@@ -83,7 +83,7 @@ def _load_deepspeed() -> Any:
 
 
 def _start_deepspeed(control: Any, folder: Path) -> Allreduce:
-    # It only names its files after the address.
+    # DeepSpeed uses the address only to name its shared-memory files.
     os.environ.update(LOCAL_SIZE=str(control.size()), MASTER_ADDR=folder.name)
     _load_deepspeed().initialize(control.size(), control.rank())
     # torch's operators are not in its type stubs.
