@@ -19,7 +19,7 @@ import pgsdk
 
 PAGES = {
     path: MarkdownIt("commonmark").enable("table").parse(path.read_text())
-    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    for path in [ROOT / "README.md", ROOT / "benchmarks/README.md", *sorted(ROOT.glob("docs/*.md"))]
 }
 
 
