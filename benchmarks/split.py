@@ -50,7 +50,7 @@ def main() -> None:
     harness.print_header(trials)
     made: dict[str, list[float]] = defaultdict(list)
     used: dict[str, list[float]] = defaultdict(list)
-    with contextlib.closing(harness.Ranks(["pgsdk._group.process_group"])) as ranks:
+    with contextlib.closing(harness.Ranks(["pgsdk._torch_compat.process_group"])) as ranks:
         ranks.start(split_groups, server.port, trials)
         ranks.step()
         for _, library in harness.interleaved(trials):

@@ -52,7 +52,7 @@ def main() -> None:
     harness.print_header(trials)
     for connect, name in ((True, "store client, group and barrier"), (False, "group and barrier")):
         seconds = defaultdict(list)
-        with contextlib.closing(harness.Ranks(["pgsdk._group.process_group"])) as ranks:
+        with contextlib.closing(harness.Ranks(["pgsdk._torch_compat.process_group"])) as ranks:
             ranks.start(start_groups, server.port, trials, connect)
             ranks.step()
             for _, library in harness.interleaved(trials):

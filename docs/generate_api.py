@@ -79,7 +79,7 @@ def _class(name: str, kind: type, public: set[int]) -> Iterator[str]:
     shown = [_base_name(base) for base in direct if base.__module__ != "pybind11_builtins"]
     shown = [base for base in shown if base != "object"]
     heading = f"class {name}({', '.join(shown)})" if shown else f"class {name}"
-    constructor = vars(kind).get("__init__")
+    constructor = next((vars(each)["__init__"] for each in own if "__init__" in vars(each)), None)
     if dataclasses.is_dataclass(kind):
         fields = (node for node in _source(kind).body if isinstance(node, ast.AnnAssign))
         heading += "".join(f"\n    {ast.unparse(field)}" for field in fields)

@@ -33,10 +33,10 @@ if TYPE_CHECKING:
     from pgsdk._backends.api import Backend, BackendContext, get_include
     from pgsdk._backends.registry import register_backend
     from pgsdk._elastic import Elastic, Step
-    from pgsdk._group.process_group import ProcessGroup
-    from pgsdk._group.watch import HookHandle
+    from pgsdk._group.instrumentation import HookHandle
     from pgsdk._join import Join, Joinable, JoinHook
     from pgsdk._native.work import Work
+    from pgsdk._torch_compat.process_group import ProcessGroup
     from pgsdk._torch_compat.registration import register_with_torch
     from pgsdk._trace.records import Record, Stats, Totals
 else:
@@ -46,9 +46,9 @@ else:
         "_backends.registry": ("register_backend",),
         "_elastic": ("Elastic", "Step"),
         "_torch_compat.registration": ("register_with_torch",),
-        "_group.process_group": ("ProcessGroup",),
+        "_torch_compat.process_group": ("ProcessGroup",),
         "_trace.records": ("Record", "Stats", "Totals"),
-        "_group.watch": ("HookHandle",),
+        "_group.instrumentation": ("HookHandle",),
         "_join": ("Join", "Joinable", "JoinHook"),
         "_native.work": ("Work",),
     }

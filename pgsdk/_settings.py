@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import torch.distributed as dist
 
-from pgsdk._backends.routes import Route, in_words, routes_of
+from pgsdk._backends.specs import BackendSpec, describe_backends, parse_backend
 from pgsdk._common.deadline import to_seconds
 from pgsdk._common.errors import UsageError
 from pgsdk._native import MAX_RANKS
@@ -23,6 +23,7 @@ _OPTIONS = (
 )
 _TRANSPORTS = ("auto", "tcp")
 _COMPRESSIONS = ("bf16", "int8")
+_YES, _NO = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Interfaces:
 
 @dataclass(frozen=True)
 class Settings:
-    backend: tuple[Route, ...]
+    backend: tuple[BackendSpec, ...]
     timeout: float
     secret: bytes = field(repr=False)
     shares_memory: bool
@@ -45,10 +46,11 @@ class Settings:
     compression: str | None
     check_devices: bool | None
     backend_options: Mapping[str, object] = field(repr=False)
+    patches_torch: bool
 
     @property
     def backend_in_words(self) -> str:
-        return in_words(self.backend, self.check_devices)
+        return describe_backends(self.backend, self.check_devices)
 
     @classmethod
     def check(cls, backend: object, timeout: object, secret: object, options: object) -> "Settings":
@@ -65,7 +67,7 @@ class Settings:
         silence = options.get("heartbeat_timeout")
         host, interfaces = _where_to_listen(options)
         return cls(
-            backend=routes_of(backend),
+            backend=parse_backend(backend),
             timeout=to_seconds(timeout),
             secret=checked_secret(secret),
             shares_memory=transport.lower() == "auto",
@@ -75,6 +77,7 @@ class Settings:
             compression=_compression(options.get("compression")),
             check_devices=_check_devices(options.get("check")),
             backend_options=_backend_options(options.get("backend", {})),
+            patches_torch=_patches_torch(),
         )
 
 
@@ -134,6 +137,13 @@ def _check_devices(check: object) -> bool | None:
     if check is not None and not isinstance(check, bool):
         raise UsageError(f"the option 'check' must be True or False, not {check!r}.")
     return check
+
+
+def _patches_torch() -> bool:
+    text = from_environment("PGSDK_PATCH_TORCH") or "1"
+    if text.lower() not in _YES + _NO:
+        raise UsageError(f"PGSDK_PATCH_TORCH must be one of {_YES + _NO}, not {text!r}.")
+    return text.lower() in _YES
 
 
 def _backend_options(options: object) -> Mapping[str, object]:

@@ -17,8 +17,8 @@ except ImportError as error:
 
 from pgsdk._common.deadline import Timeout, to_seconds
 from pgsdk._common.errors import AbortedError, StoreError, UsageError
-from pgsdk._common.torch_private import GradBucket
-from pgsdk._group import process_group
+from pgsdk._torch_compat import process_group
+from pgsdk._torch_compat.torch_private.training import GradBucket
 from pgsdk.stores import MemoryStore, TCPStore
 from pgsdk.stores._prefix import View
 
@@ -46,7 +46,7 @@ class ProcessGroup(ProcessGroupWrapper):
         self._pg = self._group = process_group.ProcessGroup(
             MemoryStore(), 0, 1, timeout=self._timeout, secret=self._secret, options=self._options
         )
-        self._bridge = self._group._bridge  # Stops torch's own DDP after a change of size.
+        self._adapter = self._group._adapter  # Lets a `configure` invalidate torch's own DDP.
         self._client: TCPStore | None = None
         self._is_shut_down = False
 
@@ -68,6 +68,7 @@ class ProcessGroup(ProcessGroupWrapper):
         """
         if self._is_shut_down:
             self._start_alone()
+        self._adapter.check_change(self)
         server, _, prefix = store_addr.partition("/")
         host, _, port = server.rpartition(":")
         try:

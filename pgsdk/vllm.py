@@ -13,13 +13,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from pgsdk._common import torch_private as private
 from pgsdk._common.deadline import Timeout, to_seconds
 from pgsdk._common.errors import UsageError
-from pgsdk._group.process_group import ProcessGroup
 from pgsdk._native import pack_object
 from pgsdk._native.objects import Allowance, AllowPickle, checked_allowance
 from pgsdk._settings import checked_integer, checked_place
+from pgsdk._torch_compat.process_group import ProcessGroup
+from pgsdk._torch_compat.torch_private import groups as private
+from pgsdk._torch_compat.torch_private import versions
 from pgsdk.stores import PrefixStore, TCPStore
 
 __all__ = [
@@ -175,8 +176,8 @@ class _StatelessTorchGroup(ProcessGroup):
     _owned_store: TCPStore | None = None
     _drop_name: Callable[[], object] | None = None
 
-    def _close(self, patience: float | None) -> None:
-        super()._close(patience)
+    def _close(self, linger: float | None) -> None:
+        super()._close(linger)
         if self._drop_name is not None:
             self._drop_name()
         if self._owned_store is not None:
@@ -201,7 +202,7 @@ def stateless_init_torch_distributed_process_group(
     """
     checked_place(rank, world_size)
     if group_name is not None:
-        private.require_known_torch("group_name")
+        versions.require_known_torch("group_name")
         if private.group_named(group_name) is not None:
             raise UsageError(f"another group of this process has the name {group_name!r}.")
     seconds = _TORCH_TIMEOUT if timeout is None else to_seconds(timeout)

@@ -1,7 +1,6 @@
 """torch's libuv store server, on a socket of our choosing and safe across fork and exit."""
 
 import atexit
-import ctypes
 import errno
 import os
 import re
@@ -155,7 +154,7 @@ class Server:
         if self._torch is None:
             return
         # Its destructor would stop the parent's event loop, and join a thread that is not here.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._torch))
+        fork.leak(self._torch)
         self.stop()
         # libuv's copies would keep the port open, and hide the parent's death from its clients.
         with suppress(OSError):

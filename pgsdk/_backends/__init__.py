@@ -1,1 +1,1 @@
-"""Chooses the backend of each device type, and has what third parties write one with."""
+"""Chooses the backend of each device type, and holds the interface for writing one."""

@@ -1,4 +1,4 @@
-"""Steps that happen wholly or not at all, although Ctrl-C can raise between any two bytecodes."""
+"""Makes steps atomic, although Ctrl-C can raise an exception between any two bytecodes."""
 
 import collections
 import itertools
@@ -12,7 +12,7 @@ T = TypeVar("T")
 Step = Callable[[], object]
 
 
-def at_once(*steps: Step) -> None:
+def atomically(*steps: Step) -> None:
     """Calls `steps` with no bytecode between them, so no signal handler or thread can come between.
 
     Each must be a native function that keeps the GIL and does not fail, or a `partial` of one.
@@ -25,8 +25,8 @@ def appending(results: list[T], function: Callable[..., T], *arguments: Any) -> 
     return partial(results.extend, itertools.starmap(function, [arguments]))
 
 
-def to_the_end(step: Step) -> None:
-    """If `step` is interrupted, calls it again before raising. It must be harmless to repeat."""
+def repeat_if_interrupted(step: Step) -> None:
+    """If `step` is interrupted, calls it again before raising. It must be idempotent."""
     try:
         step()
     except BaseException:

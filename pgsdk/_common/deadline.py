@@ -50,7 +50,7 @@ class Deadline:
         return time.monotonic() >= self._end
 
     def with_grace(self, seconds: float) -> "Deadline":
-        """This one, put off so that at least `seconds` are left, but by no more than that."""
+        """A copy that is extended by at most `seconds`, so that up to that much time is left."""
         later = copy.copy(self)
         later._end = max(self._end, min(self._end, time.monotonic()) + seconds)
         return later

@@ -4,6 +4,8 @@ import os
 import weakref
 from typing import Protocol
 
+from torch.futures import Future
+
 
 class Inherited(Protocol):
     def _after_fork(self) -> None:
@@ -22,6 +24,13 @@ def disarm(fd: int) -> None:
     null = os.open(os.devnull, os.O_RDWR)
     os.dup2(null, fd, inheritable=False)
     os.close(null)
+
+
+def leak(value: object) -> None:
+    """Keeps the destructor of `value` from ever running, even when the interpreter exits."""
+    # A future holds its result in C++, where the garbage collector cannot see this cycle.
+    holder: Future[object] = Future()
+    holder.set_result((holder, value))
 
 
 def _in_child() -> None:

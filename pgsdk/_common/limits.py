@@ -10,7 +10,7 @@ _NO_THREAD = ("can't start new thread", os.strerror(errno.EAGAIN))
 def shortage(error: object) -> str | None:
     """A sentence on the limit that `error` ran into, if any.
 
-    It goes by the words, as errors of the core, of torch and of stores keep only those.
+    It reads the message, because errors from the core, torch and stores do not keep an errno.
     """
     text = str(error)
     if os.strerror(errno.ENFILE) in text:
@@ -29,7 +29,7 @@ def shortage(error: object) -> str | None:
 
 
 def raise_if_shortage(error: OSError) -> None:
-    """For code that takes an error as news of a peer or a network, which a shortage is not."""
+    """Raises `error` if a local limit caused it, so that no peer or network is blamed."""
     if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
         raise error
 

@@ -35,12 +35,12 @@ from pgsdk._elastic.roll_call import News, call_roll
 from pgsdk._elastic.roster import Roster
 from pgsdk._elastic.state import State
 from pgsdk._group.connection import Connection
-from pgsdk._group.process_group import ProcessGroup
 from pgsdk._native import MAX_RANKS
 from pgsdk._rendezvous import own_address
 from pgsdk._rendezvous.presence import Presence
 from pgsdk._rendezvous.records import RUNNING, Member
 from pgsdk._settings import Settings
+from pgsdk._torch_compat.process_group import ProcessGroup
 from pgsdk.stores import MemoryStore
 from pgsdk.stores._introspect import prefix_name
 

@@ -12,10 +12,10 @@ from pgsdk._common.deadline import Timeout
 from pgsdk._common.errors import ClosedError, MismatchError, UsageError
 from pgsdk._elastic.crew import LOSSES, Crew, lone_store
 from pgsdk._elastic.state import State
-from pgsdk._group.process_group import ProcessGroup
 from pgsdk._native import MAX_RANKS
 from pgsdk._settings import Settings, checked_integer, checked_store
-from pgsdk._torch_compat import restart_outdated_ddps
+from pgsdk._torch_compat.process_group import ProcessGroup
+from pgsdk._torch_compat.replicas import restart_outdated_ddps
 
 
 def _may_come_of_a_loss(error: BaseException) -> bool:

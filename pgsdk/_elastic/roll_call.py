@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from pgsdk._elastic.state import State
-from pgsdk._group.process_group import ProcessGroup
+from pgsdk._torch_compat.process_group import ProcessGroup
 
 
 class News(NamedTuple):

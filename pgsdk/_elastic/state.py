@@ -13,7 +13,7 @@ from pgsdk._common.fields import checked
 from pgsdk._common.text import printable
 from pgsdk._native import Group
 from pgsdk._native.objects import is_plain
-from pgsdk._torch_compat import is_zero
+from pgsdk._torch_compat.replicas import is_zero
 
 
 class State:

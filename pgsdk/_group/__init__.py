@@ -1,1 +1,1 @@
-"""`ProcessGroup`, and the parts that make, change and end one."""
+"""How a group is made, changed and closed. Nothing here knows about torch's training stack."""

@@ -1,53 +1,62 @@
-"""Changes a group's members, wholly or not at all, whatever raises and whichever thread calls."""
+"""`shrink` and `reconfigure`. Each is atomic, whatever raises and whichever thread calls it."""
 
 import threading
 import weakref
+from collections.abc import Sequence
 from functools import partial
 
 import torch.distributed as dist
 
-from pgsdk._common.atomic import Step, at_once, to_the_end
+from pgsdk._common.atomic import Step, atomically, repeat_if_interrupted
 from pgsdk._common.deadline import Deadline
 from pgsdk._common.errors import AbortedError, ClosedError, UsageError
 from pgsdk._group.connection import Connection, making
-from pgsdk._group.dispatch import Dispatch
+from pgsdk._group.dispatch import Dispatchers
+from pgsdk._group.instrumentation import Instrumentation
 from pgsdk._group.lifetime import Lifetime
 from pgsdk._group.membership import Listener, Membership
-from pgsdk._group.watch import Watch
 from pgsdk._native import Group, Session
 from pgsdk._settings import Settings
 
 
 class Changes:
-    """Its group holds it, so each call is handed the group. `lock` is held for each switch."""
+    """Changes one group's membership, while holding `lock`.
+
+    Each call is passed the group, because keeping it here would make a reference cycle.
+    """
 
     def __init__(
         self,
         lock: threading.RLock,
         lifetime: Lifetime,
         session: Session,
-        dispatch: Dispatch,
-        watch: Watch,
-        listener: Listener,
+        dispatchers: Dispatchers,
+        instrumentation: Instrumentation,
+        listeners: Sequence[Listener],
     ) -> None:
         self._lock, self._lifetime, self._session = lock, lifetime, session
-        self._dispatch, self._watch, self._listener = dispatch, watch, listener
+        self._dispatchers, self._instrumentation, self._listeners = (
+            dispatchers,
+            instrumentation,
+            listeners,
+        )
         self._reconfiguring = threading.RLock()
         self._latest_request = object()  # Replacing it cancels a reconfigure that is under way.
-        # The one call that may shrink each membership.
+        # For each membership, a token of the one call that may shrink it.
         self._shrinking = weakref.WeakKeyDictionary[Membership, object]()
-        # What a shrink had switched to when it raised.
+        # The membership of a shrink that was interrupted after its switch, before it could return.
         self._unreturned: Membership | None = None
 
     def abort(self, how: str) -> None:
         def abort() -> None:
             self._latest_request = object()
             self._lifetime.connection.communicator.abort(how)
-            self._listener.on_abort()
+            self._announce_abort()
 
-        to_the_end(abort)
+        repeat_if_interrupted(abort)
 
     def shrink(self, group: Group, minimum: int, seconds: float) -> list[int]:
+        self._ask_listeners()
         lifetime, call = self._lifetime, object()
         old = lifetime.membership
         communicator = old.connection.communicator
@@ -57,9 +66,9 @@ class Changes:
             if new is None:
                 if self._shrinking.setdefault(old, call) is not call:
                     raise UsageError("a shrink is under way, and must end first.")
-                self._listener.on_abort()
+                self._announce_abort()
                 new = old.shrunk(communicator.vote_to_shrink(minimum, seconds))
-                old.connection.renew_claim(new.seats)
+                old.connection.renew_claim(new.root_ranks)
                 with self._lock:
                     if lifetime.membership is not old:
                         raise AbortedError("reconfigure() cut this shrink short.")
@@ -81,7 +90,8 @@ class Changes:
         settings: Settings,
         seconds: float,
     ) -> None:
-        """If it raises, the group has failed and holds no prefix but perhaps its old one."""
+        """If joining fails, the group is left failed, and does not hold the new prefix."""
+        self._ask_listeners()
         self._latest_request = request = object()
 
         def check() -> None:
@@ -107,32 +117,42 @@ class Changes:
                     connection.close(0)
                 raise
 
+    def _ask_listeners(self) -> None:
+        for listener in self._listeners:
+            listener.check_change()
+
+    def _announce_abort(self) -> None:
+        for listener in self._listeners:
+            listener.on_abort()
+
     def _retire(self) -> None:
         self._lifetime.retire()
-        self._listener.on_abort()
+        self._announce_abort()
 
     def adopt(self, group: Group, connection: Connection) -> Connection:
-        """Carries on over `connection`, and returns the one before it."""
+        """Switches to `connection`, and returns the previous one."""
+        self._ask_listeners()
         with self._lock, making(connection.name):
             old, new = self._lifetime.connection, Membership.first_of(connection)
             replace = partial(self._session.replace, connection.communicator)
-            self._switch(group, new, replace, self._watch.prepare(connection))
+            self._switch(group, new, replace, self._instrumentation.prepare(connection))
         return old
 
     def _switch(self, group: Group, new: Membership, *steps: Step) -> None:
         """Swaps `new` in, together with the core's `steps`. The caller holds the lock.
 
-        All that can fail comes first, and ends only what was built on the old membership.
+        Whatever can fail comes first, and only invalidates what was built on the old membership.
         """
         old = self._lifetime.membership
-        self._listener.on_leave(old)
-        old.drafts.discard()
-        at_once(
+        for listener in self._listeners:
+            listener.on_leave(old)
+        old.subgroup_calls.discard()
+        atomically(
             *steps,
             partial(group._follow_membership, new.connection.store),
-            self._dispatch.prepare(new),
+            self._dispatchers.prepare(new),
             partial(setattr, self._lifetime, "membership", new),
         )
-        if self._lifetime.closed:  # `close` may have seen either.
+        if self._lifetime.closed:  # A concurrent `close` may have closed only the old one.
             self._lifetime.close(0)
             raise ClosedError("the group has been closed.")

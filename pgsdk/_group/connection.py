@@ -12,7 +12,7 @@ from pgsdk._common.deadline import Deadline
 from pgsdk._common.errors import Error, RendezvousError
 from pgsdk._common.text import printable
 from pgsdk._common.threads import explain
-from pgsdk._group.drafts import Draft
+from pgsdk._group.progress import Progress
 from pgsdk._native import Communicator, GroupBootstrap
 from pgsdk._rendezvous import join_group
 from pgsdk._rendezvous.membership import Membership
@@ -73,14 +73,14 @@ class Connection:
             raise
 
     def derive(
-        self, draft: Draft, name: str, unique_id: str, seats: list[int], settings: Settings
+        self, progress: Progress, name: str, unique_id: str, seats: list[int], settings: Settings
     ) -> "Connection":
         """A subgroup's. It waits for no peer, and makes no store call."""
         family = self.family
         # torch's class, which costs far less to make than ours, and takes a closed store too.
         store = dist.PrefixStore(f"pgsdk.subgroup.{unique_id}", family.store)
-        mesh = draft.once("mesh", self._mesh.derive, bytes.fromhex(unique_id), seats)
-        communicator = draft.once(
+        mesh = progress.once("mesh", self._mesh.derive, bytes.fromhex(unique_id), seats)
+        communicator = progress.once(
             "communicator", mesh.start, name, family.crowded, settings.heartbeat_timeout
         )
         return Connection(store, name, unique_id, family, mesh, communicator)

@@ -1,6 +1,7 @@
 """Serves torch 2.14's reconfigure, where ranks pass each other handles instead of a store.
 
-A handle is the address of a small store that its rank serves. The new rank 0's is used.
+A handle is the address of a small store that its rank serves. The ranks meet in the store of the
+new rank 0.
 """
 
 import re
@@ -13,7 +14,7 @@ from pgsdk.stores import Store, TCPStore
 _HANDLE = re.compile(r"pgsdk/1 [0-9a-f]{16} ([0-9a-f.:]+) ([0-9]{1,5})")
 
 
-class Handles:
+class ReconfigureHandles:
     def __init__(self) -> None:
         self._own: str | None = None
         self._server: TCPStore | None = None

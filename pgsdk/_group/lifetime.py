@@ -1,4 +1,4 @@
-"""Ends a group in good order: on `close`, when it is collected, or when the process exits."""
+"""Closes a group cleanly: on `close`, when it is collected, or when the process exits."""
 
 import atexit
 import functools
@@ -13,30 +13,32 @@ from pgsdk._common.closing import close_each, close_wholly
 from pgsdk._common.errors import Error
 from pgsdk._common.threads import Errand, start
 from pgsdk._group.connection import Connection
-from pgsdk._group.dispatch import Dispatch
-from pgsdk._group.handles import Handles
+from pgsdk._group.dispatch import Dispatchers
+from pgsdk._group.handles import ReconfigureHandles
 from pgsdk._group.membership import Membership
 from pgsdk.stores._introspect import surely_apart
 
 # How long an exiting process lets pending work go on, such as a send that nobody waited for.
-_EXIT_PATIENCE_SECONDS = 2.0
+_EXIT_LINGER_SECONDS = 2.0
 # How much longer it waits for the groups to tell their peers, and to stop their threads.
 _EXIT_GRACE_SECONDS = 0.5
 
-# Those that the process closes when it exits. They share nothing but that deadline.
+# The groups to close when the process exits. They share nothing but the deadline for that.
 _open: set["Lifetime"] = set()
 
 
 class Lifetime:
     """Holds what must be closed. It does not refer to the group, and so can outlive it."""
 
-    def __init__(self, membership: Membership, handles: Handles, dispatch: Dispatch) -> None:
+    def __init__(
+        self, membership: Membership, handles: ReconfigureHandles, dispatchers: Dispatchers
+    ) -> None:
         self.membership = membership
         self.closed = False
         self.pid = os.getpid()
         self._abandoned: list[Connection] = []
         self._handles = handles
-        self._dispatch = dispatch
+        self._dispatchers = dispatchers
         self._finalizer: weakref.finalize[[], object] | None = None
 
     @property
@@ -53,13 +55,16 @@ class Lifetime:
 
     def retire(self) -> None:
         """Fails the group for good, ahead of a `reconfigure`."""
-        if self._dispatch.has_pending():  # The core sees only its own work.
+        if self._dispatchers.has_pending():  # The core sees only its own work.
             self.connection.communicator.abort("called reconfigure()")
         self.connection.communicator.retire("called reconfigure()")
 
     def abandon(self, next_store: dist.Store) -> None:
-        """Closes the retired connection. Its store may be frozen, so only a prefix that may be
-        `next_store`'s is freed before this returns, and any other in the background."""
+        """Closes the retired connection.
+
+        Its store may be frozen, so its prefix is freed in the background, unless it may be the
+        same prefix as that of `next_store`.
+        """
         self._abandoned = [old for old in (*self._abandoned, self.connection) if not old.released]
         if surely_apart(self.connection.store, next_store):
             start(self.connection.release)
@@ -68,16 +73,16 @@ class Lifetime:
                 old.release()
         self.connection.communicator.close(0)
 
-    def close(self, patience: float | None) -> None:
+    def close(self, linger: float | None) -> None:
         if os.getpid() == self.pid:
-            close_wholly([self._close], patience)
+            close_wholly([self._close], linger)
 
-    def _close(self, patience: float | None) -> None:
+    def _close(self, linger: float | None) -> None:
         self.closed = True
-        close_each([self._dispatch.close, self.connection.close], patience)
+        close_each([self._dispatchers.close, self.connection.close], linger)
         for old in self._abandoned:
             old.release()
-        self.membership.drafts.discard()
+        self.membership.subgroup_calls.discard()
         self._handles.close()
         if self._finalizer is not None:
             self._finalizer.detach()
@@ -101,9 +106,9 @@ def _close_all_at_exit() -> None:
 
 
 def _close_all() -> None:
-    """The groups close side by side, as each may wait for a peer, a store, a hook or a callback."""
+    """Closes the groups concurrently, as each may wait for a peer, a store or a callback."""
     lifetimes = [each for each in _open.copy() if each.pid == os.getpid()]
-    end = time.monotonic() + _EXIT_PATIENCE_SECONDS
+    end = time.monotonic() + _EXIT_LINGER_SECONDS
 
     def close(lifetime: Lifetime) -> None:
         lifetime.close(max(0.0, end - time.monotonic()))
@@ -123,6 +128,6 @@ def _close_all() -> None:
         raise
 
 
-def _wait_for(errands: Iterable[Errand[None]], end: float) -> None:
-    for errand in errands:
-        errand.wait(max(0.0, end - time.monotonic()))
+def _wait_for(calls: Iterable[Errand[None]], end: float) -> None:
+    for call in calls:
+        call.wait(max(0.0, end - time.monotonic()))

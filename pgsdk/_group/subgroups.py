@@ -7,13 +7,13 @@ from collections.abc import Iterable, Mapping, Set
 import torch
 
 from pgsdk._common.errors import MismatchError, UsageError
-from pgsdk._group.drafts import Draft
 from pgsdk._group.membership import Membership, Selection
+from pgsdk._group.progress import Progress
 from pgsdk._native import Group
 from pgsdk._settings import Settings, checked_integer
 
 _INT64 = range(-(1 << 63), 1 << 63)
-# Tells a `split` from another allgather of the same shape.
+# Distinguishes a `split` from another allgather of the same shape.
 _SPLIT_MARK = int.from_bytes(b"pg.split", "little")
 
 
@@ -34,19 +34,24 @@ def by_ranks(parent: Membership, ranks: Iterable[int]) -> Selection:
 
 
 def by_color(
-    group: Group, parent: Membership, draft: Draft, color: object, key: object, settings: Settings
+    group: Group,
+    parent: Membership,
+    progress: Progress,
+    color: object,
+    key: object,
+    settings: Settings,
 ) -> Selection | None:
-    """It is a collective, so the retry of a failed call must use the answers to that one."""
+    """Gathers every rank's color. A retry reuses the allgather that the failed call issued."""
     own = parent.rank
     choice = [0, 0] if color is None else [1, _checked_int64("color", color)]
     order = own if key is None else _checked_int64("key", key)
     row = torch.tensor([_SPLIT_MARK, *choice, order, secrets.randbits(63)], device="cpu")
-    table = draft.once("table", row.new_empty, (parent.size, len(row)))
+    table = progress.once("table", row.new_empty, (parent.size, len(row)))
     call = choice, order, settings.backend
-    if not draft.has("work"):
-        draft.forget("call")
-    first_call = draft.once("call", lambda: call)
-    draft.once("work", group._allgather_natively, table, row, settings.timeout).wait()
+    if not progress.has("work"):
+        progress.forget("call")
+    first_call = progress.once("call", lambda: call)
+    progress.once("work", group._allgather_natively, table, row, settings.timeout).wait()
     if call != first_call:
         raise UsageError(
             "An earlier split() was cut short after it had told the other ranks. Call it again "

@@ -1,8 +1,8 @@
 """`Join`: lets ranks with uneven numbers of batches finish together.
 
-Inside a Join, each collective of the group passes a gate. An active rank announces it there first
-(`active`). A rank that has joined reads the announcements, and answers each with a mirror of the
-call or with its hooks' next one (`joined`).
+Inside a Join, each collective of the group is intercepted before it is issued. An active rank first
+announces it to the others (`active`). A rank that has joined reads the announcements, and answers
+each by shadowing the call, or with the next collective of its hooks (`joined`).
 """
 
 import contextlib
@@ -14,15 +14,15 @@ from torch.distributed.algorithms import join as torch_join
 from typing_extensions import Self
 
 from pgsdk._common.errors import UsageError
-from pgsdk._group.process_group import ProcessGroup
 from pgsdk._join.active import Active
 from pgsdk._join.announcements import Announcements
+from pgsdk._join.joinables import Joinables
 from pgsdk._join.joined import Joined
-from pgsdk._join.parts import Parts
+from pgsdk._torch_compat.process_group import ProcessGroup
 
 __all__ = ["Join", "JoinHook", "Joinable"]
 
-_Part = torch_join.Joinable | ProcessGroup | tuple[torch_join.Joinable, Mapping[str, Any]]
+_Argument = torch_join.Joinable | ProcessGroup | tuple[torch_join.Joinable, Mapping[str, Any]]
 
 
 class JoinHook(torch_join.JoinHook):
@@ -55,7 +55,7 @@ class Join:
     """A block that each rank leaves only when all have reached its end. All ranks enter it alike.
 
     Until then, a rank that is done runs the main hook of each of `joinables`, in order, for each
-    iteration of the others. It also takes part in their plain `allreduce` and `barrier` calls,
+    iteration of the others. It also takes each in their plain `allreduce` and `barrier` calls,
     adding nothing: "avg" divides by the ranks that are still active. Name the group itself if there
     is no joinable. Every `join_hook` gets `kwargs`, and a pair `(joinable, {...})` adds its own.
 
@@ -69,12 +69,12 @@ class Join:
 
     def __init__(
         self,
-        joinables: Iterable[_Part] | torch_join.Joinable | ProcessGroup,
+        joinables: Iterable[_Argument] | torch_join.Joinable | ProcessGroup,
         enable: bool = True,
         throw_on_early_termination: bool = False,
         **kwargs: Any,
     ) -> None:
-        self._parts = Parts(joinables, kwargs)
+        self._joinables = Joinables(joinables, kwargs)
         self._enable, self._throws = enable, bool(throw_on_early_termination)
         self._block: contextlib.AbstractContextManager[None] | None = None
         self.last_joiners = ()
@@ -102,23 +102,23 @@ class Join:
 
     @contextlib.contextmanager
     def _run(self) -> Iterator[None]:
-        parts, session = self._parts, self._parts.group._session
+        joinables, session = self._joinables, self._joinables.group._session
         if session.gate is not None:
             raise UsageError("The group is in a Join already. List all its joinables in one.")
-        hooks = parts.make_hooks()
-        announcements = Announcements(parts.group, self._throws)
-        active = Active(parts, announcements)
+        hooks = joinables.make_hooks()
+        announcements = Announcements(joinables.group, self._throws)
+        active = Active(joinables, announcements)
         with announcements.aborting_on_error():
             with contextlib.ExitStack() as stack:
                 stack.callback(setattr, session, "gate", None)
-                stack.callback(parts.disable)
-                parts.enable(notifying=True)
-                session.gate = active.gate
+                stack.callback(joinables.disable)
+                joinables.enable(notifying=True)
+                session.gate = active.intercept
                 with active.running():
                     yield
-                parts.enable(notifying=False)
-                joined = Joined(parts, hooks, announcements)
-                session.gate = joined.gate
+                joinables.enable(notifying=False)
+                joined = Joined(joinables, hooks, announcements)
+                session.gate = joined.intercept
                 self.last_joiners = joined.shadow()
             for hook in hooks:
-                hook.post_hook(parts.group.rank() in self.last_joiners)
+                hook.post_hook(joinables.group.rank() in self.last_joiners)

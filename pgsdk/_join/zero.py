@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from pgsdk._common import torch_private as private
-from pgsdk._group.process_group import ProcessGroup
+from pgsdk._torch_compat.process_group import ProcessGroup
+from pgsdk._torch_compat.torch_private import training as private
 
 
-def lend_gradients(group: ProcessGroup, zero: Any, active: Sequence[int]) -> None:
+def send_gradients(group: ProcessGroup, zero: Any, active: Sequence[int]) -> None:
     inputs = None
     if group.rank() == active[0]:
         shards = enumerate(private.zero_shards(zero, group.size()))
@@ -23,7 +23,7 @@ def lend_gradients(group: ProcessGroup, zero: Any, active: Sequence[int]) -> Non
 
 
 @contextmanager
-def borrowed_gradients(group: ProcessGroup, zero: Any, active: Sequence[int]) -> Iterator[None]:
+def received_gradients(group: ProcessGroup, zero: Any, active: Sequence[int]) -> Iterator[None]:
     gradients, settings = group.broadcast_object(None, active[0]).result()
     for own, theirs in zip(zero.param_groups, settings, strict=True):
         own.update(theirs)

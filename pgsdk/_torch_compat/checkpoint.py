@@ -10,10 +10,13 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from pgsdk._common.errors import UsageError
-from pgsdk._common.torch_private import Save
-from pgsdk._torch_compat.bridge import is_ours
+from pgsdk._torch_compat import patches
+from pgsdk._torch_compat.adapter import adapter_of, is_ours
 from pgsdk._torch_compat.mesh import is_over_ours
+from pgsdk._torch_compat.patches import Need
 from pgsdk._torch_compat.scopes import scoped
+from pgsdk._torch_compat.torch_private.callers import Save
+from pgsdk._torch_compat.torch_private.patching import Target
 
 
 def check(save: Save) -> None:
@@ -46,7 +49,7 @@ def _on_our_meshes(value: object) -> Iterator[Any]:
 
 def holder_of(model: torch.nn.Module, notes: dict[str, object]) -> object:
     """The mesh or the group that `model` is spread over, if any."""
-    if "holder" not in notes:  # torch asks for each parameter.
+    if "holder" not in notes:  # torch asks again for each parameter.
         notes["holder"] = _find_holder(model)
     return notes["holder"]
 
@@ -60,6 +63,7 @@ def _find_holder(model: torch.nn.Module) -> object:
     return None
 
 
+@patches.wraps(Need.GROUP_IS_DEFAULT, Target.SAVE_ON_THREAD)
 def save_on_thread(
     original: Callable[..., Future[Any]], *args: Any, process_group: object = None, **kwargs: Any
 ) -> Future[Any]:
@@ -68,12 +72,12 @@ def save_on_thread(
     group = process_group or scoped()
     if not is_ours(group) or kwargs.get("no_dist"):
         return original(*args, process_group=process_group, **kwargs)
-    own = group._bridge.subgroup(range(group.size()), "async_save")
+    own = adapter_of(group).subgroup(range(group.size()), "async_save")
     try:
         saved = original(*args, process_group=own, **kwargs)
     except BaseException:
         own.close()
         raise
-    unclosed = [own]  # A future keeps its callbacks.
+    unclosed = [own]  # A future keeps its callbacks, which must not keep the subgroup.
     saved.add_done_callback(lambda _: unclosed.pop().close())
     return saved

@@ -2,17 +2,17 @@
 
 from typing import Any
 
-from pgsdk._common import torch_private as private
-from pgsdk._torch_compat.bridge import bridge_of, disable
+from pgsdk._torch_compat.adapter import disable, find_adapter
 from pgsdk._torch_compat.scopes import scoped
+from pgsdk._torch_compat.torch_private import groups, meshes
 
 
-def follow(stage: Any) -> None:
+def track(stage: Any) -> None:
     if hasattr(stage, "group"):  # Not every constructor that asks is a stage's.
-        bridge = bridge_of(stage.group or scoped() or private.torch_default_group())
-        if bridge is not None:
-            bridge.follow(stage, _outdate)
+        adapter = find_adapter(stage.group or scoped() or groups.torch_default_group())
+        if adapter is not None:
+            adapter.track(stage, _outdate)
 
 
 def _outdate(stage: object) -> None:
-    disable(stage, private.STAGE_METHODS, "pipeline stage")
+    disable(stage, meshes.STAGE_METHODS, "pipeline stage")

@@ -7,11 +7,13 @@ from typing import Any
 import torch.distributed as dist
 
 from pgsdk._backends.api import Choice
-from pgsdk._common import torch_private as private
 from pgsdk._common.deadline import MAX_SECONDS
-from pgsdk._group.process_group import ProcessGroup
 from pgsdk._rendezvous.launchers import as_launched
 from pgsdk._settings import Settings
+from pgsdk._torch_compat import patches
+from pgsdk._torch_compat.patches import Need
+from pgsdk._torch_compat.process_group import ProcessGroup
+from pgsdk._torch_compat.torch_private import groups
 from pgsdk.stores import PrefixStore
 
 _RANKS_NAMED = 8
@@ -28,29 +30,30 @@ def register_with_torch(
     They are made with these arguments. Calling it again sets those of later groups. In a mix
     such as "cpu:pgsdk,cuda:nccl", the group is torch's own, with pgsdk as one of its backends.
     """
-    routes = Settings.check(backend, 1, secret, options).backend
+    specs = Settings.check(backend, 1, secret, options).backend
 
-    def create(
-        made: Any, _pg_options: object
-    ) -> object:  # Those are NCCL's. Gloo ignores them too.
-        prefix = _prefix(made.group_id, made.global_ranks_in_group)
+    def create(request: Any, _pg_options: object) -> object:
+        # The options are for NCCL. Gloo ignores them too.
+        prefix = _prefix(request.group_id, request.global_ranks_in_group)
         group = ProcessGroup(
-            as_launched(PrefixStore(prefix, made.store)),
-            made.group_rank,
-            made.group_size,
+            as_launched(PrefixStore(prefix, request.store)),
+            request.group_rank,
+            request.group_size,
             backend=backend,
-            timeout=made.timeout or MAX_SECONDS,  # To torch, zero means none.
+            timeout=request.timeout or MAX_SECONDS,  # To torch, zero means none.
             secret=secret,
             options=options,
         )
-        prepared = private.group_being_made()
+        if group._settings.patches_torch:
+            patches.install(Need.GROUP_IS_DEFAULT)
+        prepared = groups.group_being_made()
         if prepared is None or prepared[1] == {"pgsdk"}:
             return group
-        # torch would take a whole group in place of its own, and drop the other devices' backends.
-        private.default_to_plug_in(prepared[0])
+        # Given a whole group, torch would use it instead of its own, and drop the other backends.
+        groups.default_to_plug_in(prepared[0])
         return group._as_backend()
 
-    devices = [route.device for route in routes]
+    devices = [spec.device for spec in specs]
     dist.Backend.register_backend("pgsdk", create, extended_api=True, devices=devices)
 
 

@@ -2,10 +2,11 @@
 
 import contextlib
 import functools
+import sys
 import threading
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -13,18 +14,25 @@ from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
-from pgsdk._common import torch_private as private
 from pgsdk._common.errors import UsageError
-from pgsdk._common.torch_private import GradBucket
-from pgsdk._torch_compat.bridge import bridge_of, is_ours
-
-if TYPE_CHECKING:
-    from pgsdk._group.process_group import ProcessGroup
+from pgsdk._group.base import BaseProcessGroup
+from pgsdk._torch_compat import patches
+from pgsdk._torch_compat.adapter import adapter_of, find_adapter, is_ours
+from pgsdk._torch_compat.patches import Need
+from pgsdk._torch_compat.scopes import call_on
+from pgsdk._torch_compat.torch_private import training
+from pgsdk._torch_compat.torch_private.patching import Target
+from pgsdk._torch_compat.torch_private.training import GradBucket
 
 _TORCH_HOOKS = "torch.distributed.algorithms."
 
 # Each outdated object, with the hook that stops it.
 _outdated: weakref.WeakKeyDictionary[Any, RemovableHandle] = weakref.WeakKeyDictionary()
+
+
+def is_zero(value: object) -> bool:
+    optimizers = sys.modules.get("torch.distributed.optim")  # Importing it is slow.
+    return optimizers is not None and isinstance(value, optimizers.ZeroRedundancyOptimizer)
 
 
 def _refuse(what: str) -> NoReturn:
@@ -35,7 +43,7 @@ def _refuse(what: str) -> NoReturn:
 
 
 class _Outdated(dist.ProcessGroup):
-    """What an outdated reducer talks to, in case its forward pass came before the change."""
+    """The group of an outdated reducer. It stops a DDP whose forward pass preceded the change."""
 
     def allreduce(self, *_: Any, **__: Any) -> NoReturn:
         _refuse("DistributedDataParallel")
@@ -46,18 +54,19 @@ class _Outdated(dist.ProcessGroup):
 _OUTDATED_GROUP = _Outdated(0, 1)  # type: ignore[call-arg]
 
 
+@patches.wraps(Need.GROUP_EXISTS, Target.DDP_REDUCER)
 def make_reducer(original: Callable[..., None], ddp: Any, *args: Any, **kwargs: Any) -> None:
     original(ddp, *args, **kwargs)
-    if (bridge := bridge_of(ddp.process_group)) is not None:
-        bridge.follow(ddp, _outdate_ddp)
+    if (adapter := find_adapter(ddp.process_group)) is not None:
+        adapter.track(ddp, _outdate_ddp)
 
 
 def _outdate_ddp(ddp: DistributedDataParallel) -> None:
     if ddp not in _outdated:
         _outdated[ddp] = ddp.register_forward_pre_hook(_before_forward, prepend=True)
     # A comm hook does its own dividing, and may be running now, under the reducer's lock.
-    if not private.comm_hook_states(ddp):
-        private.point_reducer_at(ddp, _OUTDATED_GROUP)
+    if not training.comm_hook_states(ddp):
+        training.point_reducer_at(ddp, _OUTDATED_GROUP)
 
 
 def _before_forward(ddp: torch.nn.Module, _: object) -> None:
@@ -65,12 +74,19 @@ def _before_forward(ddp: torch.nn.Module, _: object) -> None:
         _refuse("DistributedDataParallel")
 
 
-def group_of_zero(zero: Any) -> object:
-    group = getattr(zero, "process_group", None)  # Its constructor asks before it has one.
-    if (bridge := bridge_of(group)) is not None:
-        _before_step(zero)
-        bridge.follow(zero, _outdate_zero)
+def track_zero(zero: Any) -> object:
+    """Called from ZeRO's constructor. It returns the optimizer's group, once that has been set."""
+    patches.install(Need.GROUP_IS_DEFAULT)  # ZeRO's module may have been imported just now.
+    group = getattr(zero, "process_group", None)
+    if (adapter := find_adapter(group)) is not None:
+        adapter.track(zero, _outdate_zero)
     return group
+
+
+@patches.wraps(Need.GROUP_IS_DEFAULT, Target.ZERO_CONSOLIDATE, Target.ZERO_BROADCAST)
+def on_group_of_zero(original: Callable[..., Any], zero: Any, *args: Any, **kwargs: Any) -> Any:
+    _before_step(zero)
+    return call_on(zero.process_group, original, zero, *args, **kwargs)
 
 
 def _outdate_zero(zero: torch.optim.Optimizer) -> None:
@@ -83,16 +99,16 @@ def _before_step(zero: torch.optim.Optimizer, *_: object) -> None:
         _refuse("ZeroRedundancyOptimizer")
 
 
-def mark_current(part: object) -> None:
-    if (hook := _outdated.pop(part, None)) is not None:
+def mark_current(replica: object) -> None:
+    if (hook := _outdated.pop(replica, None)) is not None:
         hook.remove()
 
 
 def restart_ddp(ddp: DistributedDataParallel) -> None:
-    """Puts `ddp` where a new one starts, as a newcomer's must cut its gradients up the same way."""
+    """Resets `ddp` to its first buckets, so that they match those of a rank that is new."""
     ddp.zero_grad()
-    private.replace_reducer(ddp)
-    for state in private.comm_hook_states(ddp):
+    training.replace_reducer(ddp)
+    for state in training.comm_hook_states(ddp):
         if type(state).__module__.startswith(_TORCH_HOOKS) and hasattr(state, "q_memory_dict"):
             _restart_power_sgd(state)
     mark_current(ddp)
@@ -105,18 +121,19 @@ def _restart_power_sgd(state: Any) -> None:
         by_bucket.clear()
 
 
-def restart_outdated_ddps(group: "ProcessGroup") -> None:
-    """For a caller that keeps the ranks' weights alike by itself."""
-    for follower in group._bridge.followers():
-        if isinstance(follower, DistributedDataParallel) and follower in _outdated:
-            restart_ddp(follower)
+def restart_outdated_ddps(group: BaseProcessGroup) -> None:
+    """Lets the group's DDPs run again, for a caller that has synchronized the weights itself."""
+    for dependent in adapter_of(group).dependents():
+        if isinstance(dependent, DistributedDataParallel) and dependent in _outdated:
+            restart_ddp(dependent)
 
 
+@patches.wraps(Need.GROUP_EXISTS, Target.DDP_HOOK)
 def register_comm_hook(original: Callable[..., None], ddp: Any, state: object, hook: Any) -> None:
-    torch_s = any(
-        (getattr(part, "__module__", None) or "").startswith(_TORCH_HOOKS) for part in (state, hook)
+    from_torch = any(
+        (getattr(each, "__module__", None) or "").startswith(_TORCH_HOOKS) for each in (state, hook)
     )
-    if torch_s and is_ours(ddp.process_group) and not private.has_python_reducer(ddp):
+    if from_torch and is_ours(ddp.process_group) and not training.has_python_reducer(ddp):
         hook = _one_bucket_at_a_time(hook)
     original(ddp, state, hook)
 
@@ -125,8 +142,8 @@ _Hook = Callable[[Any, GradBucket], Future[torch.Tensor]]
 
 
 def _one_bucket_at_a_time(hook: _Hook) -> _Hook:
-    """Hooks such as PowerSGD start collectives from callbacks, which would race with the next
-    bucket's. So that waits for this one, which has had the time of its backward pass to finish."""
+    """Makes each bucket wait for the one before it. Hooks such as PowerSGD start collectives from
+    callbacks, which would otherwise race with the collectives of the next bucket."""
     under_way: list[Future[torch.Tensor]] = []
 
     def finish() -> None:
@@ -145,7 +162,7 @@ def _one_bucket_at_a_time(hook: _Hook) -> _Hook:
 
 
 def _wait_for(future: Future[torch.Tensor]) -> None:
-    """torch's own wait does not answer Ctrl-C, but it alone orders a device's streams."""
+    """torch's own wait does not answer Ctrl-C, but only it orders a device's streams."""
     ended = threading.Event()
     future.add_done_callback(lambda _: ended.set())
     ended.wait()

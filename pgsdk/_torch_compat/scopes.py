@@ -1,28 +1,28 @@
-"""The group that `scope` has made the default one."""
+"""Which group torch should take for the default one, in this thread or asyncio task."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, TypeVar
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from pgsdk._common import torch_private as private
-from pgsdk._torch_compat.bridge import is_ours
+from pgsdk._group.base import BaseProcessGroup
+from pgsdk._torch_compat import patches
+from pgsdk._torch_compat.adapter import is_ours
+from pgsdk._torch_compat.patches import Need
 
-if TYPE_CHECKING:
-    from pgsdk._group.process_group import ProcessGroup
+_Scoped = TypeVar("_Scoped", bound=BaseProcessGroup | None)
 
-_Scoped = TypeVar("_Scoped", bound="ProcessGroup | None")
-
-# Each thread has its own, and so has each asyncio task.
-_scoped: ContextVar["ProcessGroup | None"] = ContextVar("pgsdk.scope", default=None)
+_scoped: ContextVar[BaseProcessGroup | None] = ContextVar("pgsdk.scope", default=None)
+_given: ContextVar[object] = ContextVar("pgsdk.given", default=None)
 
 
 @contextlib.contextmanager
 def scope(group: _Scoped) -> Iterator[_Scoped]:
-    """With None, torch's own default group counts again."""
-    private.require_known_torch("scope()")
+    """Makes `group` the default one. With None, torch's own default group counts again."""
+    if group is not None:
+        patches.install(Need.GROUP_IS_DEFAULT)
     token = _scoped.set(group)
     try:
         yield group
@@ -30,11 +30,27 @@ def scope(group: _Scoped) -> Iterator[_Scoped]:
         _scoped.reset(token)
 
 
-def scoped() -> "ProcessGroup | None":
+def scoped() -> BaseProcessGroup | None:
     return _scoped.get()
 
 
-def our_default() -> "ProcessGroup | None":
+def call_on(
+    group_or_mesh: object, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Calls a torch function that was given a group or a mesh, but asks for the default group."""
+    token = _given.set(group_or_mesh)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _given.reset(token)
+
+
+def given_to_call() -> object:
+    """The group or mesh of the innermost `call_on`, or None."""
+    return _given.get()
+
+
+def our_default() -> BaseProcessGroup | None:
     """The default group as the calling torch code sees it, if that is one of ours."""
     group = dist.group.WORLD
     return group if is_ours(group) else None

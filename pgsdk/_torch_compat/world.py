@@ -1,68 +1,70 @@
 """Answers torch's questions about the default group, and about our groups' ranks and backends.
 
-Code that was handed a group, itself or through a mesh or a model, gets that group for the default
+Code that was passed a group, itself or through a mesh or a model, gets that group for the default
 one. Other code gets the scope's group, or else torch's own.
 """
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch.distributed as dist
 
-from pgsdk._common import torch_private as private
 from pgsdk._common.deadline import Timeout
 from pgsdk._common.errors import UsageError
-from pgsdk._common.torch_private import Asker
-from pgsdk._torch_compat import bridge, checkpoint, mesh, pipelines, replicas
-from pgsdk._torch_compat.bridge import is_ours
-from pgsdk._torch_compat.scopes import our_default, scoped
-
-if TYPE_CHECKING:
-    from pgsdk._group.process_group import ProcessGroup
-
-
-def view(before_async_save: Callable[[], None]) -> private.WorldView:
-    def saving(save: private.Save) -> object:
-        checkpoint.check(save)
-        if save.executor:
-            before_async_save()
-        return save.group
-
-    default = functools.partial(_default_group, {**_RULES, Asker.SAVE: saving})
-    return private.WorldView(default, _restore_names, is_ours, backend_name, _ranks)
+from pgsdk._group.base import BaseProcessGroup
+from pgsdk._torch_compat import adapter, checkpoint, mesh, patches, pipelines, replicas
+from pgsdk._torch_compat.adapter import adapter_of, is_ours
+from pgsdk._torch_compat.patches import Need
+from pgsdk._torch_compat.scopes import call_on, given_to_call, our_default, scoped
+from pgsdk._torch_compat.torch_private import callers, groups
+from pgsdk._torch_compat.torch_private.callers import Caller
+from pgsdk._torch_compat.torch_private.patching import Target
+from pgsdk._torch_compat.torch_private.world import WorldView, extend_world
 
 
-def _default_group(rules: Mapping[Asker, Callable[[Any], object]]) -> dist.ProcessGroup | None:
-    insisting = False
-    for asker, subject in private.askers():
-        if (rule := rules.get(asker)) is None:
-            insisting = insisting or asker is Asker.INSISTING
-        elif (handed := rule(subject)) is not None:
-            return handed if is_ours(handed) else private.torch_default_group()
-    group = _plain_default()
-    if insisting and group is None:
+def _default_group(torchs: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
+    """`torchs` is the default group that torch has by itself."""
+    given, required = None, False
+    for caller, argument in callers.callers(call_on.__code__):
+        required = required or caller is Caller.REQUIRING
+        if caller in _RULES and (given := _RULES[caller](argument)) is not None:
+            break
+    if given is None:
+        given = _group_of(given_to_call()) or scoped()
+    if is_ours(given):
+        if given is not scoped():  # A scope has installed them.
+            patches.install(Need.GROUP_IS_DEFAULT)
+        return given
+    if required and given is None and torchs is None and adapter.living:
         raise UsageError(
             "torch asked for the default process group, which has not been initialized. Pass it "
             "a group, or run it inside `with pg.scope():`. A scope holds on its own thread only."
         )
-    return group
+    return torchs
 
 
 def _plain_default() -> dist.ProcessGroup | None:
-    return scoped() or private.torch_default_group()
+    return scoped() or groups.torch_default_group()
 
 
-def _group_of(handed: object) -> object:
-    """Of a group or a mesh. A mesh of torch's own stands for itself, and so for torch's world."""
-    if isinstance(handed, dist.DeviceMesh):
-        return mesh.group_under(handed) or handed
-    return handed if isinstance(handed, dist.ProcessGroup) else None
+def _group_of(given: object) -> object:
+    """The group under a mesh of ours. Any other mesh, and any group, is returned as it is."""
+    if isinstance(given, dist.DeviceMesh):
+        return mesh.group_under(given) or given
+    return given if isinstance(given, dist.ProcessGroup) else None
 
 
 def _holder_of_model(call: tuple[Any, dict[str, object]]) -> object:
     return None if scoped() else _group_of(checkpoint.holder_of(*call))
+
+
+def _check_save(save: callers.Save) -> object:
+    checkpoint.check(save)
+    if save.executor and is_ours(save.group or scoped()):
+        patches.install(Need.GROUP_IS_DEFAULT)  # The executor may have been imported just now.
+    return save.group
 
 
 def _check_destroy(group: object) -> object:
@@ -79,8 +81,8 @@ def _check_destroy(group: object) -> object:
 def _check_batch_norm(group: object) -> object:
     if group or _plain_default():
         return group
-    groups = [each.reference() for each in list(bridge.living.values())]
-    if any(each and not each._lifetime.closed and each.size() > 1 for each in groups):
+    alive = [each.reference() for each in adapter.living.copy() if each.patches_torch]
+    if any(each and not each._lifetime.closed and each.size() > 1 for each in alive):
         raise UsageError(
             "This SyncBatchNorm has no process group, so it would not sync. Give it "
             "process_group=pg, run it inside `with pg.scope():`, or use a plain BatchNorm."
@@ -98,51 +100,55 @@ def _check_rooted(group: object) -> object:
     return group
 
 
-# Each gives the group that its asker was handed, if any. Some refuse what would be silently wrong.
-_RULES: dict[Asker, Callable[[Any], object]] = {
-    Asker.GROUP: lambda group: group,
-    Asker.MESH: _group_of,
-    Asker.MODEL: _holder_of_model,
-    Asker.ZERO: replicas.group_of_zero,
-    Asker.STAGE: pipelines.follow,
-    Asker.BATCH_NORM: _check_batch_norm,
-    Asker.ROOTED: _check_rooted,
-    Asker.DESTROY: _check_destroy,
-    Asker.COMPILER: lambda _: private.recompile_for_each_default_group(_plain_default()),
+# Each returns the group that the caller was passed, if any. Some refuse a call that would go wrong.
+_RULES: dict[Caller, Callable[[Any], object]] = {
+    Caller.GROUP: lambda group: group,
+    Caller.MESH: _group_of,
+    Caller.MODEL: _holder_of_model,
+    Caller.ZERO: replicas.track_zero,
+    Caller.SAVE: _check_save,
+    Caller.STAGE: pipelines.track,
+    Caller.BATCH_NORM: _check_batch_norm,
+    Caller.ROOTED: _check_rooted,
+    Caller.DESTROY: _check_destroy,
+    Caller.COMPILER: lambda _: groups.recompile_for_each_default_group(_plain_default()),
 }
 
 
-def _ranks(group: "ProcessGroup") -> Iterable[int]:
+def _ranks(group: BaseProcessGroup) -> Iterable[int]:
     return _ranks_under(our_default(), group)
 
 
-def _ranks_under(default: "ProcessGroup | None", group: "ProcessGroup") -> Sequence[int]:
+def _ranks_under(default: BaseProcessGroup | None, group: BaseProcessGroup) -> Sequence[int]:
     """What torch calls the global ranks of `group`."""
-    return (default and group._bridge.ranks_in(default._bridge)) or range(group.size())
+    return (default and adapter_of(group).ranks_in(adapter_of(default))) or range(group.size())
 
 
 def backend_name(name: str) -> str:
     """Some of torch's code takes any backend but Gloo to be for GPUs, and is told "gloo"."""
     if "pgsdk" not in name:
         return name
-    on_cpu = any(asker is Asker.GLOO and subject for asker, subject in private.askers())
+    found = callers.callers(call_on.__code__)
+    on_cpu = any(caller is Caller.GLOO and argument for caller, argument in found)
     return "gloo" if on_cpu else name
 
 
+@patches.wraps(Need.GROUP_IS_DEFAULT, Target.SET_TIMEOUT)
 def set_timeout(original: Callable[..., None], timeout: timedelta, group: Any = None) -> None:
     """torch 2.13's `_set_pg_timeout` knows only Gloo and NCCL."""
     chosen = dist.group.WORLD if group is None else group
-    if isinstance(chosen, dist.ProcessGroup) and "pgsdk" in private.backend_names(chosen):
+    if isinstance(chosen, dist.ProcessGroup) and "pgsdk" in groups.backend_names(chosen):
         chosen.set_timeout(timeout)
     else:
         original(timeout, group)
 
 
 def _restore_names() -> None:
-    for each in list(bridge.living.values()):
+    for each in adapter.living.copy():
         each.restore_name()
 
 
+@patches.wraps(Need.GROUP_IS_DEFAULT, Target.NEW_GROUP)
 def new_group(
     original: Callable[..., Any],
     ranks: Iterable[int] | None = None,
@@ -160,7 +166,11 @@ def new_group(
         raise UsageError(f"new_group needs distinct ranks below {parent.size()}, not {members}.")
     if parent.rank() not in members:
         return dist.GroupMember.NON_GROUP_MEMBER
-    subgroup = parent._bridge.lend(members, "new_group")
+    subgroup = adapter_of(parent).owned_subgroup(members, "new_group")
     if timeout is not None:
         subgroup.set_timeout(timeout)
     return subgroup
+
+
+_VIEW = WorldView(_default_group, _restore_names, is_ours, backend_name, _ranks)
+patches.register(Need.GROUP_EXISTS, functools.partial(extend_world, _VIEW))

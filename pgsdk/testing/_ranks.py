@@ -159,7 +159,7 @@ def _processes(function: Callable[..., Any], setup: _Setup, size: int) -> Iterat
         ) from None
     # Forking from a server that has imported torch saves each rank a second or two.
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["pgsdk._group.process_group", __name__])
+    context.set_forkserver_preload(["pgsdk._torch_compat.process_group", __name__])
     processes: list[multiprocessing.context.ForkServerProcess] = []
     pipes: dict[Any, int] = {}
 

@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from pgsdk._backends.torch_private import make_gloo
 from pgsdk._common.errors import ClosedError, DeadlineError, StoreError, UsageError
-from pgsdk._common.torch_private import make_gloo
 from pgsdk.stores import Store, _torch
 from pgsdk.testing._asserts import equal, raises
 

@@ -4,7 +4,7 @@ import torch.distributed as dist
 from support.toy_backends import Rendezvous
 
 import pgsdk
-from pgsdk._common.torch_private import make_gloo
+from pgsdk._backends.torch_private import make_gloo
 from pgsdk.testing import BackendConformance
 
 GPUS = torch.cuda.device_count()

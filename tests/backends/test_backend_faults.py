@@ -80,7 +80,7 @@ def _interrupted(store, rank, size):
 
 def _dies_inside_gloo(store, rank, size):
     def gloo_but_rank_2_dies(context):
-        made = pgsdk._group.dispatch.maker._gloo(context)
+        made = pgsdk._group.dispatch.builder._gloo(context)
         if context.size == 3:
             meet(store, "connected", rank, size)
         return die() if rank == 2 else made

@@ -28,7 +28,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import pgsdk
 from pgsdk._torch_compat import replicas
-from pgsdk._torch_compat.bridge import Bridge
+from pgsdk._torch_compat.adapter import TorchAdapter
 from pgsdk.testing import run
 
 
@@ -213,14 +213,14 @@ def test_a_second_thread_cannot_shrink_meanwhile():
 
 
 def test_a_mesh_that_is_made_during_a_change_never_outlives_its_members():
-    made, on_leave = [], Bridge.on_leave
+    made, on_leave = [], TorchAdapter.on_leave
 
-    def leaving(bridge, old):
-        on_leave(bridge, old)
-        made.append(background(bridge.fixed))
-        until(lambda: made[0].done() or running(Bridge.fixed))
+    def leaving(adapter, old):
+        on_leave(adapter, old)
+        made.append(background(adapter.mesh_group))
+        until(lambda: made[0].done() or running(TorchAdapter.mesh_group))
 
-    with ranks(1) as (pg,), mock.patch.object(Bridge, "on_leave", leaving):
+    with ranks(1) as (pg,), mock.patch.object(TorchAdapter, "on_leave", leaving):
         pg.reconfigure(pgsdk.MemoryStore().prefix("new"), 0, 1)
         assert '"new.mesh' in repr(made[0].result(PROMPT))
 
@@ -278,7 +278,7 @@ def test_a_failed_resync_changes_every_rank_or_none(stride):
             together(pgsdk.ProcessGroup.shrink, [peer, pg])
             theirs = background(attempt, peer, their_parts)
             step.run(pg.resync, *parts)
-            if not theirs.done() and pg.errored() is None and not pg._bridge.resyncs:
+            if not theirs.done() and pg.errored() is None and not pg._adapter.resyncs:
                 pg.resync(*parts)  # It had not begun.
             theirs.result(PROMPT)
             taken = torch.equal(weights(parts[0]), weights(mlp(0)))

@@ -80,7 +80,19 @@ def avg_divides_by_the_active_ranks(pg):
             assert torch.equal(sparse.to_dense(), torch.eye(4)[ranks].mean(0))
 
 
-def every_call_form_is_mirrored(pg):
+def torchs_avg_of_integers_rounds_toward_zero(pg):
+    with Join(pg):
+        for step in range(COUNTS[pg.rank()]):
+            ranks = active_at(step)
+            tensor = torch.tensor([pg.rank(), -7 * pg.rank(), 2**60 + 1])
+            dist.all_reduce(tensor, dist.ReduceOp.AVG, pg)
+            mean = sum(ranks) / len(ranks)
+            assert tensor.tolist() == [int(mean), int(-7 * mean), 2**60 + 1]
+            with fails(pgsdk.UsageError, "int64"):
+                pg.allreduce(tensor, "avg")
+
+
+def every_call_form_is_shadowed(pg):
     with Join(pg):
         for step in range(COUNTS[pg.rank()]):
             count = len(active_at(step))
@@ -220,7 +232,8 @@ def test_uneven_ranks_finish_together():
     checks = (
         every_op_gets_its_identity,
         avg_divides_by_the_active_ranks,
-        every_call_form_is_mirrored,
+        torchs_avg_of_integers_rounds_toward_zero,
+        every_call_form_is_shadowed,
         hooks_run_in_order_among_plain_calls,
         a_block_may_be_in_a_joinables_method,
         disabled_it_does_nothing,

@@ -11,7 +11,9 @@ import pgsdk
 
 PACKAGE = str(Path(pgsdk.__file__).parent)
 # Calls into these parts count as one step each.
-_WHOLE = re.compile(r"/(_rendezvous/|stores/|_backends/|_settings.py|_torch_compat/world.py)")
+_WHOLE = re.compile(
+    r"/(_rendezvous/|stores/|_backends/|_settings.py|_torch_compat/(world|patches).py)"
+)
 
 
 class Injected(BaseException):

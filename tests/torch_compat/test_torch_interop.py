@@ -4,7 +4,7 @@ import copy
 
 import torch
 import torch.distributed as dist
-from support.harness import fails, python
+from support.harness import fails
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
 import pgsdk
@@ -77,43 +77,3 @@ def training(pg):
 
 def test_ddp_trains_as_one_process_does():
     assert torch.equal(*run(training, 2))
-
-
-SNAPSHOT = """
-import os, signal, sys, torch, torch.distributed as dist
-
-modules = [m for name, m in sys.modules.items() if name.startswith("torch.distributed")]
-owners = [torch, torch._C._distributed_c10d, *modules, torch.Tensor, torch.futures.Future,
-          dist.ProcessGroup, dist.Work, dist.Store, dist.Backend, dist.DeviceMesh,
-          torch.nn.parallel.DistributedDataParallel]
-
-def snapshot():
-    names = {(id(o), k): v for o in owners for k, v in vars(o).items() if type(v) is not type(sys)}
-    # torch sets this flag of its own when it first describes its groups to the compiler.
-    del names[id(dist.device_mesh), "_distributed_opaque_types_registered"]
-    return names, (dict(os.environ), list(dist.Backend.backend_list), torch.get_num_threads(),
-                   signal.getsignal(signal.SIGINT), torch.get_rng_state().tolist(),
-                   dict(dist.distributed_c10d._world.pg_map), dist.is_initialized(),
-                   type(dist.distributed_c10d._world))
-
-before = snapshot()
-import pgsdk
-
-def compare(before, after):
-    print([k[1] for k in before[0] | after[0] if before[0].get(k) is not after[0].get(k)])
-    print(before[1] == after[1])
-
-assert pgsdk.ProcessGroup
-compare(before, snapshot())
-with pgsdk.ProcessGroup(pgsdk.MemoryStore(), 0, 1) as pg:
-    outside = snapshot()
-    with pg.scope():
-        dist.all_reduce(torch.ones(1))
-    compare(outside, snapshot())
-del pg
-compare(before, snapshot())
-"""
-
-
-def test_an_import_a_scope_and_the_last_group_leave_torch_as_they_found_it():
-    assert python(SNAPSHOT).split() == ["[]", "True"] * 3

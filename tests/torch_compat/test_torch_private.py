@@ -1,4 +1,4 @@
-"""All use of torch's private API is in one module, which knows which versions it is for."""
+"""All use of torch's private API is in the modules named `torch_private`."""
 
 import ast
 import functools
@@ -11,12 +11,12 @@ import torch
 from support import ROOT
 
 import pgsdk
-from pgsdk._common import torch_private as private
+from pgsdk._torch_compat.torch_private import callers
 
-PRIVATE = ROOT / "pgsdk/_common/torch_private.py"
 SOURCES = sorted(
     {path.resolve() for name in ("pgsdk", "stores") for path in (ROOT / name).rglob("*.py")}
 )
+PRIVATE = {path for path in SOURCES if "torch_private" in (path.stem, path.parent.name)}
 
 
 def is_private(name):
@@ -27,7 +27,7 @@ def is_private(name):
 def names_of_our_own():
     """Private names that the package defines, or that are Python's or the Redis client's."""
     names = {"_exit", "_asdict", "_replace", "_fields", "_make", "_getframe", "_parser"}
-    for path in {*SOURCES, *(ROOT / "pgsdk").glob("*.pyi")} - {PRIVATE}:
+    for path in {*SOURCES, *(ROOT / "pgsdk").glob("*.pyi")} - PRIVATE:
         names.add(path.stem)
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.FunctionDef | ast.ClassDef):
@@ -75,26 +75,23 @@ def test_the_scan_finds(source):
 
 
 def test_no_other_module_uses_it():
-    uses = {path.name: private_uses(path.read_text()) for path in SOURCES if path != PRIVATE}
+    uses = {path: private_uses(path.read_text()) for path in SOURCES if path not in PRIVATE}
     assert len(uses) > 30 and {name: found for name, found in uses.items() if found} == {}
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_each_function_whose_frames_are_read_is_in_this_torch():
-    for module, functions in private._ASKERS.items():
+    for module, functions in callers._CALLERS.items():
         source = Path(importlib.import_module(module).__file__).read_text()
         assert [name for name in functions if f"def {name}(" not in source] == [], module
 
 
 def test_an_unknown_torch_fails_clearly_but_keeps_the_group_s_own_methods(monkeypatch):
-    from pgsdk import _torch_compat
-
     monkeypatch.setattr(torch, "__version__", "2.99.0")
-    monkeypatch.setattr(_torch_compat, "_undo", {})
     with pytest.warns(RuntimeWarning, match="does not know torch 2.99.0"):
         pg = pgsdk.ProcessGroup(pgsdk.MemoryStore(), 0, 1)
     with pg:
         assert pg.allreduce(torch.ones(1)).result() == [1]
-        for call in pg.scope().__enter__, pg.device_mesh, pg.resync:
+        for call in pg.scope, pg.device_mesh, pg.resync:
             with pytest.raises(pgsdk.UsageError, match=r"2\.13 and 2\.14, but this is torch 2\.99"):
                 call()

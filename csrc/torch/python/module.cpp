@@ -148,6 +148,8 @@ PYBIND11_MODULE(_pgsdk_native, module) {
   module.def("prefix_of", [](const c10d::PrefixStore& store) {
     return py::bytes(store.*PrefixAccess::kPrefix);
   });
+  module.def("use_count",
+             [](c10d::ProcessGroup* group) { return c10::raw::intrusive_ptr::use_count(group); });
   bind_objects(module);
   bind_session(module);
   bind_work(module);

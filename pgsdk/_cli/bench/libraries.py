@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 
 import pgsdk
+from pgsdk._backends.torch_private import reduce_scatter_single
 from pgsdk._cli.bench.cases import ROOT, Case
 from pgsdk._cli.bench.measure import Call, Contender
-from pgsdk._common.torch_private import reduce_scatter_single
 
 
 def contender(name: str, calls: dict[str, Call], case: Case, form: str = "") -> Contender:

@@ -1,33 +1,31 @@
-"""`ProcessGroup`: how one is made, changed and ended. Its operations are in C++."""
+"""The methods that make, change and close a group. Its operations are in C++."""
 
 import dataclasses
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from typing import Any, NoReturn, overload
 
 import torch
 import torch.distributed as dist
 from typing_extensions import Self
 
-from pgsdk import _torch_compat
 from pgsdk._backends.api import Choice
-from pgsdk._backends.routes import routes_of
-from pgsdk._common.atomic import at_once
+from pgsdk._backends.specs import parse_backend
+from pgsdk._common.atomic import atomically
 from pgsdk._common.closing import close_wholly
 from pgsdk._common.deadline import Deadline, Timeout, to_seconds
 from pgsdk._common.errors import AbortedError, ClosedError, Error, UsageError
 from pgsdk._group import subgroups
 from pgsdk._group.changes import Changes
 from pgsdk._group.connection import Connection, making
-from pgsdk._group.dispatch import Dispatch
-from pgsdk._group.drafts import Draft
-from pgsdk._group.handles import Handles
+from pgsdk._group.dispatch import Dispatchers
+from pgsdk._group.handles import ReconfigureHandles
+from pgsdk._group.instrumentation import Instrumentation
+from pgsdk._group.introspection import IntrospectionMixin
 from pgsdk._group.lifetime import Lifetime
-from pgsdk._group.membership import Membership, Selection
-from pgsdk._group.observed import Observed
-from pgsdk._group.watch import Watch
+from pgsdk._group.membership import Listener, Membership, Selection
+from pgsdk._group.progress import Progress
 from pgsdk._native import (
     Group,
     Session,
@@ -37,19 +35,10 @@ from pgsdk._rendezvous.launchers import find_launch
 from pgsdk._settings import Settings, checked_integer, checked_place, checked_store
 
 
-class ProcessGroup(Observed, Group):
-    """A group of `size` ranks that meet through `store`. Every method is safe from any thread.
+class BaseProcessGroup(IntrospectionMixin, Group):
+    """`pgsdk.ProcessGroup`, without the methods that serve torch's training stack.
 
-    It returns once all ranks are connected. The store's prefix names this group alone until it is
-    closed. With `rank=None`, ranks are given out on arrival. `timeout` bounds the rendezvous, and
-    each operation that has none of its own. With a `secret`, or `PGSDK_SECRET`, only ranks that
-    know it can join. `options` takes `transport` ("auto" or "tcp"), `host` or `interface`
-    (where to listen), `heartbeat_timeout` (after which a silent peer fails pending work) and
-    `compression` ("bf16" or "int8", for large float32 sums between hosts).
-
-    `backend` is a name, a factory, or a dict from device type to either. A single one serves the
-    CPU, beside NCCL for CUDA. Factories get `options["backend"]`, and `options["check"]` says
-    whether ranks compare their calls on devices other than the CPU.
+    The subclass that has those learns of changes by adding a `Listener` to `_listeners`.
     """
 
     def __init__(
@@ -70,37 +59,47 @@ class ProcessGroup(Observed, Group):
         try:
             connection = Connection.join(checked_store(store), *place, settings, deadline)
             with making(connection.name):
-                self._take_up(Membership.first_of(connection), settings)._begin()
+                self._set_up(Membership.first_of(connection), settings)._start()
         except BaseException:
             if connection is not None:
                 getattr(self, "_lifetime", connection).close(0)
             raise
 
-    def _take_up(self, membership: Membership, settings: Settings) -> Self:
-        """Makes a new object the group of `membership`. Until `_begin`, it can be just dropped."""
+    def _set_up(self, membership: Membership, settings: Settings) -> Self:
+        """Initializes a new object. Until `_start` is called, it can simply be dropped."""
         connection, owner = membership.connection, weakref.ref(self)
         self._settings = settings
         self._session = Session(connection.communicator, settings.timeout, settings.compression)
         super().__init__(
             connection.store, self._session, lambda name, args: _call(owner(), name, args)
         )
-        # Held while the members change, and to build anything that must end with them.
+        # Held while the membership changes, and while building anything that depends on it.
         self._lock = threading.RLock()
-        self._handles = Handles()
-        self._dispatch = Dispatch(self, self._session, settings, ProcessGroup)
-        at_once(self._dispatch.prepare(membership))
-        self._lifetime = Lifetime(membership, self._handles, self._dispatch)
-        self._watch = Watch(connection, self._lock)
-        self._bridge = _torch_compat.attach(self)
+        self._handles = ReconfigureHandles()
+        self._dispatchers = Dispatchers(self, self._session, settings, self._public_class())
+        atomically(self._dispatchers.prepare(membership))
+        self._lifetime = Lifetime(membership, self._handles, self._dispatchers)
+        self._instrumentation = Instrumentation(connection, self._lock)
+        self._listeners: list[Listener] = []
         self._changes = Changes(
-            self._lock, self._lifetime, self._session, self._dispatch, self._watch, self._bridge
+            self._lock,
+            self._lifetime,
+            self._session,
+            self._dispatchers,
+            self._instrumentation,
+            self._listeners,
         )
         return self
 
-    def _begin(self) -> None:
-        """The rest of making a group. It is harmless to repeat."""
+    @classmethod
+    def _public_class(cls) -> type[Self]:
+        """The class of the groups that this one makes, which is never a user's subclass."""
+        raise NotImplementedError
+
+    def _start(self) -> None:
+        """Finishes making the group. It is idempotent."""
         self._lifetime.end_with(self)
-        self._watch.begin()
+        self._instrumentation.start()
 
     @property
     def _membership(self) -> Membership:
@@ -133,7 +132,7 @@ class ProcessGroup(Observed, Group):
         *,
         backend: Choice | None = None,
         timeout: Timeout | None = None,
-    ) -> "ProcessGroup":
+    ) -> Self:
         """The group of these `ranks`, numbered in the order given. Only they call it.
 
         It waits for nobody and needs no store, so subgroups may be made in any order. Each member's
@@ -151,20 +150,23 @@ class ProcessGroup(Observed, Group):
         *,
         backend: Choice | None = None,
         timeout: Timeout | None = None,
-    ) -> "ProcessGroup | None":
+    ) -> Self | None:
         """The `subgroup` of the ranks that pass this integer or bool `color`. None gives None.
 
         All ranks call it, as a collective. Members are ordered by `key`, then by their ranks here.
         """
         parent, settings = self._membership, self._inherit(backend, timeout)
 
-        def build(_: str, draft: Draft) -> "ProcessGroup | None":
-            selection = subgroups.by_color(self, parent, draft, color, key, settings)
+        def build(_: str, progress: Progress) -> Any:
+            selection = subgroups.by_color(self, parent, progress, color, key, settings)
             if self._membership is not parent:
                 raise AbortedError("the group changed its members during this split().")
-            return selection and _build_subgroup(parent, draft, selection, settings)
+            if selection is None:
+                return None
+            return self._build_subgroup(parent, progress, selection, settings)
 
-        return parent.drafts.finish({"": "split"}, build)[""]
+        made: dict[str, Self | None] = parent.subgroup_calls.finish({"": "split"}, build)
+        return made[""]
 
     def grid(
         self,
@@ -172,7 +174,7 @@ class ProcessGroup(Observed, Group):
         backend: Choice | None = None,
         timeout: Timeout | None = None,
         **axes: int,
-    ) -> dict[str, "ProcessGroup"]:
+    ) -> dict[str, Self]:
         """This rank's `subgroup` along each axis, as in `grid(dp=-1, tp=2)["tp"]`.
 
         All ranks call it alike. One size may be -1. Ranks are adjacent along the last axis.
@@ -187,29 +189,42 @@ class ProcessGroup(Observed, Group):
         return None if ranks is None else list(ranks)
 
     def _inherit(self, backend: object, timeout: Timeout | None) -> Settings:
-        self.errored()  # Refuses a forked child.
+        self.errored()  # This raises in a forked child.
         if self._lifetime.closed:
             raise ClosedError(f'group "{self._lifetime.connection.name}" has been closed.')
         settings = dataclasses.replace(self._settings, timeout=self._seconds(timeout))
         if backend is None:
             return settings
-        return dataclasses.replace(settings, backend=routes_of(backend))
+        return dataclasses.replace(settings, backend=parse_backend(backend))
 
     def _derive(
         self,
         parent: Membership,
         selections: Mapping[str, Selection],
         settings: Settings,
-        keep: Callable[["ProcessGroup"], None] = lambda _: None,
-    ) -> dict[str, "ProcessGroup"]:
-        """A subgroup for each selection, which `keep` gets too. If it raises, none has counted."""
+        keep: Callable[[Self], None] = lambda _: None,
+    ) -> dict[str, Self]:
+        """Makes a subgroup for each selection, and passes each to `keep`. A failed call is not
+        counted, so it can be repeated."""
 
-        def build(name: str, draft: Draft) -> "ProcessGroup":
-            keep(group := _build_subgroup(parent, draft, selections[name], settings))
+        def build(name: str, progress: Progress) -> Any:
+            keep(group := self._build_subgroup(parent, progress, selections[name], settings))
             return group
 
         keys = {name: each.key(settings) for name, each in selections.items()}
-        return parent.drafts.finish(keys, build)
+        return parent.subgroup_calls.finish(keys, build)
+
+    def _build_subgroup(
+        self, parent: Membership, progress: Progress, selection: Selection, settings: Settings
+    ) -> Self:
+        kind = self._public_class()
+        with making(parent.name_for(selection)):
+            membership = progress.once("membership", parent.derive, progress, selection, settings)
+            group = progress.once("group", kind.__new__(kind)._set_up, membership, settings)
+            # An earlier attempt may have had another timeout.
+            group._settings, group._session.timeout = settings, settings.timeout
+            group._start()
+        return group
 
     def empty(self, *shape: int | Sequence[int], dtype: torch.dtype | None = None) -> torch.Tensor:
         """Like `torch.empty`, in memory that peers on this host read without a copy.
@@ -225,7 +240,7 @@ class ProcessGroup(Observed, Group):
         return self._lifetime.connection.communicator.empty_like(model)
 
     def errored(self) -> Error | None:
-        """The failure that ended this group's work, or None while it is sound."""
+        """The failure that ended this group's work, or None if it has not failed."""
         return self._lifetime.connection.communicator.failure()
 
     def set_timeout(self, timeout: Timeout) -> None:
@@ -277,38 +292,12 @@ class ProcessGroup(Observed, Group):
             self.reconfigure(*self._handles.meet(store, seconds), timeout=seconds)
             return self.barrier(seconds)
         arguments = checked_store(store), checked_place(rank, size), self._settings
-        self.errored()  # Refuses a forked child.
+        self.errored()  # This raises in a forked child.
         self._changes.reconfigure(self, *arguments, self._seconds(timeout))
         return None
 
-    def resync(self, *parts: object, root: int | None = None) -> None:
-        """Brings DDP, ZeRO and other `parts` in step after `shrink` or `reconfigure`.
-
-        All ranks call it, and take `root`'s weights and state. By default that is the first rank
-        that was there before the change. Until then, DDP and ZeRO raise `UsageError`. If it is
-        cut short, the group fails, and the survivors have all taken the state or none has.
-        """
-        _torch_compat.resync(self, parts, root)
-
-    def scope(self) -> AbstractContextManager[Self]:
-        """Inside it, on this thread, torch code that asks for the default group gets this one."""
-        return _torch_compat.scope(self)
-
-    def device_mesh(self, device_type: str = "cpu", /, **axes: int) -> dist.DeviceMesh:
-        """A mesh of all ranks for DTensor and FSDP2, as in `device_mesh(dp=-1, tp=2)`.
-
-        All ranks call it alike. One size may be -1, and no axes give a mesh of one. It needs no
-        `scope`, and ends when this group is closed or changes its members.
-        """
-        return _torch_compat.device_mesh(self, device_type, axes)
-
-    @property
-    def group_name(self) -> str:  # type: ignore[override]
-        """What torch's functional collectives know this membership by, in this process."""
-        return self._bridge.name()
-
     def _adopt(self, connection: Connection) -> Connection:
-        """Carries on over `connection`, and returns the one before it."""
+        """Switches to `connection`, and returns the previous one."""
         return self._changes.adopt(self, connection)
 
     def _reconfigure_handle(self) -> str:
@@ -321,15 +310,13 @@ class ProcessGroup(Observed, Group):
         """Frees the prefix, lets issued work end, then frees everything else."""
         self._close(None)
 
-    def _close(self, patience: float | None) -> None:
-        close_wholly([self._bridge.on_close, self._lifetime.close], patience)
+    def _close(self, linger: float | None) -> None:
+        """Pending work is aborted after `linger` seconds. With None it runs to its deadline."""
+        close_wholly([*(each.on_close for each in self._listeners), self._lifetime.close], linger)
 
     def shutdown(self) -> None:
         """torch's name for `close`."""
         self.close()
-
-    def _get_backend_name(self) -> str:
-        return _torch_compat.backend_name("pgsdk")
 
     def __enter__(self) -> Self:
         return self
@@ -349,21 +336,8 @@ class ProcessGroup(Observed, Group):
         return f'<pgsdk.ProcessGroup "{own.connection.name}", rank {own.rank} of {own.size}>'
 
 
-def _build_subgroup(
-    parent: Membership, draft: Draft, selection: Selection, settings: Settings
-) -> ProcessGroup:
-    with making(parent.name_for(selection)):
-        membership = draft.once("membership", parent.derive, draft, selection, settings)
-        take_up = ProcessGroup.__new__(ProcessGroup)._take_up
-        group = draft.once("group", take_up, membership, settings)
-        # An earlier try may have had another timeout.
-        group._settings, group._session.timeout = settings, settings.timeout
-        group._begin()
-    return group
-
-
-def _call(group: ProcessGroup | None, method: str, arguments: tuple[Any, ...]) -> object:
-    """Serves torch's C++, which may outlive the Python object."""
+def _call(group: BaseProcessGroup | None, method: str, arguments: tuple[Any, ...]) -> object:
+    """Calls a method for the C++ half of the group, which may outlive the Python object."""
     if group is None and method not in ("abort", "close"):
         raise ClosedError("the group has been closed.")
     return None if group is None else getattr(group, method)(*arguments)

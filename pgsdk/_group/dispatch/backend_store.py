@@ -1,4 +1,4 @@
-"""A backend's part of the store, which it leaves empty."""
+"""A backend's prefix of the store. Its keys are deleted when the backend closes."""
 
 import contextlib
 import json
@@ -9,11 +9,13 @@ from pgsdk._rendezvous.quiet_client import quiet_client
 from pgsdk.stores import Store
 from pgsdk.stores._prefix import View
 
-# A store that is slower than this keeps the keys.
+# If the store takes longer than this to answer, the keys are left in it.
 _SWEEP_SECONDS = 2.0
 
 
 class _Recording(View):
+    """Remembers every key that is used through it."""
+
     def __init__(self, store: Store) -> None:
         super().__init__(store, "keys")
         self.seen: set[str] = set()
@@ -23,14 +25,14 @@ class _Recording(View):
         return super()._full(key)
 
 
-class Keys:
+class BackendStore:
     """`prefix` must be new, and the same on all `size` ranks."""
 
     def __init__(self, prefix: Store, size: int, timeout: float) -> None:
         self._prefix, self._size = prefix, size
         self._recording = _Recording(prefix)
         self._recording.set_timeout(timeout)
-        # Behind torch's class, views of this cannot be flattened past the recording.
+        # Nested views are merged into one. torch's class in between keeps the recording in use.
         self.store: Store = View(TorchPrefixStore("", self._recording))
         self.store.set_timeout(timeout)
 
@@ -55,16 +57,16 @@ class Keys:
             if store is not None:
                 self._sweep(View(store), known, failed)
 
-    def _sweep(self, ledger: Store, known: set[str], failed: bool) -> None:
-        ledger.set_timeout(_SWEEP_SECONDS)
+    def _sweep(self, shared: Store, known: set[str], failed: bool) -> None:
+        shared.set_timeout(_SWEEP_SECONDS)
         if not failed:
-            ledger.append("known", json.dumps(sorted(known)) + "\n")
-            if ledger.add("closed", 1) < self._size:
+            shared.append("known", json.dumps(sorted(known)) + "\n")
+            if shared.add("closed", 1) < self._size:
                 return
-        if ledger.check(["known"]):
-            known.update(*map(json.loads, ledger.get("known").splitlines()))
-        keys = ledger.prefix("keys")
+        if shared.check(["known"]):
+            known.update(*map(json.loads, shared.get("known").splitlines()))
+        keys = shared.prefix("keys")
         for key in known:
             keys.delete_key(key)
-        ledger.delete_key("known")
-        ledger.delete_key("closed")
+        shared.delete_key("known")
+        shared.delete_key("closed")

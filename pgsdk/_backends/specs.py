@@ -13,7 +13,7 @@ from pgsdk._common.errors import UsageError
 
 
 @dataclass(frozen=True)
-class Route:
+class BackendSpec:
     """The backend of one device type. Its repr is the same on every rank."""
 
     device: str
@@ -25,29 +25,29 @@ class Route:
         return self.device == "cpu" or (self.name != "nccl" if option is None else option)
 
 
-_CPU_DEFAULT, _CUDA_DEFAULT = Route("cpu", "native"), Route("cuda", "nccl")
+_CPU_DEFAULT, _CUDA_DEFAULT = BackendSpec("cpu", "native"), BackendSpec("cuda", "nccl")
 
 
-def routes_of(backend: object) -> tuple[Route, ...]:
-    """A mapping says it all. A single backend is the CPU's, beside NCCL for CUDA."""
+def parse_backend(backend: object) -> tuple[BackendSpec, ...]:
+    """A mapping names each device type's backend. A single one is for the CPU, beside NCCL."""
     if not isinstance(backend, Mapping):
         if isinstance(backend, str) and backend.strip().lower() == "nccl":
             return _CPU_DEFAULT, _CUDA_DEFAULT
-        return _route("cpu", backend), _CUDA_DEFAULT
-    routes = [_route(_device_type(device), choice) for device, choice in backend.items()]
-    devices = [route.device for route in routes]
-    if not routes or len(set(devices)) != len(devices):
+        return _spec("cpu", backend), _CUDA_DEFAULT
+    specs = [_spec(_device_type(device), choice) for device, choice in backend.items()]
+    devices = [spec.device for spec in specs]
+    if not specs or len(set(devices)) != len(devices):
         raise UsageError(f"backend must name at least one device type, and none twice: {devices}.")
-    return tuple(sorted(routes, key=lambda route: route.device))
+    return tuple(sorted(specs, key=lambda spec: spec.device))
 
 
-def in_words(routes: tuple[Route, ...], check: bool | None) -> str:
-    """What the ranks compare in their rendezvous."""
-    if routes == (_CPU_DEFAULT, _CUDA_DEFAULT) and not check:
+def describe_backends(specs: tuple[BackendSpec, ...], check: bool | None) -> str:
+    """The text that the ranks compare in their rendezvous."""
+    if specs == (_CPU_DEFAULT, _CUDA_DEFAULT) and not check:
         return "native"
     return ", ".join(
-        f"{route.device}={route.name}{'' if route.is_checked(check) else ' (unchecked)'}"
-        for route in routes
+        f"{spec.device}={spec.name}{'' if spec.is_checked(check) else ' (unchecked)'}"
+        for spec in specs
     )[:200]
 
 
@@ -70,13 +70,13 @@ def _device_type(device: object) -> str:
     return parsed.type
 
 
-def _route(device: str, choice: object) -> Route:
+def _spec(device: str, choice: object) -> BackendSpec:
     if isinstance(choice, str):
         name = choice.strip().lower()
         if name == "nccl" and device != "cuda":
             raise UsageError(f'The backend "nccl" is for "cuda", not for "{device}".')
         if name in registry.BUILT_IN:
-            return Route(device, name)
+            return BackendSpec(device, name)
         factory = registry.find(name)
     elif callable(choice):
         factory = choice
@@ -91,4 +91,4 @@ def _route(device: str, choice: object) -> Route:
         )
     name = re.sub(r"[^ -~]", "?", name)[-60:]
     refuse_other_abi(name, getattr(factory, "pgsdk_abi_version", _native.ABI_VERSION))
-    return Route(device, name, factory)
+    return BackendSpec(device, name, factory)

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import torch
 
-from pgsdk._group.process_group import ProcessGroup
 from pgsdk._native.work import Work
+from pgsdk._torch_compat.process_group import ProcessGroup
 
 
 def describe(tensors: Sequence[torch.Tensor], op: str) -> str:
@@ -23,8 +23,8 @@ def describe(tensors: Sequence[torch.Tensor], op: str) -> str:
     return json.dumps([op, kinds])
 
 
-def mirror(group: ProcessGroup, description: str) -> None:
-    """Takes part in the call with terms that change nothing."""
+def shadow(group: ProcessGroup, description: str) -> None:
+    """Takes each in the call with terms that change nothing."""
     op, kinds = json.loads(description)
     tensors = [_identity(op, getattr(torch, dtype), *rest) for dtype, *rest in kinds]
     group.allreduce(tensors, _op_for_some(tensors, op)).wait()
@@ -33,7 +33,7 @@ def mirror(group: ProcessGroup, description: str) -> None:
 def average(
     group: ProcessGroup, tensors: Sequence[torch.Tensor], active: int, timeout: float | None
 ) -> Work:
-    """Over the active ranks alone. The Work has ended, and a failure leaves the tensors alone."""
+    """Averages over the active ranks only, and waits. A failure leaves the tensors unchanged."""
     op = _op_for_some(tensors, "avg")
     divisor = active if op == "sum" else active / group.size()
     work = group.allreduce(tensors, op, timeout, restore=True)

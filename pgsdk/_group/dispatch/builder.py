@@ -1,4 +1,4 @@
-"""Makes one membership's backends. The C++ dispatcher calls all of this, on its own threads."""
+"""Makes the backends of one membership. The C++ dispatcher calls this from its own threads."""
 
 import logging
 import os
@@ -12,12 +12,12 @@ import torch
 import torch.distributed as dist
 
 from pgsdk import _native
+from pgsdk._backends import torch_private
 from pgsdk._backends.api import Backend, BackendContext
-from pgsdk._backends.routes import Route, refuse_other_abi
-from pgsdk._common import torch_private
+from pgsdk._backends.specs import BackendSpec, refuse_other_abi
 from pgsdk._common.deadline import MAX_SECONDS
 from pgsdk._common.errors import AbortedError, UsageError
-from pgsdk._group.dispatch.keys import Keys
+from pgsdk._group.dispatch.backend_store import BackendStore
 from pgsdk._group.membership import Membership
 from pgsdk._settings import Settings
 from pgsdk.stores import PrefixStore
@@ -26,23 +26,25 @@ from pgsdk.stores._introspect import prefix_name
 _log = logging.getLogger("pgsdk")
 
 
-class Made:
+class BackendInstance:
     """A backend, with what the dispatcher needs to know of it."""
 
-    def __init__(self, backend: Any, route: Route, context: BackendContext, keys: Keys) -> None:
+    def __init__(
+        self, backend: Any, spec: BackendSpec, context: BackendContext, keys: BackendStore
+    ) -> None:
         self.backend = backend
         self.rank, self.size = context.rank, context.size
-        self._name, self._keys, self._aborted = route.name, keys, False
+        self._name, self._keys, self._aborted = spec.name, keys, False
         from_torch = isinstance(backend, dist.ProcessGroup | torch_private.C10dBackend)
         if from_torch:
-            _check_place(backend, route, context)
+            _check_place(backend, spec, context)
         elif not isinstance(backend, Backend):
-            _check_capsule(backend, route)
+            _check_capsule(backend, spec)
         own = isinstance(backend, _native.Group)
         takes_devices = getattr(backend, "on_device", from_torch and not own)
-        self.on_device = bool(takes_devices) and route.device != "cpu" and route.name != "gloo"
-        self.averages = own or route.name == "nccl"
-        self.reports_errors = route.name == "nccl"
+        self.on_device = bool(takes_devices) and spec.device != "cpu" and spec.name != "gloo"
+        self.averages = own or spec.name == "nccl"
+        self.reports_errors = spec.name == "nccl"
 
     def perform(self, method: str, *arguments: object) -> bool:
         return getattr(self.backend, method)(*arguments) is not NotImplemented
@@ -66,41 +68,40 @@ class Made:
             _log.exception('The backend "%s" failed in %s().', self._name, method)
 
 
-class Maker:
+class BackendBuilder:
     def __init__(
         self, membership: Membership, settings: Settings, new_group: Callable[..., _native.Group]
     ) -> None:
         self._new_group = new_group
         self._store, self._host = membership.connection.store, membership.connection.address
-        self._unique_id = membership.unique_id
-        self._parent_ranks = membership.parent_ranks or range(membership.size)
-        self._settings, self._rank = settings, membership.rank
+        self._membership, self._settings = membership, settings
         self._lock = threading.Lock()
-        self._keys: list[Keys] = []
+        self._keys: list[BackendStore] = []
         self._aborted = False
 
-    def make(self, device: torch.device, pair: Sequence[int], timeout: float) -> Made:
-        """The backend of the collectives, or else of the sends from one of `pair` to the other."""
-        (route,) = (each for each in self._settings.backend if each.device == device.type)
-        name = ".".join(map(str, ["pgsdk.backend", self._unique_id, route.device, *pair]))
-        rank = pair.index(self._rank) if pair else self._rank
-        ranks = list(pair or self._parent_ranks)
+    def make(self, device: torch.device, pair: Sequence[int], timeout: float) -> BackendInstance:
+        """Makes the backend for collectives, or with a `pair`, for sends from its first rank."""
+        own = self._membership
+        (spec,) = (each for each in self._settings.backend if each.device == device.type)
+        name = ".".join(map(str, ["pgsdk.backend", own.unique_id, spec.device, *pair]))
+        rank = pair.index(own.rank) if pair else own.rank
+        ranks = list(pair or own.parent_ranks or range(own.size))
         timeout = max(timeout, self._settings.timeout)
-        keys = Keys(PrefixStore(name, self._store), len(ranks), timeout)
+        keys = BackendStore(PrefixStore(name, self._store), len(ranks), timeout)
         with self._lock:
             if self._aborted:
                 raise AbortedError("the group has failed.")
             self._keys.append(keys)
         options = self._settings.backend_options
         context = BackendContext(
-            keys.store, rank, len(ranks), timeout, options, ranks, route.device, self._host
+            keys.store, rank, len(ranks), timeout, options, ranks, spec.device, self._host
         )
         built_in: dict[str, Callable[[BackendContext], object]] = {
             "native": self._native,
             "gloo": _gloo,
             "nccl": lambda context: _nccl(context, name),
         }
-        return Made((route.factory or built_in[route.name])(context), route, context, keys)
+        return BackendInstance((spec.factory or built_in[spec.name])(context), spec, context, keys)
 
     def abort(self) -> None:
         with self._lock:
@@ -141,21 +142,21 @@ def _nccl(context: BackendContext, name: str) -> object:
     return torch_private.make_nccl(context.store, context.rank, context.parent_ranks, never, name)
 
 
-def _check_place(backend: Any, route: Route, context: BackendContext) -> None:
+def _check_place(backend: Any, spec: BackendSpec, context: BackendContext) -> None:
     if (backend.rank(), backend.size()) != (context.rank, context.size):
         raise UsageError(
-            f'The factory of "{route.name}" was asked for rank {context.rank} of {context.size}, '
+            f'The factory of "{spec.name}" was asked for rank {context.rank} of {context.size}, '
             f"but returned rank {backend.rank()} of {backend.size()}. It must make a new backend "
             "from its context at each call."
         )
 
 
-def _check_capsule(backend: object, route: Route) -> None:
+def _check_capsule(backend: object, spec: BackendSpec) -> None:
     is_capsule = type(backend).__name__ == "PyCapsule"
     named = re.search(r'"pgsdk\.backend/([0-9]+)"', repr(backend)) if is_capsule else None
     if named is None:
         raise UsageError(
-            f'The factory of "{route.name}" returned {type(backend).__name__}. It must return a '
+            f'The factory of "{spec.name}" returned {type(backend).__name__}. It must return a '
             "pgsdk.Backend, a backend made with pgsdk's C++ headers, or one of c10d's."
         )
-    refuse_other_abi(route.name, int(named[1]))
+    refuse_other_abi(spec.name, int(named[1]))

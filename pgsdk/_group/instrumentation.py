@@ -1,4 +1,4 @@
-"""A group's view of itself, and the thread that runs its hooks, logs and saves its traces."""
+"""A group's records and hooks, and the thread that runs hooks, logs and saves traces."""
 
 import logging
 import os
@@ -23,22 +23,22 @@ from pgsdk._settings import from_environment
 from pgsdk._trace.file import Origin, write_trace
 from pgsdk._trace.records import Record, Status, read_record, read_status
 
-# Only a hook's or a trace's own trouble is logged above INFO, so nothing else shows by default.
+# Only problems with hooks and traces are logged above INFO, so nothing else shows by default.
 _log = logging.getLogger("pgsdk")
 
-_Moment = Literal["start", "end", "failure"]
+_Event = Literal["start", "end", "failure"]
 
 
 class HookHandle:
     """Removes a hook, with `remove()` or at the end of a `with` block."""
 
-    def __init__(self, watch: "Watch") -> None:
-        self._watch = weakref.ref(watch)
+    def __init__(self, instrumentation: "Instrumentation") -> None:
+        self._instrumentation = weakref.ref(instrumentation)
 
     def remove(self) -> None:
         """Lets the hook catch up with what has happened, for 2 s at most, and removes it."""
-        if watch := self._watch():
-            watch.remove(self)
+        if instrumentation := self._instrumentation():
+            instrumentation.remove(self)
 
     def __enter__(self) -> Self:
         return self
@@ -47,8 +47,9 @@ class HookHandle:
         self.remove()
 
 
-class Watch:
-    """Only its group holds it. Hooks often refer to the group, which must still be collected."""
+class Instrumentation:
+    """Only the group refers to this strongly. Hooks often refer to the group, so a reference from
+    the event thread would keep the group from being collected."""
 
     def __init__(self, connection: Connection, lock: threading.RLock) -> None:
         """`lock` is the group's, which is held while it changes its members."""
@@ -58,77 +59,77 @@ class Watch:
         # Replaced, never changed, so that it can be read with no lock.
         self._hooks: _Hooks = {}
         self._starting = threading.local()
-        self._feed = self._feed_of(connection)
+        self._reader = self._reader_of(connection)
 
-    def _feed_of(self, connection: Connection) -> "_Feed":
+    def _reader_of(self, connection: Connection) -> "_EventReader":
         # An observer stays with the communicator that its session has now.
         session = Session(connection.communicator, 1, None)
         observer = Observer(session, connection.unique_id, self._records)
         origin = Origin(connection.name, connection.unique_id, observer.place()[0])
         logs_operations = _log.isEnabledFor(logging.DEBUG)
-        return _Feed(observer, origin, self._folder, weakref.ref(self), logs_operations)
+        return _EventReader(observer, origin, self._folder, weakref.ref(self), logs_operations)
 
-    def begin(self) -> None:
-        """Starts the thread, if anything needs it. It is harmless to repeat."""
-        self._begin(self._feed)
+    def start(self) -> None:
+        """Starts the thread, if anything needs it. It is idempotent."""
+        self._start_reader(self._reader)
 
     def prepare(self, connection: Connection) -> Step:
-        """Starts watching `connection`, and gives the step that makes it the present one."""
-        self._begin(feed := self._feed_of(connection))
-        return partial(setattr, self, "_feed", feed)
+        """Starts reading the events of `connection`, and returns the step that switches to it."""
+        self._start_reader(reader := self._reader_of(connection))
+        return partial(setattr, self, "_reader", reader)
 
-    def _begin(self, feed: "_Feed") -> None:
+    def _start_reader(self, reader: "_EventReader") -> None:
         if self._hooks or self._folder or _log.isEnabledFor(logging.INFO):
-            self._subscribe(feed, self._hooks)
-            _log.info("%s: joined %d ranks", _label(feed.origin), feed.observer.place()[1])
+            self._subscribe(reader, self._hooks)
+            _log.info("%s: joined %d ranks", _label(reader.origin), reader.observer.place()[1])
 
     @property
-    def _listener(self) -> threading.Thread | None:
-        return self._feed.thread
+    def _thread(self) -> threading.Thread | None:
+        return self._reader.thread
 
     def status(self, records: int = MAX_RECORDS) -> Status:
-        return read_status(self._feed.observer.status(records))
+        return read_status(self._reader.observer.status(records))
 
     def save_trace(self, path: str | os.PathLike[str]) -> Path:
         if not isinstance(path, str | os.PathLike):
             raise UsageError(f"path must name a file or a folder, not {path!r}.")
-        feed = self._feed
-        return write_trace(path, feed.origin, feed.observer.status(MAX_RECORDS))
+        reader = self._reader
+        return write_trace(path, reader.origin, reader.observer.status(MAX_RECORDS))
 
-    def add(self, moment: _Moment, hook: Callable[[Any], object]) -> HookHandle:
+    def add(self, event: _Event, hook: Callable[[Any], object]) -> HookHandle:
         if not callable(hook):
             raise UsageError(f"A hook must be callable, not {type(hook).__name__}.")
         handle = HookHandle(self)
-        self.status(0)  # Refuses a forked child.
+        self.status(0)  # This raises in a forked child.
         with self._lock:
-            hooks = {**self._hooks, handle: (moment, hook)}
-            self._subscribe(self._feed, hooks)
+            hooks = {**self._hooks, handle: (event, hook)}
+            self._subscribe(self._reader, hooks)
             self._hooks = hooks
         return handle
 
     def remove(self, handle: HookHandle) -> None:
-        listening = self._listener is not None and self._listener.is_alive()
+        listening = self._thread is not None and self._thread.is_alive()
         try:
             if listening and handle in self._hooks:
-                self._feed.observer.flush()
+                self._reader.observer.flush()
         finally:
             with self._lock:
                 self._hooks = {
                     key: value for key, value in self._hooks.items() if key is not handle
                 }
                 if listening:
-                    self._subscribe(self._feed, self._hooks)
+                    self._subscribe(self._reader, self._hooks)
 
-    def run(self, moment: _Moment, argument: Record | Error, caught: type[BaseException]) -> None:
+    def run(self, event: _Event, argument: Record | Error, caught: type[BaseException]) -> None:
         for handle, (when, hook) in self._hooks.items():
             try:
-                if when == moment and handle in self._hooks:
+                if when == event and handle in self._hooks:
                     hook(argument)
             except caught:
-                _log.exception("%s: an on_%s hook raised", _label(self._feed.origin), moment)
+                _log.exception("%s: an on_%s hook raised", _label(self._reader.origin), event)
 
     def starting(self, text: str) -> None:
-        # What a hook itself issues is not announced, or it would never end.
+        # A hook's own operations call no hooks, which would recurse without end.
         if not getattr(self._starting, "busy", False):
             self._starting.busy = True
             try:
@@ -137,47 +138,47 @@ class Watch:
             finally:
                 self._starting.busy = False
 
-    def _subscribe(self, feed: "_Feed", hooks: "_Hooks") -> None:
-        watch = weakref.ref(self)
+    def _subscribe(self, reader: "_EventReader", hooks: "_Hooks") -> None:
+        instrumentation = weakref.ref(self)
 
         def starting(text: str) -> None:
-            if alive := watch():
+            if alive := instrumentation():
                 alive.starting(text)
 
-        feed.start()
-        moments = {moment for moment, _ in hooks.values()}
-        feed.observer.subscribe(
-            starting if "start" in moments else None, "end" in moments or feed.logs_operations
+        reader.start()
+        events = {event for event, _ in hooks.values()}
+        reader.observer.subscribe(
+            starting if "start" in events else None, "end" in events or reader.logs_operations
         )
 
 
-_Hooks = dict[HookHandle, tuple[_Moment, Callable[[Any], object]]]
+_Hooks = dict[HookHandle, tuple[_Event, Callable[[Any], object]]]
 
 
 @dataclass
-class _Feed:
-    """The events of one connection, and the thread that follows them until it is closed."""
+class _EventReader:
+    """The thread that handles the events of one connection, until that is closed."""
 
     observer: Observer
     origin: Origin
     folder: Path | None
-    watch: Callable[[], Watch | None]
+    instrumentation: Callable[[], Instrumentation | None]
     logs_operations: bool
     thread: threading.Thread | None = None
-    _following: threading.Lock = field(default_factory=threading.Lock)
+    _reading: threading.Lock = field(default_factory=threading.Lock)
 
     def start(self) -> None:
         if self.thread is None:
             self.observer.subscribe(None, False)  # Events are kept from here on.
-            thread = threading.Thread(target=self._follow, name="pgsdk-hooks", daemon=True)
+            thread = threading.Thread(target=self._read_events, name="pgsdk-hooks", daemon=True)
             try:
                 thread.start()
             except (RuntimeError, MemoryError) as error:
                 raise Error(explain(error)) from error
             self.thread = self.thread or thread
 
-    def _follow(self) -> None:
-        if not self._following.acquire(blocking=False):
+    def _read_events(self) -> None:
+        if not self._reading.acquire(blocking=False):
             return  # An interrupted `start` had started a thread after all.
         self.thread = threading.current_thread()
         while "closed" not in [self._handle(*event) for event in self.observer.take_events()]:
@@ -206,9 +207,9 @@ class _Feed:
             _log.info("%s: closed", label)
         return kind
 
-    def _run_hooks(self, moment: _Moment, argument: Record | Error) -> None:
-        if watch := self.watch():
-            watch.run(moment, argument, BaseException)
+    def _run_hooks(self, event: _Event, argument: Record | Error) -> None:
+        if instrumentation := self.instrumentation():
+            instrumentation.run(event, argument, BaseException)
 
     def _save_trace(self) -> None:
         try:

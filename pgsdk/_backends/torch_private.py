@@ -1,0 +1,39 @@
+"""Makes and calls torch's own backends, which takes some of its private API."""
+
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch._C._distributed_c10d import Backend as C10dBackend
+from torch._C._distributed_c10d import Store
+
+__all__ = ["C10dBackend", "make_gloo", "make_nccl", "reduce_scatter_single"]
+
+
+def make_gloo(store: Store, rank: int, size: int, timeout: timedelta, host: str | None) -> Any:
+    """Gloo, listening on `host`, or else where its own environment variables say."""
+    gloo: Any = torch.distributed.ProcessGroupGloo
+    if host is None:
+        return gloo(store, rank, size, timeout)
+    options = gloo._Options()
+    options._timeout, options._devices = timeout, [gloo.create_device(hostname=host)]
+    return gloo(store, rank, size, options)
+
+
+def make_nccl(store: Store, rank: int, ranks: Sequence[int], timeout: timedelta, name: str) -> Any:
+    nccl: Any = torch.distributed.ProcessGroupNCCL
+    options = nccl.Options()
+    options._timeout, options.group_name = timeout, name
+    options.global_ranks_in_group = list(ranks)
+    options.config.blocking = 0  # Otherwise abort() cannot end a communicator's creation.
+    return nccl(store, rank, len(ranks), options)
+
+
+def reduce_scatter_single(group: Any) -> Callable[[torch.Tensor, torch.Tensor], Any]:
+    """The one-tensor reduce_scatter of one of torch's groups, which was private at first."""
+    name = "reduce_scatter_single"
+    if not hasattr(group, name):
+        name = "_reduce_scatter_base"
+    method: Callable[[torch.Tensor, torch.Tensor], Any] = getattr(group, name)
+    return method

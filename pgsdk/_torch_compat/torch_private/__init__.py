@@ -1,0 +1,1 @@
+"""Thin accessors for torch's private API, which change with its versions. They hold no policy."""
