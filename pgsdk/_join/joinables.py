@@ -12,6 +12,7 @@ from pgsdk._torch_compat.process_group import ProcessGroup
 from pgsdk._torch_compat.replicas import is_zero
 from pgsdk._torch_compat.torch_private import training as private
 from pgsdk._torch_compat.torch_private import versions
+from pgsdk._torch_compat.torch_private.groups import is_in_torch_tables
 
 _DIVIDE = "divide_by_initial_world_size"
 
@@ -35,6 +36,8 @@ class Joinables:
                 raise UsageError(f"Join takes joinables and groups, not {type(each).__name__}.")
         self.group = _one_group(groups)
         self.ddps = [each for each in self.all if isinstance(each, DistributedDataParallel)]
+        if self.ddps and not is_in_torch_tables(self.group):
+            self.group._adapter.require_patches("Join with DDP")  # Its hook calls `get_rank`.
         self.zeros = [each for each in self.all if is_zero(each)]
         # Its `notify_join_context` starts an iteration. ZeRO's cannot, as a loop may skip steps.
         self.first = next((each for each in self.all if not is_zero(each)), None)

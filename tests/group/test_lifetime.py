@@ -90,18 +90,18 @@ def test_ctrl_c_in_a_rendezvous_frees_the_prefix(transport):
 
 
 class StuckStore(torch.distributed.Store):
-    """One of its methods blocks until `gate` is set."""
+    """One of its methods blocks until `unblock` is set."""
 
     def __init__(self, inner, stuck):
         super().__init__()
         self.inner, self.stuck = inner, stuck
-        self.called, self.gate, self.answered = (threading.Event() for _ in range(3))
+        self.called, self.unblock, self.answered = (threading.Event() for _ in range(3))
 
     def forward(self, method, *args):
         if method != self.stuck:
             return getattr(self.inner, method)(*args)
         self.called.set()
-        self.gate.wait()
+        self.unblock.wait()
         answer = getattr(self.inner, method)(*args)
         self.answered.set()
         return answer
@@ -117,7 +117,7 @@ def ctrl_c_in_the_store(store, rank, size):
     stuck = StuckStore(store, "compare_set")
     with interrupted(stuck.called.is_set):
         pgsdk.ProcessGroup(stuck, 0, 1)
-    stuck.gate.set()
+    stuck.unblock.set()
     assert stuck.answered.wait(PROMPT)
     with pgsdk.ProcessGroup(store, 0, 1) as pg:
         assert_works(pg)
@@ -338,7 +338,7 @@ def ctrl_c_while_releasing(store, rank, size):
         pg.close()
     successor = background(pgsdk.ProcessGroup, store, 0, 1)
     concurrent.futures.wait([successor], 0.3)  # It may form now, or wait for the delete.
-    slow.gate.set()
+    slow.unblock.set()
     assert slow.answered.wait(PROMPT)
     with successor.result():
         assert store.check([CLAIM]), "the late delete took the successor's claim"
@@ -351,7 +351,7 @@ def shrink_while_a_leaver_releases(store, rank, size):
     if rank == 0:
         pg.close()  # It gives up on its delete, which stays under way.
         store.wait(["shrunk"])
-        slow.gate.set()
+        slow.unblock.set()
         assert slow.answered.wait(PROMPT)
         return store.set("deleted", "")
     with pg:

@@ -53,6 +53,7 @@ with pgsdk.ProcessGroup(pgsdk.MemoryStore(), 0, 1) as pg:
 del pg
 show_changes()
 os.environ["PGSDK_PATCH_TORCH"] = "0"
+before = snapshot()
 with pgsdk.ProcessGroup(pgsdk.MemoryStore(), 0, 1) as pg, pg.subgroup([0]):
     show_changes()
 """
@@ -163,11 +164,13 @@ def unpatched(store, rank, size):
     with pytest.warns(RuntimeWarning, match="PGSDK_PATCH_TORCH.*SyncBatchNorm"):
         pg = group(store, rank, size)
     ddp = DistributedDataParallel(torch.nn.Linear(1, 1, bias=False), process_group=pg)
-    with pgsdk.Join([ddp]):
-        for _ in range(1 + rank):
-            ddp.zero_grad()
-            ddp(torch.tensor([2.0])).backward()
-    assert ddp.module.weight.grad == 1 or rank == 0
+    ddp(torch.tensor([float(rank)])).backward()
+    assert ddp.module.weight.grad == 0.5
+    with fails(pgsdk.UsageError, "PGSDK_PATCH_TORCH"):
+        pgsdk.Join([ddp])
+    with pgsdk.Join(pg):
+        for _ in range(rank):
+            assert pg.allreduce(torch.ones(1)).result()[0] == 1
     for change in pg.shrink, lambda: pg.reconfigure(pgsdk.MemoryStore(), 0, 1):
         with fails(pgsdk.UsageError, "PGSDK_PATCH_TORCH", "DDP"):
             change()

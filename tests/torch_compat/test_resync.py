@@ -113,7 +113,7 @@ def zero_loses_a_shard(pg):
 
 
 def interrupted(store, rank, size):
-    """Rank 0 is new, and a failure cuts its first resync short. It must not pass for a veteran."""
+    """Rank 0 is new, and a failure cuts its first resync short. It must not count as up to date."""
     pg = group(store, rank - 1, 2) if rank else group(store, 0, 3, "grown")
     model = mlp(0 if rank else 5)
     if rank:

@@ -27,7 +27,7 @@ def is_private(name):
 def names_of_our_own():
     """Private names that the package defines, or that are Python's or the Redis client's."""
     names = {"_exit", "_asdict", "_replace", "_fields", "_make", "_getframe", "_parser"}
-    for path in {*SOURCES, *(ROOT / "pgsdk").glob("*.pyi")} - PRIVATE:
+    for path in {*SOURCES, *(ROOT / "pgsdk").rglob("*.pyi")} - PRIVATE:
         names.add(path.stem)
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.FunctionDef | ast.ClassDef):
