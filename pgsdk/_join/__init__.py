@@ -55,7 +55,7 @@ class Join:
     """A block that each rank leaves only when all have reached its end. All ranks enter it alike.
 
     Until then, a rank that is done runs the main hook of each of `joinables`, in order, for each
-    iteration of the others. It also takes each in their plain `allreduce` and `barrier` calls,
+    iteration of the others. It also takes part in their plain `allreduce` and `barrier` calls,
     adding nothing: "avg" divides by the ranks that are still active. Name the group itself if there
     is no joinable. Every `join_hook` gets `kwargs`, and a pair `(joinable, {...})` adds its own.
 

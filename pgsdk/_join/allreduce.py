@@ -24,7 +24,7 @@ def describe(tensors: Sequence[torch.Tensor], op: str) -> str:
 
 
 def shadow(group: ProcessGroup, description: str) -> None:
-    """Takes each in the call with terms that change nothing."""
+    """Takes part in the call with terms that change nothing."""
     op, kinds = json.loads(description)
     tensors = [_identity(op, getattr(torch, dtype), *rest) for dtype, *rest in kinds]
     group.allreduce(tensors, _op_for_some(tensors, op)).wait()
