@@ -196,7 +196,9 @@ def test_an_output_that_is_a_link_is_written_through(traces, tmp_path):
     link, target = tmp_path / "latest.json", tmp_path / "timeline.json"
     target.write_text("old")
     link.symlink_to(target)
-    assert all(slices(*traces, output=link))
+    with target.open() as earlier_reader:
+        assert all(slices(*traces, output=link))
+        assert earlier_reader.read() == "old", "the file is replaced, and never half written"
     assert link.is_symlink() and "traceEvents" in target.read_text()
 
 
@@ -224,12 +226,15 @@ def test_what_is_not_a_trace_is_refused_by_name(traces, tmp_path):
         (good[:-20], "not JSON at line 1, column "),
         ('{"traceEvents": []}', "not written by save_trace"),
         (good.replace('"pgsdk_trace":1', '"pgsdk_trace":2'), "version 2, and this pgsdk reads 1"),
+        (good.replace('"version":1', '"version":3'), "version 3, and this pgsdk reads 1"),
         ("[]", "it is a list, but must be an object"),
         ("[" * 10**6, "nested too deeply"),
     ]:
         bad.write_text(text)
         code, message = command("timeline", bad, "-o", tmp_path / "out")
         assert code == 2 and "bad.json" in message and reason in message
+    os.truncate(bad, (256 << 20) + 1)
+    assert "the limit is 268,435,456 bytes" in command("timeline", bad, "-o", tmp_path / "out")[1]
     assert "overwrite" in command("timeline", traces[0], "-o", traces[0])[1]
     assert "holds no file" in command("timeline", tmp_path)[1]
     assert "cannot write" in command("timeline", traces[0], "-o", "/dev/null/out")[1]

@@ -10,7 +10,7 @@ import zlib
 import pytest
 
 from pgsdk import DeadlineError, StoreError, UsageError
-from pgsdk.stores import FileStore
+from pgsdk.stores import FileStore, _file
 
 
 @pytest.fixture
@@ -74,6 +74,20 @@ def test_the_file_stays_small_and_right_under_racing_rewrites(path, threads):
     assert (stat.S_IMODE(path.stat().st_mode), os.listdir(path.parent)) == (0o660, ["store"])
 
 
+def test_a_write_that_waited_for_the_lock_goes_to_the_compacted_file(path, monkeypatch):
+    store, lock = FileStore(path), _file._lock
+
+    def lock_after_a_compaction(fd, call):
+        monkeypatch.undo()
+        while os.path.samestat(os.fstat(fd), path.stat()):
+            FileStore(path).set("scratch", bytes(1 << 15))
+        lock(fd, call)
+
+    monkeypatch.setattr(_file, "_lock", lock_after_a_compaction)
+    store.set("k", "v")
+    assert FileStore(path).list_keys() == ["k", "scratch"]
+
+
 def test_another_format_version_is_named(path):
     FileStore(path)
     data = path.read_bytes()
@@ -94,7 +108,7 @@ def test_a_writer_killed_at_any_byte_loses_only_its_own_write(path):
     store = FileStore(path)
     store.set("kept", "1")
     before = path.stat().st_size
-    store.set("unfinished", "value")
+    store.set("unfinished", "a value that is longer than the whole next write, padding included")
     data = path.read_bytes()
     for length in range(before, len(data)):
         path.write_bytes(data[:length])

@@ -9,6 +9,7 @@ import socket
 import threading
 import time
 from concurrent.futures import wait
+from types import SimpleNamespace
 
 import pytest
 import torch.distributed as dist
@@ -16,7 +17,7 @@ from support.store_servers import Etcd, Redis, Relay
 from torch.distributed.elastic.utils import store as torch_utils
 
 from pgsdk import DeadlineError, StoreError
-from pgsdk.stores import FileStore, _file, open_store
+from pgsdk.stores import FileStore, _etcd_wire, _file, _redis_wire, open_store
 
 WRITE = {"redis": b"pgsdk:receipt:", "etcd": b"kv/txn"}
 # Each starts from "5". Then come its result, and what the key holds afterwards.
@@ -107,6 +108,23 @@ def test_a_reset_ends_neither_an_idle_client_nor_a_wait(relayed, threads):
     assert getting.result() == b"v"
 
 
+def test_a_key_that_is_set_just_before_a_subscription_ends_the_wait(relayed, monkeypatch):
+    _, store, direct, _ = relayed
+
+    def after_setting_the_key(method):
+        def send(wire, verb, *args):
+            if verb in ("SUBSCRIBE", "watch"):
+                direct.set("k", "v")
+            return method(wire, verb, *args)
+
+        return send
+
+    monkeypatch.setattr(_redis_wire.Wire, "ask", after_setting_the_key(_redis_wire.Wire.ask))
+    monkeypatch.setattr(_etcd_wire.Wire, "_post", after_setting_the_key(_etcd_wire.Wire._post))
+    store.set_timeout(10)
+    assert store.get("k") == b"v"
+
+
 def test_redis_drops_a_subscriber_and_keeps_few_request_ids(tmp_path, threads):
     with Redis(tmp_path) as server:
         store = server.start().open()
@@ -156,6 +174,15 @@ def test_calls_wait_for_a_server_that_restarts(kind, tmp_path, threads):
             hasty.add("n", 1)
         server.start(*durable).open().set("k", "v")
         assert (getting.result(), adding.result()) == (b"v", 2)
+
+
+def test_nothing_is_sent_on_a_connection_that_the_server_has_closed(tmp_path):
+    with Redis(tmp_path) as server:
+        store = server.start().open()
+        server.kill()
+        store.set_timeout(0.2)
+        with pytest.raises(StoreError, match="The request was not sent"):
+            store.add("n", 1)
 
 
 @pytest.mark.timeout(120)
@@ -241,6 +268,37 @@ def test_a_stale_handle_at_any_point_of_a_write(tmp_path, monkeypatch, name, aft
         if not handles.fired:
             break
     assert nth > 10
+
+
+def lose_the_next_write(monkeypatch, meanwhile):
+    """The next write never reaches the file, and `meanwhile` runs before it is tried again."""
+
+    def stale(data):
+        monkeypatch.undo()
+        monkeypatch.setattr(_file, "time", SimpleNamespace(sleep=lambda seconds: meanwhile()))
+        raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
+
+    def open_stale(*args, **kwargs):
+        file = open(*args, **kwargs, buffering=0)  # noqa: SIM115
+        file.write = stale
+        return file
+
+    monkeypatch.setattr(_file, "open", open_stale, raising=False)
+
+
+def test_an_equal_write_by_another_client_is_not_taken_for_a_lost_one(tmp_path, monkeypatch):
+    store, other = FileStore(tmp_path / "store"), FileStore(tmp_path / "store")
+    lose_the_next_write(monkeypatch, lambda: other.add("n", 1))
+    assert store.add("n", 1) == 2
+
+
+def test_a_write_is_not_repeated_in_a_file_that_was_replaced(tmp_path, monkeypatch):
+    store = FileStore(tmp_path / "store")
+    FileStore(tmp_path / "new")
+    lose_the_next_write(monkeypatch, lambda: os.replace(tmp_path / "new", tmp_path / "store"))
+    with pytest.raises(StoreError, match="may or may not have been applied"):
+        store.add("n", 1)
+    assert store.list_keys() == []
 
 
 def test_a_handle_that_stays_stale_is_named(tmp_path, monkeypatch):
