@@ -39,10 +39,10 @@ class RequestIds:
         seconds = math.ceil(call.remaining()) + _TRANSIT_SECONDS
         request_id = RequestId(os.urandom(16).hex().encode(), seconds, obsolete)
 
-        def request(client: W) -> T:
+        def request(wire: W) -> T:
             nonlocal copies
             copies += 1
-            return send(client, request_id)
+            return send(wire, request_id)
 
         result = pool.run(call, request)
         if copies == 1:  # Otherwise an earlier copy may still arrive, so the id must stay.

@@ -200,25 +200,25 @@ class BackendConformance:
 
     def test_gather(self) -> None:
         def body(pg: Any, put: Any) -> None:
-            pieces = [_values(rank, 1 + 2 * rank) for rank in range(pg.size())]
+            shards = [_values(rank, 1 + 2 * rank) for rank in range(pg.size())]
             for root in range(pg.size()):
-                outputs = [put(torch.full_like(each, -1)) for each in pieces]
+                outputs = [put(torch.full_like(each, -1)) for each in shards]
                 wide = outputs if pg.rank() == root else None
-                pg.gather(wide, put(pieces[pg.rank()]), root).wait()
-                for got, expected in zip(wide or (), pieces, strict=False):
+                pg.gather(wide, put(shards[pg.rank()]), root).wait()
+                for got, expected in zip(wide or (), shards, strict=False):
                     _same(got, expected, root)
 
         self._each_rank(body, "gather")
 
     def test_scatter(self) -> None:
         def body(pg: Any, put: Any) -> None:
-            pieces = [_values(rank, 1 + 2 * rank) for rank in range(pg.size())]
+            shards = [_values(rank, 1 + 2 * rank) for rank in range(pg.size())]
             for root in range(pg.size()):
-                output = put(torch.full_like(pieces[pg.rank()], -1))
+                output = put(torch.full_like(shards[pg.rank()], -1))
                 pg.scatter(
-                    output, list(map(put, pieces)) if pg.rank() == root else None, root
+                    output, list(map(put, shards)) if pg.rank() == root else None, root
                 ).wait()
-                _same(output, pieces[pg.rank()], root)
+                _same(output, shards[pg.rank()], root)
 
         self._each_rank(body, "scatter")
 

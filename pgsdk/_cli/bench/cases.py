@@ -25,7 +25,7 @@ class WrongResultError(Exception):
 class Case:
     """The tensors of one operation on one rank. The libraries take turns on the same memory.
 
-    `size` is that of the larger tensor, rounded up to whole elements and equal pieces. For an
+    `size` is that of the larger tensor, rounded up to whole elements and equal shards. For an
     operation that works in place, `output` is `input`. A result may be off by `tolerance`.
     """
 
@@ -42,14 +42,14 @@ class Case:
     ) -> None:
         self.op, self.rank, self.ranks, self._tolerance = op, rank, ranks, tolerance
         self.next, self.previous = (rank + 1) % ranks, (rank - 1) % ranks
-        pieces = ranks if op in WIDE_INPUT + WIDE_OUTPUT else 1
-        self._piece = -(-size // (dtype.itemsize * pieces))
-        whole = self._piece * pieces
+        shards = ranks if op in WIDE_INPUT + WIDE_OUTPUT else 1
+        self._shard = -(-size // (dtype.itemsize * shards))
+        whole = self._shard * shards
         self.bytes = whole * dtype.itemsize
-        self.input = empty(whole if op in WIDE_INPUT else self._piece, dtype=dtype)
+        self.input = empty(whole if op in WIDE_INPUT else self._shard, dtype=dtype)
         self.output = self.input
         if op not in IN_PLACE:
-            self.output = empty(whole if op in WIDE_OUTPUT else self._piece, dtype=dtype)
+            self.output = empty(whole if op in WIDE_OUTPUT else self._shard, dtype=dtype)
         generator = torch.Generator().manual_seed(0)
         patterns = torch.randint(1, EXACT_LIMIT // ranks + 1, (ranks, PERIOD), generator=generator)
         self._patterns = patterns.to(dtype)
@@ -90,10 +90,10 @@ class Case:
             sources = self._patterns[[self.previous]]
         else:
             sources = self._patterns.sum(0, keepdim=True)
-        start = self.rank * self._piece if self.op in WIDE_INPUT else 0
+        start = self.rank * self._shard if self.op in WIDE_INPUT else 0
         expected = torch.empty_like(self.output)
-        for piece, source in zip(expected.chunk(len(sources)), sources, strict=True):
-            _tile(piece, source.roll(-start))
+        for shard, source in zip(expected.chunk(len(sources)), sources, strict=True):
+            _tile(shard, source.roll(-start))
         return expected
 
 
