@@ -10,8 +10,10 @@ from typing_extensions import Self
 from pgsdk._backends.api import Choice
 from pgsdk._common.deadline import Timeout
 from pgsdk._common.errors import ClosedError, MismatchError, UsageError
-from pgsdk._elastic.crew import LOSSES, Crew, lone_store
+from pgsdk._elastic.admission import LOSSES
+from pgsdk._elastic.membership import ElasticMembership
 from pgsdk._elastic.state import State
+from pgsdk._elastic.worker import Worker, lone_store
 from pgsdk._native import MAX_RANKS
 from pgsdk._settings import Settings, checked_integer, checked_store
 from pgsdk._torch_compat.process_group import ProcessGroup
@@ -31,12 +33,12 @@ class Step:
     If it keeps failing with no worker lost, the block raises the last error.
     """
 
-    def __init__(self, crew: Crew, group: ProcessGroup, number: int) -> None:
+    def __init__(self, membership: ElasticMembership, group: ProcessGroup, number: int) -> None:
         self.number = number
         self.rank = group.rank()
         self.size = group.size()
         self.committed = False
-        self._crew = crew
+        self._membership = membership
         self._group = group
         self._entered = False
 
@@ -47,13 +49,13 @@ class Step:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        with self._crew.giving_up_on_error():
+        with self._membership.giving_up_on_error():
             if error is None:
                 with contextlib.suppress(*LOSSES):
-                    self._group.barrier().wait()  # So that work which nobody waited for has ended.
+                    self._group.barrier().wait()  # This also ends work that nobody waited for.
             failure = self._group.errored()
-            if failure is None and isinstance(error, LOSSES) and self._crew.finds_a_loss():
-                self._crew.midway = False
+            if failure is None and isinstance(error, LOSSES) and self._membership.finds_a_loss():
+                self._membership.in_step = False
                 return True  # A subgroup saw it first.
             if error is not None and not (
                 _may_come_of_a_loss(error) and isinstance(failure, LOSSES)
@@ -61,10 +63,10 @@ class Step:
                 self._group.abort()  # The others must not wait for a step that this worker gave up.
                 return False
             if failure is not None:
-                self._crew.recover()  # To those who did finish the step, this is a no.
+                self._membership.recover()  # Those who did finish count this as a no.
             else:
-                self.committed = self._crew.commit()
-            self._crew.midway = False
+                self.committed = self._membership.commit()
+            self._membership.in_step = False
             return True
 
     def __repr__(self) -> str:
@@ -119,7 +121,9 @@ class Elastic:
             secret=secret,
             options=options,
         )
-        self._crew = Crew(self._group, store, sizes, self._state, settings)
+        self._membership = ElasticMembership(
+            Worker(self._group, store, sizes, self._state, settings)
+        )
         self._closed = False
 
     @property
@@ -137,14 +141,14 @@ class Elastic:
         while stop is None or self.step < stop:
             if self._closed:
                 raise ClosedError("This Elastic has been closed.")
-            if self._crew.midway:
+            if self._membership.in_step:
                 self._group.abort()  # The others may be in a step that this worker never finished.
-            self._crew.midway = True
-            self._crew.assemble()
+            self._membership.in_step = True
+            self._membership.assemble()
             if stop is not None and self.step >= stop:
                 return  # It has just joined a job that is further on.
             restart_outdated_ddps(self._group)
-            step = Step(self._crew, self._group, self.step)
+            step = Step(self._membership, self._group, self.step)
             yield step
             self._state.in_doubt = False  # The loop's body has run to its end.
             if not step._entered:
@@ -156,7 +160,7 @@ class Elastic:
         try:
             self._group._close(0)
         finally:
-            self._crew.close()
+            self._membership.worker.close()
 
     def __enter__(self) -> Self:
         return self

@@ -1,4 +1,4 @@
-"""The job's one record in the store: who may hold the state, and where newcomers should knock."""
+"""The job's one record in the store: who may hold the state, and whom newcomers should ask."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -13,11 +13,11 @@ _MAX_ABSENT = 32
 
 @dataclass(frozen=True)
 class JobRecord(Claim):
-    """A claim with more fields, which other readers of claims pass over."""
+    """A claim with more fields, which other readers of claims ignore. Their names are stored."""
 
-    founded: int = 0  # in nanoseconds; of two jobs on one prefix, the older keeps it
-    generation: int = 0  # rises with each change
-    absent: tuple[Member, ...] = ()  # the latest former members, who may not know that they are
+    founded: int = 0  # When it started, in nanoseconds. Of two jobs, the older keeps the prefix.
+    generation: int = 0  # It rises with each change.
+    absent: tuple[Member, ...] = ()  # The latest former members, who may not know that they left.
 
     def with_members(self, members: Sequence[Member]) -> "JobRecord":
         staying = set(members)

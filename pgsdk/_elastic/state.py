@@ -21,7 +21,7 @@ class State:
         if not isinstance(parts, Mapping | None):
             raise UsageError('state must be a dict, such as {"model": model}.')
         self.step = step
-        # Whether the caller may not have applied the last committed step.
+        # It is set from a commit until the caller's loop has applied that step to the state.
         self.in_doubt = False
         self._parts = dict(parts or {})
         for name, part in self._parts.items():

@@ -1,4 +1,4 @@
-"""A group's links and their core, won in a rendezvous or derived from a parent."""
+"""A group's links and its communicator, made by a rendezvous or derived from a parent group."""
 
 import contextlib
 import threading
@@ -15,7 +15,7 @@ from pgsdk._common.threads import explain
 from pgsdk._group.progress import Progress
 from pgsdk._native import Communicator, GroupBootstrap
 from pgsdk._rendezvous import join_group
-from pgsdk._rendezvous.membership import Membership
+from pgsdk._rendezvous.held_claim import HeldClaim
 from pgsdk._settings import Settings
 from pgsdk.stores._introspect import prefix_name
 
@@ -30,7 +30,7 @@ class Family:
 
 
 class Connection:
-    """It outlasts a `shrink`, while a `reconfigure` replaces it."""
+    """A `shrink` keeps this object, and a `reconfigure` replaces it."""
 
     def __init__(
         self,
@@ -38,19 +38,19 @@ class Connection:
         name: str,
         unique_id: str,
         family: Family,
-        mesh: GroupBootstrap,
+        bootstrap: GroupBootstrap,
         communicator: Communicator,
-        membership: Membership | None = None,
+        claim: HeldClaim | None = None,
     ) -> None:
         self.store = store
         self.name = name
-        self.unique_id = unique_id  # that of its first membership
+        self.unique_id = unique_id  # That of the group's first membership.
         self.family = family
         self.address = family.address
         self.communicator = communicator
-        self.membership = membership  # A subgroup holds no claim in the store.
+        self.claim = claim  # A subgroup holds no claim in the store.
         self.released = False
-        self._mesh = mesh
+        self._bootstrap = bootstrap
         self._claiming = threading.RLock()
 
     @classmethod
@@ -58,45 +58,54 @@ class Connection:
         cls, store: dist.Store, rank: int | None, size: int, settings: Settings, deadline: Deadline
     ) -> "Connection":
         name = printable(prefix_name(store)) or "unnamed"
-        place, communicator = None, None
+        claim, communicator = None, None
         try:
             with making(name):
-                place = join_group(store, rank, size, settings, deadline)
-                family = Family(store, place.presence.member.address, place.crowded)
-                communicator = place.mesh.start(name, family.crowded, settings.heartbeat_timeout)
-            return cls(store, name, place.nonce, family, place.mesh, communicator, place)
+                claim = join_group(store, rank, size, settings, deadline)
+                family = Family(store, claim.endpoint.member.address, claim.crowded)
+                communicator = claim.bootstrap.start(
+                    name, family.crowded, settings.heartbeat_timeout
+                )
+            return cls(store, name, claim.nonce, family, claim.bootstrap, communicator, claim)
         except BaseException:
             if communicator is not None:
                 communicator.close(0)
-            if place is not None:
-                place.release()
+            if claim is not None:
+                claim.release()
             raise
 
     def derive(
-        self, progress: Progress, name: str, unique_id: str, seats: list[int], settings: Settings
+        self,
+        progress: Progress,
+        name: str,
+        unique_id: str,
+        root_ranks: list[int],
+        settings: Settings,
     ) -> "Connection":
-        """A subgroup's. It waits for no peer, and makes no store call."""
+        """Makes a subgroup's. It waits for no peer, and makes no store call."""
         family = self.family
         # torch's class, which costs far less to make than ours, and takes a closed store too.
         store = dist.PrefixStore(f"pgsdk.subgroup.{unique_id}", family.store)
-        mesh = progress.once("mesh", self._mesh.derive, bytes.fromhex(unique_id), seats)
-        communicator = progress.once(
-            "communicator", mesh.start, name, family.crowded, settings.heartbeat_timeout
+        bootstrap = progress.once(
+            "bootstrap", self._bootstrap.derive, bytes.fromhex(unique_id), root_ranks
         )
-        return Connection(store, name, unique_id, family, mesh, communicator)
+        communicator = progress.once(
+            "communicator", bootstrap.start, name, family.crowded, settings.heartbeat_timeout
+        )
+        return Connection(store, name, unique_id, family, bootstrap, communicator)
 
-    def renew_claim(self, seats: Sequence[int]) -> None:
-        """Makes the prefix that of the survivors in `seats` alone."""
+    def renew_claim(self, initial_ranks: Sequence[int]) -> None:
+        """Rewrites the claim to list only the survivors, given by their ranks when it was made."""
         with self._claiming:
-            if self.membership is not None:
-                self.membership.keep(seats)
+            if self.claim is not None:
+                self.claim.keep(initial_ranks)
 
     def release(self) -> None:
         with self._claiming:
-            if self.membership is None:
-                self._mesh.close()
+            if self.claim is None:
+                self._bootstrap.close()
             else:
-                self.membership.release()
+                self.claim.release()
             self.released = True
 
     def close(self, patience: float | None) -> None:

@@ -1,8 +1,9 @@
-"""Forms a group: claims its prefix, gathers its ranks and connects them.
+"""Forms a group: claims its prefix in the store, gathers its ranks and links them.
 
-The store holds one key. The first rank to arrive writes its lobby's address there, and the others
-read it with the same compare-and-set. All else passes over sockets, so a rank makes one or two
-store calls whatever the group's size.
+The store holds one key. Each rank tries to write its own address there with a compare-and-set. The
+one that succeeds is the leader, and the others, its followers, get its address from the same call.
+Everything else passes over the core's channels, so a rank makes one or two store calls whatever the
+group's size.
 """
 
 import secrets
@@ -13,27 +14,26 @@ import torch.distributed as dist
 from pgsdk._common.deadline import Deadline
 from pgsdk._common.errors import PrefixInUseError, RendezvousError
 from pgsdk._common.fields import Malformed
-from pgsdk._rendezvous.addresses import REACH_ADVICE, is_loopback, own_address
-from pgsdk._rendezvous.attempt import Applicant, Formed, explained
+from pgsdk._rendezvous.addresses import REACH_ADVICE, is_loopback, own_addresses
 from pgsdk._rendezvous.claims import ClaimKey
-from pgsdk._rendezvous.guest import Guest, HostLost
-from pgsdk._rendezvous.host import Host
-from pgsdk._rendezvous.membership import Membership
-from pgsdk._rendezvous.presence import Presence
+from pgsdk._rendezvous.endpoint import Endpoint
+from pgsdk._rendezvous.follower import Follower, LeaderLost
+from pgsdk._rendezvous.held_claim import HeldClaim
+from pgsdk._rendezvous.leader import Leader
+from pgsdk._rendezvous.participant import Formed, Participant, conflict, explained
 from pgsdk._rendezvous.records import FORMING, LIVE, RELEASING, Claim
 from pgsdk._rendezvous.restarts import SupervisedStore, is_superseded
-from pgsdk._rendezvous.sockets import listen_at
 from pgsdk._settings import Settings
 from pgsdk.stores._introspect import in_rendezvous
 from pgsdk.stores._prefix import CLAIM_KEY
 
-__all__ = ["in_use", "join_group", "own_address", "read_claim"]
+__all__ = ["in_use", "join_group", "own_addresses", "read_claim"]
 
-# How long a claim may stand unchanged while its holder is halfway through giving it up.
+# How long a claim may stay unchanged while its holder is in the middle of releasing it.
 _HANDOVER_SECONDS = 0.5
-# A failed rendezvous waits this long for its claim to be deleted, and that goes on for longer.
+# A failed rendezvous waits this long for its claim to be deleted. Deleting goes on after that.
 _WITHDRAWAL_WAIT_SECONDS = 0.25
-# How long a claim that may be an earlier run's is left to the rank that can take it over.
+# How long a claim that may be an earlier run's is left to the one rank that may take it over.
 _SUCCESSOR_SECONDS = 30.0
 _WAY_OUT = (
     "Use another prefix, or close that group first. If its job is dead, free the prefix with "
@@ -43,7 +43,8 @@ _WAY_OUT = (
 
 def join_group(
     store: dist.Store, rank: int | None, size: int, settings: Settings, deadline: Deadline
-) -> Membership:
+) -> HeldClaim:
+    """Returns once all ranks have arrived and are linked. A `rank` of None takes any free one."""
     try:
         return _join(store, rank, size, settings, deadline)
     except (OSError, RuntimeError) as error:
@@ -54,74 +55,78 @@ def join_group(
 
 def _join(
     store: dist.Store, rank: int | None, size: int, settings: Settings, deadline: Deadline
-) -> Membership:
-    key, addresses = ClaimKey(store, settings.secret), own_address(store, settings, deadline)
+) -> HeldClaim:
+    key, addresses = ClaimKey(store, settings.secret), own_addresses(store, settings, deadline)
     supervised = isinstance(store, SupervisedStore)
-    presence = Presence(rank, size, settings.backend_in_words, addresses, settings.shares_memory)
-    applicant = Applicant(key, settings.secret, presence, deadline, supervised)
+    endpoint = Endpoint(rank, size, settings.backend_in_words, addresses, settings.shares_memory)
+    participant = Participant(key, settings.secret, endpoint, deadline, supervised)
     try:
         with in_rendezvous(store):
-            return Membership(_claim_or_join(applicant), key, presence)
+            return HeldClaim(_lead_or_follow(participant), key, endpoint)
     except BaseException:
-        key.withdraw(applicant.claims, presence, _WITHDRAWAL_WAIT_SECONDS)
+        key.withdraw(participant.claims, endpoint, _WITHDRAWAL_WAIT_SECONDS)
         raise
 
 
-def _claim_or_join(applicant: Applicant) -> Formed:
-    own = applicant.presence.member
-    applicant.seen.update(() if own.rank is None else [own.rank])
-    stale = b""
+def _lead_or_follow(participant: Participant) -> Formed:
+    own = participant.endpoint.member
+    participant.seen.update(own.ranks)
+    stale = b""  # The record to replace. It is empty unless its holders are gone.
     last_held, since = b"", 0.0
     while True:
-        with listen_at(own.addresses) as lobby:
-            claim = Claim(FORMING, secrets.token_hex(16), (own,), lobby.getsockname()[1])
-            record = claim.encode(applicant.secret)
-            applicant.claims.append(claim)
-            held = applicant.key.swap(stale, record, applicant.deadline)
-            if held == record:
-                return Host(applicant, claim, lobby).run()
-            applicant.claims.clear()
+        claim = Claim(FORMING, secrets.token_hex(16), (own,))
+        record = claim.encode(participant.secret)
+        participant.claims.append(claim)
+        held = participant.key.swap(stale, record, participant.deadline)
+        if held == record:
+            return Leader(participant, claim).run()
+        participant.claims.clear()
         stale = b""
         if held != last_held:
             last_held, since = held, time.monotonic()
         if held:
-            holder, trusted = read_claim(held, applicant.secret)
+            holder, trusted = read_claim(held, participant.secret)
             lost = None
             if holder.state == FORMING and trusted:
                 try:
-                    return Guest(applicant, holder).run()
-                except HostLost as error:
+                    return Follower(participant, holder).run()
+                except LeaderLost as error:
                     lost = error
             age = time.monotonic() - since
-            if _is_stale(applicant, holder, trusted, age):
+            if _is_stale(participant, holder, trusted, age):
                 stale = held
             else:
-                _wait_or_fail(applicant, holder, trusted, lost, age)
-        if applicant.deadline.expired():
-            raise applicant.overdue([own.rank])
+                _wait_or_fail(participant, holder, trusted, lost, age)
+        if participant.deadline.expired():
+            raise participant.overdue([own.rank])
 
 
-def _is_stale(applicant: Applicant, holder: Claim, trusted: bool, age: float) -> bool:
+def _is_stale(participant: Participant, holder: Claim, trusted: bool, age: float) -> bool:
+    """Whether this rank may take over a claim that it has seen unchanged for `age` seconds."""
+    endpoint = participant.endpoint
     settled = holder.state == LIVE or (
         holder.state in (FORMING, RELEASING) and age > _HANDOVER_SECONDS
     )
-    if applicant.supervised and trusted and settled and is_superseded(holder, applicant.presence):
+    if participant.supervised and trusted and settled and is_superseded(holder, endpoint):
         return True
-    return all(applicant.presence.sees_gone(member, trusted) for member in holder.members)
+    return all(endpoint.sees_gone(member, trusted) for member in holder.members)
 
 
 def _wait_or_fail(
-    applicant: Applicant, holder: Claim, trusted: bool, lost: HostLost | None, age: float
+    participant: Participant, holder: Claim, trusted: bool, lost: LeaderLost | None, age: float
 ) -> None:
-    deadline, pause = applicant.deadline, 0.001
+    """Pauses if another's claim may soon change, and raises if it will not."""
+    deadline, pause, leader = participant.deadline, 0.001, holder.members[0]
     if lost and not lost.reached and age > _HANDOVER_SECONDS:
-        host, pause = holder.members[0], _HANDOVER_SECONDS / 2
-        hopeful = applicant.supervised and not is_loopback(host.address)
-        if not hopeful or age > _SUCCESSOR_SECONDS or deadline.remaining() < 2 * pause:
+        pause = _HANDOVER_SECONDS / 2
+        has_successor = participant.supervised and not is_loopback(leader.address)
+        if not has_successor or age > _SUCCESSOR_SECONDS or deadline.remaining() < 2 * pause:
+            if holder.lobby_port and (error := conflict([leader], participant.endpoint.member)):
+                raise RendezvousError(f"{error} {_WAY_OUT}", error.ranks)
             raise RendezvousError(
-                f"{host} gathers the ranks, but cannot be reached at {holder.lobby}: {lost}. "
+                f"{leader} gathers the ranks, but cannot be reached at {leader.where}: {lost}. "
                 f"{REACH_ADVICE} {_WAY_OUT}",
-                [] if host.rank is None else [host.rank],
+                leader.ranks,
             )
     elif not lost and (holder.state != RELEASING or deadline.expired()):
         raise in_use(holder, trusted)
@@ -129,6 +134,7 @@ def _wait_or_fail(
 
 
 def read_claim(record: bytes, secret: bytes) -> tuple[Claim, bool]:
+    """The claim, and whether it was written with this secret."""
     try:
         return Claim.decode(record, secret)
     except Malformed as error:

@@ -6,7 +6,7 @@ import errno
 import ipaddress
 import os
 import socket
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch.distributed as dist
 
@@ -29,7 +29,7 @@ _SPARE_LOOPBACK = "127.255.255.254"
 _IFF_UP = 1
 
 
-def own_address(store: dist.Store, settings: Settings, deadline: Deadline) -> tuple[str, ...]:
+def own_addresses(store: dist.Store, settings: Settings, deadline: Deadline) -> tuple[str, ...]:
     """The addresses to advertise, best first. There are several only where it is in doubt."""
     if settings.host is not None:
         return (_of_host(settings.host, deadline),)
@@ -37,17 +37,31 @@ def own_address(store: dist.Store, settings: Settings, deadline: Deadline) -> tu
         return (_of_interface(settings.interfaces),)
     host, port = server_host(store), server_port(store)
     targets = [] if host is None else _resolve_if_known(host, deadline)
-    route = next(filter(None, map(source_towards, targets)), None)
-    # Others may know the store's host by any of its addresses, and so this rank too.
-    in_doubt = (host is not None and not route) or (port is not None and _served_everywhere(port))
-    if route and is_loopback(route) and not in_doubt and is_confined(store):
-        return (route,)
-    found = [route, _of_own_name(deadline)]
+    source = next(filter(None, map(source_towards, targets)), None)
+    # If the store may be on this host, peers could be reaching it by any of this host's addresses.
+    in_doubt = (host is not None and not source) or (port is not None and _served_everywhere(port))
+    if source and is_loopback(source) and not in_doubt and is_confined(store):
+        return (source,)
+    found = [source, _of_own_name(deadline)]
     if in_doubt:
         found += [address for _, address in _interface_addresses()]
     usable = [each for each in found if each and not is_loopback(each) and _is_usable(each)]
-    fallback = route if route and is_loopback(route) else "127.0.0.1"
+    fallback = source if source and is_loopback(source) else "127.0.0.1"
     return tuple(dict.fromkeys(usable))[:MAX_ADDRESSES] or (fallback,)
+
+
+def listening_address(addresses: Sequence[str]) -> str:
+    """Where to listen so as to be reached at each of `addresses`."""
+    if len(addresses) == 1:
+        return addresses[0]
+    return "::" if socket.AF_INET6 in map(family_of, addresses) else "0.0.0.0"
+
+
+def worth_trying(addresses: Sequence[str]) -> list[str]:
+    """A peer's addresses, without those that this host has too, such as Docker's bridge."""
+    if len(addresses) == 1:
+        return list(addresses)
+    return [each for each in addresses if source_towards(each) != each] or list(addresses)
 
 
 def is_elsewhere(host: str, deadline: Deadline) -> bool:
@@ -111,13 +125,13 @@ def _of_interface(wanted: Interfaces) -> str:
 
 
 def _of_own_name(deadline: Deadline) -> str | None:
-    """The address of this host's that its name stands for, which is the one that Gloo uses."""
-    errand, patience = Errand(lambda: _look_up(socket.gethostname())), Deadline(_OWN_NAME_SECONDS)
-    while not errand.wait(min(deadline.next_wait(), patience.remaining())):
+    """The address that this host's own name resolves to, which is the one that Gloo uses."""
+    lookup, patience = Errand(lambda: _look_up(socket.gethostname())), Deadline(_OWN_NAME_SECONDS)
+    while not lookup.wait(min(deadline.next_wait(), patience.remaining())):
         if patience.expired() or deadline.expired():
             return None
     with contextlib.suppress(socket.gaierror, UnicodeError):
-        return next((each for each in errand.result() if source_towards(each) == each), None)
+        return next((each for each in lookup.result() if source_towards(each) == each), None)
     return None
 
 

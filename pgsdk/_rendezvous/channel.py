@@ -1,95 +1,62 @@
-"""The handshake that opens every connection, and the messages that follow it."""
+"""JSON messages over the core's channels. The core connects, authenticates and frames them."""
 
-import contextlib
-import hmac
-import secrets
-import struct
+from collections.abc import Sequence
 from typing import Any
 
+from pgsdk import _native
 from pgsdk._common.fields import Malformed, dump_json, load_json
-from pgsdk._rendezvous.records import FORMAT_VERSION, MAX_RECORD_BYTES, sign
-from pgsdk._rendezvous.sockets import Socket
-from pgsdk._rendezvous.tasks import readable, writable
+from pgsdk._rendezvous.addresses import worth_trying
+from pgsdk._rendezvous.records import MAX_RECORD_BYTES, Member
 
-_HELLO = b"pgsdk\0" + struct.pack("<H", FORMAT_VERSION)
-NONCE_BYTES = 16
-PROOF_BYTES = 32
-_LENGTH = struct.Struct("<I")
+Channel = _native.Channel
+Message = dict[str, Any]
 
-# What a connection can end in, if the other side is not a sound member.
-BROKEN = (OSError, Malformed)
+# What `receive` raises if the other end is gone, or is not a sound member.
+BROKEN = (_native.ChannelError, Malformed)
 
 
-class Channel:
-    """Each side proves that it knows `key`, for this `purpose`, before any message is read.
-
-    It never reads ahead, so the socket can be handed on afterwards.
-    """
-
-    def __init__(self, sock: Socket) -> None:
-        self.sock = sock
-
-    async def introduce(self, key: bytes, purpose: str, message: dict[str, Any]) -> None:
-        """The connecting side."""
-        own = secrets.token_bytes(NONCE_BYTES)
-        await self.write(_HELLO + own)
-        reply = await self.read(NONCE_BYTES + PROOF_BYTES)
-        transcript = (purpose.encode(), own, reply[:NONCE_BYTES])
-        verify(reply[NONCE_BYTES:], sign(key, b"listener", *transcript))
-        await self.write(sign(key, b"connector", *transcript) + _framed(message))
-
-    async def admit(self, key: bytes, purpose: str) -> dict[str, Any]:
-        """The listening side. Returns the other side's first message."""
-        hello = await self.read(len(_HELLO) + NONCE_BYTES)
-        if not hello.startswith(_HELLO):
-            raise Malformed("the greeting is not pgsdk's")
-        own = secrets.token_bytes(NONCE_BYTES)
-        transcript = (purpose.encode(), hello[len(_HELLO) :], own)
-        await self.write(own + sign(key, b"listener", *transcript))
-        verify(await self.read(PROOF_BYTES), sign(key, b"connector", *transcript))
-        return await self.receive()
-
-    async def send(self, message: dict[str, Any]) -> None:
-        await self.write(_framed(message))
-
-    def send_last(self, message: dict[str, Any]) -> None:
-        """Sends a short message if that can be done at once."""
-        with contextlib.suppress(OSError):
-            self.sock.send(_framed(message))
-
-    async def receive(self) -> dict[str, Any]:
-        (length,) = _LENGTH.unpack(await self.read(_LENGTH.size))
-        if length > MAX_RECORD_BYTES:
-            raise Malformed(f"a message of {length} bytes is over the limit of {MAX_RECORD_BYTES}")
-        return load_json(await self.read(length))
-
-    async def write(self, data: bytes) -> None:
-        rest = memoryview(data)
-        while rest:
-            try:
-                rest = rest[self.sock.send(rest) :]
-            except BlockingIOError:
-                await writable(self.sock)
-
-    async def read(self, count: int) -> bytes:
-        data = bytearray()
-        while len(data) < count:
-            try:
-                part = self.sock.recv(count - len(data))
-            except BlockingIOError:
-                await readable(self.sock)
-                continue
-            if not part:
-                raise ConnectionResetError("the connection was closed")
-            data += part
-        return bytes(data)
+def connect(member: Member, key: bytes, for_status: bool = False) -> Channel:
+    """Starts to connect. Messages can be sent at once, and `receive` reports a failure."""
+    return Channel(key, member.nonce, worth_trying(member.addresses), member.port, for_status)
 
 
-def _framed(message: dict[str, Any]) -> bytes:
-    body = dump_json(message)
-    return _LENGTH.pack(len(body)) + body
+def send(channel: Channel, message: Message) -> None:
+    """Never blocks or fails. What cannot be sent at once goes with later calls of `receive`."""
+    channel.send(dump_json(message))
 
 
-def verify(proof: bytes, expected: bytes) -> None:
-    if not hmac.compare_digest(proof, expected):
-        raise Malformed("the other side is not of this group")
+def receive(channel: Channel) -> Message | None:
+    """The next message, or None if it has not arrived yet."""
+    data = channel.receive(MAX_RECORD_BYTES)
+    return None if data is None else load_json(data)
+
+
+def wait(channels: Sequence[Channel], seconds: float, event_fd: int = -1) -> list[Channel]:
+    """The channels on which `receive` can make progress. `event_fd` ends the wait too."""
+    return [channels[index] for index in _native.wait_for_channels(channels, event_fd, seconds)]
+
+
+class ChannelServer:
+    """The channels that peers who know `key` have opened to this rank."""
+
+    def __init__(self, manager: _native.ConnectionManager, key: bytes, expected: int) -> None:
+        self._manager = manager
+        self._channels: list[Channel] = []
+        self._event_fd = manager.accept_channels(key, expected)
+
+    def wait(self, seconds: float) -> list[Channel]:
+        """The channels that may have a message, new ones included, in order of arrival."""
+        ready = wait(self._channels, seconds, self._event_fd)
+        new = self._manager.take_channels()
+        self._channels += new
+        return ready + new
+
+    def drop(self, channel: Channel) -> None:
+        self._channels.remove(channel)
+        channel.close()
+
+    def close(self, but: Sequence[Channel] = ()) -> None:
+        """Accepts no more channels, and closes all but these, which become the caller's."""
+        self._manager.refuse_channels()
+        for channel in set(self._channels).difference(but):
+            channel.close()

@@ -13,7 +13,7 @@ from pgsdk._common.errors import AbortedError, Error, StoreError
 from pgsdk._common.fields import Malformed
 from pgsdk._common.text import printable
 from pgsdk._common.threads import Errand, start, within
-from pgsdk._rendezvous.presence import Presence
+from pgsdk._rendezvous.endpoint import Endpoint
 from pgsdk._rendezvous.quiet_client import quiet_client
 from pgsdk._rendezvous.records import RELEASING, Claim, Member
 from pgsdk.stores._prefix import CLAIM_KEY
@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 # A group that ends must not hang on a store that is gone.
 _RELEASE_SECONDS = 2.0
-# Shrinking needs no store, so it waits only this long for one, and the rest goes on behind it.
+# A shrink needs no store, so it waits only this long for one. The write goes on in the background.
 _RENEWAL_WAIT_SECONDS = 0.1
 _RENEWAL_SECONDS = 10.0
 _RENEWAL_PAUSE_SECONDS = 0.01
@@ -31,6 +31,13 @@ _SETTLE_SECONDS = 60.0
 
 
 class ClaimKey:
+    """Each request runs on a thread of its own, as torch's stores ignore deadlines and Ctrl-C.
+
+    Stores cannot compare and delete. So a rank first swaps the claim for a `RELEASING` mark with
+    its own address, and keeps listening until the delete is done. Nobody takes the key over from a
+    live holder, so the delete cannot remove another group's claim.
+    """
+
     def __init__(self, store: dist.Store, secret: bytes) -> None:
         self._store: Any = store  # torch's stubs take only str.
         self._secret = secret
@@ -39,7 +46,7 @@ class ClaimKey:
         self._unanswered: set[object] = set()
 
     def swap(self, expected: bytes, desired: bytes, deadline: Deadline) -> bytes:
-        """What the key holds afterwards; empty if it is missing."""
+        """A compare-and-set. Returns what the key holds afterwards, where empty means missing."""
         return self._ask(deadline, lambda: self._swap(expected, desired))
 
     def _ask(self, deadline: Deadline, request: Callable[[], T]) -> T:
@@ -55,11 +62,11 @@ class ClaimKey:
         return within(deadline, "the store", call)
 
     def read(self, deadline: Deadline) -> bytes:
-        """Unlike `get`, it does not wait for a missing key."""
+        """Unlike the store's `get`, it does not wait for a missing key."""
         return self.swap(b"?", b"?", deadline)
 
     def delete(self) -> None:
-        """For a prefix that no other group can have. If the store is gone, so be it."""
+        """Only for a prefix that no other group can have. A failure of the store is ignored."""
         with contextlib.suppress(RuntimeError, OSError):
             within(Deadline(_RELEASE_SECONDS), "the store", self._delete)
 
@@ -67,9 +74,9 @@ class ClaimKey:
         self._store.delete_key(CLAIM_KEY)
 
     def renew(self, claims: Callable[[], Sequence[Claim]]) -> None:
-        """Puts the last of `claims()` in place of an earlier one, or of none, while there are any.
+        """Writes the last of `claims()`, if the key is missing or holds an earlier one.
 
-        A former member may be releasing an earlier one just now, which is waited out.
+        It stops once `claims()` is empty, and waits for a former member that is releasing the key.
         """
 
         def write() -> None:
@@ -94,11 +101,13 @@ class ClaimKey:
         return (holder.state, holder.nonce) == (RELEASING, claim.nonce)
 
     def release(self, claims: Sequence[Claim], own: Member) -> bool:
-        """Deletes the key if it still holds one of `claims`. False if that may not be the end."""
+        """Deletes the key if it still holds one of `claims`.
+
+        Returns False if the store failed, or if an unanswered request may still write one of them.
+        """
         if not claims:
             return True
         settled = not self._unanswered
-        # Stores cannot compare and delete, so the one who may delete is elected first.
         mark = Claim(RELEASING, claims[0].nonce, (own,)).encode(self._secret)
         records = [claim.encode(self._secret) for claim in claims]
 
@@ -120,45 +129,45 @@ class ClaimKey:
             return settled
         return False
 
-    def withdraw(self, claims: Sequence[Claim], presence: Presence, seconds: float) -> None:
-        """After a failure: closes `presence`, and releases `claims` once the store has answered.
+    def withdraw(self, claims: Sequence[Claim], endpoint: Endpoint, seconds: float) -> None:
+        """After a failure: closes `endpoint`, and releases `claims` once the store has answered.
 
-        It waits `seconds` for that. If it fails, the next group takes the claim over.
+        The caller waits `seconds` for that. If it fails, the next group takes the claim over.
         """
 
         def release() -> None:
             patience = Deadline(_SETTLE_SECONDS)
             while self._unanswered and not patience.expired():
                 time.sleep(_RENEWAL_PAUSE_SECONDS)
-            own, key = presence.member, ClaimKey(self._store, self._secret)
-            # It must show that it is alive while it deletes, or it might delete the next group's.
-            anew = Presence(own.rank, own.size, own.backend, own.addresses, False)
+            own, key = endpoint.member, ClaimKey(self._store, self._secret)
+            # The first endpoint is closed by now, and the mark needs one that listens.
+            fresh = Endpoint(own.rank, own.size, own.backend, own.addresses, False)
             try:
-                key.release([Claim(RELEASING, claims[0].nonce, (own,)), *claims], anew.member)
+                key.release([Claim(RELEASING, claims[0].nonce, (own,)), *claims], fresh.member)
             finally:
-                key.retire(anew.close)
+                key.retire(fresh.close)
 
         self._withdrawn = True
-        self.retire(presence.close)
+        self.retire(endpoint.close)
         if claims:
             with contextlib.suppress(RuntimeError):
                 Errand(release).wait(seconds)
 
-    def retire(self, vanish: Callable[[], None]) -> None:
-        """Calls `vanish` once no delete can follow, as others may then take the key over."""
+    def retire(self, stop_listening: Callable[[], None]) -> None:
+        """Calls `stop_listening` once no delete can follow, as others may then take the key."""
 
         def after_delete() -> None:
             with self._deleting:
-                vanish()
+                stop_listening()
 
         self._retired = True
         if self._deleting.locked():
             try:
                 start(after_delete)
             except Error:  # No thread is left.
-                vanish()
+                stop_listening()
         else:
-            vanish()
+            stop_listening()
 
     def _swap(self, expected: bytes, desired: bytes) -> bytes:
         try:
@@ -167,4 +176,4 @@ class ClaimKey:
             raise
         except (RuntimeError, OSError) as error:
             raise StoreError(f"the store failed: {printable(error)}") from error
-        return b"" if held == expected else held  # torch's way to say that the key is missing
+        return b"" if held == expected else held  # That is how torch reports a missing key.

@@ -1,9 +1,12 @@
-"""Reads a process's rank, its job's size and a place to meet from what its launcher set."""
+"""Reads a process's rank, its job's size and its store from the variables of its launcher."""
 
 import atexit
+import contextlib
 import os
 import re
+import socket
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,12 +18,13 @@ from pgsdk._rendezvous.addresses import is_elsewhere
 from pgsdk._rendezvous.restarts import SupervisedStore
 from pgsdk._settings import from_environment
 from pgsdk.stores import FileStore, Store, TCPStore, open_store
+from pgsdk.stores._connection import is_literal
 from pgsdk.stores._introspect import server_port
 from pgsdk.stores._tcp_server import listens_on
 from pgsdk.stores._url import parse
 
 # The variables of rank and size. A launcher that runs inside another's job comes before it.
-_PLACES = (
+_RANK_VARIABLES = (
     ("RANK", "WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     ("PMI_RANK", "PMI_SIZE"),
@@ -36,13 +40,14 @@ _RUN_NAMES = {
     "SLURM_PROCID": ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"),
 }
 _DEFAULT_PORT = 29500
+_NAME_TRIAL_SECONDS = 1.0
 _SLURM_PORTS = range(20000, 29000)
 # Slurm numbers a batch script, and salloc's shell, from here up.
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
 
 
 class _JobStore(TCPStore):
-    """`init_process_group` may come later, with the same MASTER_PORT."""
+    """A store whose server `init_process_group` can share, if it comes later with this port."""
 
     _shared_with_torch = True
 
@@ -76,20 +81,14 @@ class Launch:
 
     def _serve_or_connect(self, timeout: Timeout) -> Store:
         port = self._port_to_serve(timeout)
-        # An earlier group of this process, ours or torch's, may serve it. A stranger may not.
-        if port is not None and not listens_on(port):
-            try:
-                store = self._open(True, timeout)
-            except StoreError:
-                if not listens_on(port):  # Another thread may have been faster.
-                    raise
-            else:
-                atexit.register(store.close)  # Later groups need it, whenever this one ends.
-                return store
-        return self._open(False, timeout)
+        if port is None:
+            return self._open(False, timeout)
+        if self.server is not None and is_elsewhere(self.server[0], Deadline(timeout)):
+            return _serve_behind(*self.server, timeout)
+        return _serve(port, lambda: self._open(True, timeout)) or self._open(False, timeout)
 
     def _port_to_serve(self, timeout: Timeout) -> int | None:
-        """That falls to rank 0, unless torchrun's agent does it, or a URL names another host."""
+        """Rank 0 serves the store, unless torchrun's agent does, or a URL names another host."""
         port = self.server[1] if self.server else None
         if self.rank == 0 and self.url is not None and (url := parse(self.url)).scheme == "tcp":
             port = None if is_elsewhere(url.host, Deadline(timeout)) else url.port
@@ -104,8 +103,39 @@ class Launch:
         return FileStore(self.file, timeout=timeout)
 
 
+def _serve(port: int, start_server: Callable[[], Store]) -> Store | None:
+    """Returns None if an earlier group of this process, ours or torch's, already serves `port`."""
+    if listens_on(port):
+        return None
+    try:
+        store = start_server()
+    except StoreError:
+        if listens_on(port):  # Another thread was faster.
+            return None
+        raise
+    atexit.register(store.close)  # Later groups need it, whenever this one ends.
+    return store
+
+
+def _serve_behind(host: str, port: int, timeout: Timeout) -> Store:
+    """Rank 0's store, where MASTER_ADDR is not an address of its own.
+
+    That address may be forwarded to this host, or another host may serve the store. Like torch,
+    this covers both: it serves on all addresses, and connects to MASTER_ADDR like any other rank.
+    """
+    everywhere = "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
+    _serve(port, lambda: _JobStore(everywhere, port, is_server=True, timeout=timeout))
+    if is_literal(host.strip("[]")):
+        return _JobStore(host, port, timeout=timeout)
+    # A name, such as that of a Kubernetes service, may lead here from all hosts but this one.
+    with contextlib.suppress(StoreError, DeadlineError):
+        _JobStore(host, port, timeout=_NAME_TRIAL_SECONDS).close()
+        return _JobStore(host, port, timeout=timeout)
+    return _JobStore("127.0.0.1", port, timeout=timeout)
+
+
 def as_launched(store: Store) -> Store:
-    """For the prefix of a group that each run of the job makes anew: see `SupervisedStore`."""
+    """Marks the prefix of a group that each run of the job makes anew, if under torchrun."""
     port = _agent_port()
     return SupervisedStore(store) if port is not None and port == server_port(store) else store
 
@@ -117,11 +147,11 @@ def _agent_port() -> int | None:
 
 
 def find_launch() -> Launch:
-    for rank_name, size_name in _PLACES:
+    for rank_name, size_name in _RANK_VARIABLES:
         if from_environment(rank_name) and from_environment(size_name):
             break
     else:
-        pairs = "; ".join(f"{rank} and {size}" for rank, size in _PLACES)
+        pairs = "; ".join(f"{rank} and {size}" for rank, size in _RANK_VARIABLES)
         raise UsageError(
             f"from_env found no launcher. Start with torchrun, mpirun or srun, or set: {pairs}."
         )
@@ -157,7 +187,7 @@ def _lacks_srun() -> bool:
     """A batch script has the variables of a first task, but none of a step."""
     if from_environment("SLURM_STEP_ID") or from_environment("SLURM_STEP_NUM_TASKS"):
         return _number("SLURM_STEP_ID", 0) >= _FIRST_SPECIAL_STEP
-    # A container may be handed only a task's place, and where to meet.
+    # A container may be handed only a task's rank and size, and where to meet.
     told = any(map(from_environment, ("MASTER_ADDR", "MASTER_PORT", "PGSDK_STORE")))
     return not told or from_environment("SLURMD_NODENAME") is not None
 

@@ -1,4 +1,4 @@
-"""Tidies up in a store whose server may have gone, without a word on the terminal.
+"""A client for cleaning up in a store whose server may have gone. It prints nothing.
 
 torch's TCPStore client prints a C++ stack trace for each request that fails, and the rank that
 serves the store is often the first to exit.

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from pgsdk._common.fields import Fields, Malformed, checked, dump_json, load_json
-from pgsdk._common.text import printable
+from pgsdk._common.text import host_port, printable
 from pgsdk._native import MAX_RANKS
 from pgsdk._rendezvous.addresses import MAX_ADDRESSES, family_of
-from pgsdk._rendezvous.sockets import Address, Endpoint, local_address
 
-# Of the store record, the handshake and the messages that follow it.
-FORMAT_VERSION = 1
+# The newest format of the record, and of the messages of a rendezvous. Format 2 changes only how
+# the leader of a forming claim is reached, so all other claims are still written as format 1.
+FORMAT_VERSION = 2
 MAX_RECORD_BYTES = 2 << 20
 
 FORMING, LIVE, RELEASING = "forming", "live", "releasing"
@@ -34,22 +34,22 @@ def sign(key: bytes, *parts: bytes) -> bytes:
 
 @dataclass(frozen=True)
 class Member:
-    """One process's bid for a place in a group."""
+    """A process that is in a group, or asks to be. Its fields are stored, so their names stay."""
 
-    rank: int | None
+    rank: int | None  # None asks for any free rank.
     size: int
     backend: str
     protocol: int
-    nonce: str  # also names its Unix listener
+    nonce: str  # Random. It also names the process's Unix socket.
     address: str
     port: int
     shares_memory: bool
     hostname: str
     pid: int
-    boot: str  # which running kernel
-    network: int  # which network namespace of it
-    cpus: str  # the mask of those it may run on, in hexadecimal
-    others: tuple[str, ...] = ()  # more addresses to try, where the right one is in doubt
+    boot: str  # The id of the running kernel.
+    network: int  # The id of the network namespace.
+    cpus: str  # The mask of the CPUs that it may run on, in hexadecimal.
+    others: tuple[str, ...] = ()  # More addresses to try, where the right one is in doubt.
 
     @classmethod
     def parse(cls, values: Any, path: str = "member") -> "Member":
@@ -75,7 +75,7 @@ class Member:
         )
 
     def fields(self) -> dict[str, Any]:
-        # Records are compared as bytes, so one that came without "others" must go back so.
+        # Records are compared as bytes, so one that was read without "others" is written without.
         return {name: value for name, value in vars(self).items() if value != ()}
 
     def with_rank(self, rank: int) -> "Member":
@@ -86,21 +86,18 @@ class Member:
         return self.address, *self.others
 
     @property
-    def tcp(self) -> Endpoint:
-        return Endpoint(self.addresses, self.port)
-
-    @property
-    def unix(self) -> Address:
-        return local_address(self.nonce)
+    def ranks(self) -> list[int]:
+        """Its rank, if it has one, as errors list the ranks at fault."""
+        return [] if self.rank is None else [self.rank]
 
     @property
     def memory_domain(self) -> object:
-        """Equal for members that try to share memory. Only these reach each other's `unix`."""
+        """Equal for members that try to share memory, which needs each other's Unix sockets."""
         return (self.boot, self.network) if self.shares_memory else self.nonce
 
     @property
     def where(self) -> str:
-        return str(self.tcp)
+        return " or ".join(host_port(address, self.port) for address in self.addresses)
 
     def __str__(self) -> str:
         rank = "any rank" if self.rank is None else f"rank {self.rank}"
@@ -112,13 +109,15 @@ class Claim:
     """The one record that a group keeps in the store."""
 
     state: str
-    nonce: str  # of this attempt to form a group, so that no two ever mix
-    members: tuple[Member, ...]  # only the writer when forming or releasing
+    nonce: str  # New for each attempt to form a group, so that no two ever mix.
+    members: tuple[Member, ...]  # While forming or releasing, only the writer.
+    # In a forming claim of format 1, the leader's separate port for the rendezvous.
     lobby_port: int = 0
 
     def encode(self, secret: bytes) -> bytes:
         body = dump_json({**vars(self), "members": [member.fields() for member in self.members]})
-        return b"pgsdk/%d %s %s" % (FORMAT_VERSION, _signature(secret, body), body)
+        version = 2 if self.state == FORMING and not self.lobby_port else 1
+        return b"pgsdk/%d %s %s" % (version, _signature(secret, body), body)
 
     @classmethod
     def decode(cls, record: bytes, secret: bytes) -> tuple["Claim", bool]:
@@ -128,9 +127,9 @@ class Claim:
         match = re.fullmatch(rb"pgsdk/([0-9]{1,9}) (.*)", record, re.DOTALL)
         if not match:
             raise Malformed("it was not written by pgsdk")
-        if int(match[1]) != FORMAT_VERSION:
+        if not 1 <= int(match[1]) <= FORMAT_VERSION:
             raise Malformed(
-                f"it has format version {int(match[1])}, and this pgsdk reads {FORMAT_VERSION}"
+                f"it has format version {int(match[1])}, and this pgsdk reads 1 to {FORMAT_VERSION}"
             )
         signature, _, body = match[2].partition(b" ")
         fields = Fields(load_json(body))
@@ -145,12 +144,8 @@ class Claim:
             raise Malformed("it names no holder")
         return claim, hmac.compare_digest(signature, _signature(secret, body))
 
-    @property
-    def lobby(self) -> Endpoint:
-        return Endpoint(self.members[0].addresses, self.lobby_port)
-
     def key(self, secret: bytes) -> bytes:
-        """What members prove to each other that they know."""
+        """The key that members prove that they know, in each handshake."""
         return sign(secret, b"group", self.nonce.encode())
 
 

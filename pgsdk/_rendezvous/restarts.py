@@ -1,27 +1,31 @@
-"""Tells the claims that an earlier run of this job left, where its launcher restarts it whole.
+"""Recognizes the claims that an earlier run of this job left, where a launcher restarts all ranks.
 
 The ranks of a host that has vanished cannot be proved dead, and torchrun gives its runs no name
-that all hosts agree on. But it ends one run before it starts the next, and within a run a prefix
-always has the same processes in the same places.
+that all hosts agree on. But it ends one run before it starts the next, and within a run each prefix
+is used by the same processes with the same ranks. So a claim that already lists a process with this
+one's rank must be from an earlier run.
 """
 
 import os
 
-from pgsdk._rendezvous.presence import Presence
+from pgsdk._rendezvous.endpoint import Endpoint
 from pgsdk._rendezvous.records import LIVE, Claim
 from pgsdk.stores._prefix import View
 
 
 class SupervisedStore(View):
-    """The prefix of one group of such a job."""
+    """Marks the prefix of a group in such a job."""
 
 
-def is_superseded(claim: Claim, presence: Presence) -> bool:
-    """Whether this rank may take `claim` over. Of one that is not live, only one rank may."""
-    # A child has its parent's variables, and must not pass for its successor.
-    family = (os.getpid(), os.getppid())
-    kin = [m for m in claim.members if m.pid in family and presence.is_beside(m)]
-    if not all(presence.sees_gone(member, trusted=True) for member in kin):
+def is_superseded(claim: Claim, endpoint: Endpoint) -> bool:
+    """Whether this rank may take `claim` over.
+
+    A claim that is not live may be this run's, so only the successor of its writer may.
+    """
+    # This process, or a parent whose variables it inherited, may hold the claim in this very run.
+    own_pids = (os.getpid(), os.getppid())
+    related = [m for m in claim.members if m.pid in own_pids and endpoint.is_local(m)]
+    if not all(endpoint.sees_gone(member, trusted=True) for member in related):
         return False
-    holder, own = claim.members[0], presence.member
+    holder, own = claim.members[0], endpoint.member
     return claim.state == LIVE or holder.rank == own.rank or holder.size != own.size

@@ -1,4 +1,4 @@
-"""Finds the claims in a store, and how the processes that hold them are."""
+"""Finds the claims in a store, and checks the health of the processes that hold them."""
 
 import contextlib
 import enum
@@ -14,7 +14,7 @@ from pgsdk._common.fields import Malformed
 from pgsdk._common.text import printable
 from pgsdk._rendezvous.addresses import is_loopback
 from pgsdk._rendezvous.claims import ClaimKey
-from pgsdk._rendezvous.presence import Presence
+from pgsdk._rendezvous.endpoint import Endpoint
 from pgsdk._rendezvous.records import LIVE, RELEASING, Claim, Member
 from pgsdk._rendezvous.status import ask_status
 from pgsdk._settings import checked_secret
@@ -38,21 +38,21 @@ class Holder:
     member: Member
     health: Health
     statuses: list[Status] = field(default_factory=list)
-    trouble: str | None = None  # why one that is alive gave none
+    trouble: str | None = None  # Why a holder that is alive gave no status.
 
 
 class Survey:
     """Prefixes are written as in the store's keys: escaped names, joined with slashes."""
 
-    def __init__(self, store: Store, presence: Presence, timeout: float) -> None:
+    def __init__(self, store: Store, endpoint: Endpoint, timeout: float) -> None:
         self._root = store.underlying_store if isinstance(store, View) else store
         self._path = store._path if isinstance(store, View) else ""
-        self._presence = presence
+        self._endpoint = endpoint
         self._timeout = timeout
         self._secret = checked_secret(None)
 
     def prefixes(self) -> list[str]:
-        """Those under the URL's own that are claimed."""
+        """The claimed prefixes under that of the store's URL."""
         keys: list[str] = self._root.list_keys()
         inside = (key.removeprefix(self._path) for key in keys if key.startswith(self._path))
         parts = (key.rpartition("/") for key in inside)
@@ -70,7 +70,7 @@ class Survey:
 
     def delete(self, prefix: str, record: bytes) -> None:
         """Deletes the claim only if it is still `record`, as `ClaimKey.release` does."""
-        mark = Claim(RELEASING, "0" * 32, (self._presence.member,)).encode(self._secret)
+        mark = Claim(RELEASING, "0" * 32, (self._endpoint.member,)).encode(self._secret)
         if self._key(prefix).swap(record, mark, Deadline(self._timeout)) != mark:
             raise PrefixInUseError("the claim changed meanwhile, so someone is using this prefix.")
         self._store(prefix).delete_key(CLAIM_KEY)
@@ -83,10 +83,10 @@ class Survey:
         return ClaimKey(self._store(prefix), self._secret)
 
     def _visit(self, claim: Claim, trusted: bool, member: Member) -> Holder:
-        knock = self._presence.knock(member, trusted)
-        if knock == errno.ECONNREFUSED:
+        code = self._endpoint.check(member, trusted)
+        if code == errno.ECONNREFUSED:
             return Holder(member, Health.GONE)
-        listens = knock == 0 or (knock == errno.EAGAIN and self._presence.is_beside(member))
+        listens = code == 0 or (code == errno.EAGAIN and self._endpoint.is_local(member))
         unproven = Health.ALIVE if listens else Health.UNREACHABLE
         if not trusted or claim.state != LIVE or (not listens and is_loopback(member.address)):
             return Holder(member, unproven)
@@ -99,8 +99,8 @@ class Survey:
             return Holder(member, Health.FROZEN if listens else Health.UNREACHABLE)
         except PeerError as error:
             # On another host, some other program may have taken a dead member's port.
-            beside = listens and self._presence.is_beside(member)
-            health = Health.ALIVE if beside else Health.UNREACHABLE
+            local = listens and self._endpoint.is_local(member)
+            health = Health.ALIVE if local else Health.UNREACHABLE
             return Holder(member, health, trouble=printable(error))
 
 
@@ -110,8 +110,8 @@ def survey(url: str, timeout: float) -> Iterator[Survey]:
     if parsed.scheme == "file" and not os.path.exists(parsed.path):  # Opening would make it.
         raise UsageError(f"there is no store at {printable(parsed.path)}.")
     with open_store(url, timeout=timeout) as store:
-        presence = Presence(None, 1, "survey", "127.0.0.1", False)
+        endpoint = Endpoint(None, 1, "survey", ["127.0.0.1"], False)
         try:
-            yield Survey(store, presence, timeout)
+            yield Survey(store, endpoint, timeout)
         finally:
-            presence.close()
+            endpoint.close()

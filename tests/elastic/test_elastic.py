@@ -27,8 +27,9 @@ from support.store_servers import Etcd, Redis
 from support.toy_backends import OverTheStore
 
 import pgsdk
-from pgsdk._elastic.crew import Crew
-from pgsdk._elastic.roster import Roster
+from pgsdk._elastic import joining
+from pgsdk._elastic.membership import ElasticMembership
+from pgsdk._elastic.registry import JobRegistry
 from pgsdk.testing import launch
 
 
@@ -182,7 +183,9 @@ def test_sizes_are_kept_and_the_store_is_left_clean():
     pair = [background(count, store.prefix("job"), 9, pause, step=1, **hold) for _ in range(2)]
     store.get("running")
     with (
-        expiring_only_when(lambda: running(Crew._join) and not running(Roster.find_host), 0.5),
+        expiring_only_when(
+            lambda: running(joining.join) and not running(JobRegistry.find_job), 0.5
+        ),
         fails(pgsdk.DeadlineError, "max_size of 2"),
     ):
         count(store.prefix("job"), 9, timeout=0.5, **hold)
@@ -196,7 +199,9 @@ def test_sizes_are_kept_and_the_store_is_left_clean():
     assert [worker.result() for worker in pair] == [16, 16]
     assert store.list_keys() == ["go", "running"]
     with (
-        expiring_only_when(lambda: running(Crew.assemble) and not running(Crew._join), 0.2),
+        expiring_only_when(
+            lambda: running(ElasticMembership.assemble) and not running(joining.join), 0.2
+        ),
         fails(pgsdk.DeadlineError, "1 workers", "min_size=2"),
     ):
         count(store.prefix("job"), 9, timeout=0.2, **hold)
@@ -246,8 +251,8 @@ def outlive_the_job(store, rank, size):
     if rank == 0:
         count(job, 5, lambda step: store.get("waiting") + die(), max_size=1)
     job.get(CLAIM)
-    knock = Crew._apply
-    Crew._apply = lambda *args: (store.set("waiting", ""), knock(*args))
+    request = joining._request_admission
+    joining._request_admission = lambda *args: (store.set("waiting", ""), request(*args))
     with fails(pgsdk.PeerError, "all workers with its state died"):
         count(job, 5, max_size=1)
     return count(job, 5, max_size=1)

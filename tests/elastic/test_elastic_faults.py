@@ -17,8 +17,8 @@ from support.store_servers import Redis
 
 import pgsdk
 from pgsdk import _elastic
-from pgsdk._elastic.crew import Crew
-from pgsdk._elastic.listing import Listing
+from pgsdk._elastic import membership
+from pgsdk._elastic.record_keeper import RecordKeeper
 from pgsdk.testing import launch
 
 
@@ -69,12 +69,12 @@ def hire():
 
 
 def test_a_job_keeps_its_place_when_redis_restarts_empty(tmp_path, hire, monkeypatch):
-    monkeypatch.setattr("pgsdk._elastic.roster.RESTORE_SECONDS", 0.01)
+    monkeypatch.setattr("pgsdk._elastic.registry.RESTORE_SECONDS", 0.01)
     with Redis(tmp_path) as server:
         store = server.start().open().prefix("job")
         first = hire(store, 100).reaches(1)
         second = hire(store).reaches(2)
-        monkeypatch.setattr("pgsdk._elastic.roster.RESTORE_SECONDS", TIMEOUT)
+        monkeypatch.setattr("pgsdk._elastic.registry.RESTORE_SECONDS", TIMEOUT)
         server.kill()
         first.reaches(2)
         third = hire(server.start().open().prefix("job")).reaches(3)
@@ -87,12 +87,14 @@ def test_a_job_keeps_its_place_when_redis_restarts_empty(tmp_path, hire, monkeyp
 
 @pytest.mark.parametrize("old", [False, True], ids=["empty", "from a snapshot"])
 def test_a_survivor_goes_on_if_the_record_was_lost_with_rank_0(hire, monkeypatch, old):
-    monkeypatch.setattr(Listing, "_restore", lambda *args: None)
+    monkeypatch.setattr(RecordKeeper, "_restore", lambda *args: None)
     store = pgsdk.MemoryStore()
     first = hire(store).reaches(1)
     snapshot = store.get(CLAIM)
     second = hire(store).reaches(2)
-    monkeypatch.setattr(first.job._crew._roster, "tidy", lambda own: None)  # As if it died.
+    monkeypatch.setattr(
+        first.job._membership.worker.registry, "clean_up", lambda own: None
+    )  # As if it died.
     store.set(CLAIM, snapshot) if old else store.delete_key(CLAIM)
     first.leave()
     second.reaches(1)
@@ -100,8 +102,10 @@ def test_a_survivor_goes_on_if_the_record_was_lost_with_rank_0(hire, monkeypatch
 
 
 def test_of_two_jobs_on_a_prefix_the_younger_stops_and_keeps_its_state(hire, monkeypatch):
-    attended, restore = threading.Event(), Listing._restore
-    monkeypatch.setattr(Listing, "_restore", lambda *args: attended.is_set() and restore(*args))
+    attended, restore = threading.Event(), RecordKeeper._restore
+    monkeypatch.setattr(
+        RecordKeeper, "_restore", lambda *args: attended.is_set() and restore(*args)
+    )
     store = pgsdk.MemoryStore()
     older = hire(store, 10**6).reaches(1)
     store.delete_key(CLAIM)
@@ -119,7 +123,7 @@ def test_a_worker_never_goes_back_to_an_earlier_step(hire):
     first = hire(store).reaches(1)
     with pgsdk.Elastic(store, state={"total": (total := torch.tensor(0))}, timeout=TIMEOUT) as job:
         next(job.steps())
-        job._crew._drop_out("a split")
+        job._membership.worker.drop_out("a split")
         job._state.step = 10**6
         total.fill_(10**6)
         with fails(pgsdk.MismatchError, "keeps its own state"):
@@ -254,16 +258,17 @@ def test_a_newcomer_that_keeps_failing_does_not_stop_the_job(hire, monkeypatch):
     def refuse(group, member):
         raise pgsdk.PeerError("out of order")
 
-    store, tries, admit = pgsdk.MemoryStore(), [], Crew._admit
+    store, tries, admit = pgsdk.MemoryStore(), [], membership.admit
 
-    def admit_and_await_the_next(crew, *args):
+    def admit_and_await_the_next(worker, *args):
         tries.append(len(first.steps))
-        admit(crew, *args)
-        until(lambda: len(tries) > 2 or crew._door.waiting(0.01))
+        admit(worker, *args)
+        until(lambda: len(tries) > 2 or worker.server.waiting(0.01))
 
     first = hire(store).reaches(1)
-    monkeypatch.setattr("pgsdk._elastic.crew.exchange_members", refuse)
-    monkeypatch.setattr(Crew, "_admit", admit_and_await_the_next)
+    for side in ("admitting", "joining"):
+        monkeypatch.setattr(f"pgsdk._elastic.{side}.exchange_members", refuse)
+    monkeypatch.setattr(membership, "admit", admit_and_await_the_next)
     newcomer = hire(store)
     until(lambda: len(tries) > 2)
     monkeypatch.undo()
@@ -291,13 +296,13 @@ class Interrupt:
 
 @pytest.mark.timeout(240)
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-@pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore:coroutine.*never awaited")
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
 @pytest.mark.parametrize(
     ("files", "founder"),
     [("job.py", True), *(pytest.param("", f, marks=pytest.mark.slow) for f in (False, True))],
 )
 def test_a_worker_goes_on_in_step_after_ctrl_c_at_any_line(hire, files, founder, monkeypatch):
-    monkeypatch.setattr("pgsdk._elastic.crew._MAX_ABORTS_IN_A_ROW", 1000)
+    monkeypatch.setattr("pgsdk._elastic.membership._MAX_ABORTS_IN_A_ROW", 1000)
     store, total, interrupt = pgsdk.MemoryStore(), torch.tensor(0), Interrupt(files)
     stayer = None if founder else hire(store).reaches(1)
     visitor, calm = None, 0
@@ -355,7 +360,7 @@ def run_short(store, rank, size, what, short):
         if rank == 0:
             with next(steps):
                 total += 1
-            until(lambda: elastic._crew._door.waiting(0.01), TIMEOUT)
+            until(lambda: elastic._membership.worker.server.waiting(0.01), TIMEOUT)
         for spare in itertools.count():
             if what == "descriptors":
                 resource.setrlimit(resource.RLIMIT_NOFILE, (len(descriptors()) + spare, hard))
@@ -366,7 +371,9 @@ def run_short(store, rank, size, what, short):
                 with (step := next(elastic.steps())):
                     assert step.number == total
                 total += step.committed
-                errors += "ulimit" in elastic._crew._trouble  # A member may only log it.
+                errors += (
+                    "ulimit" in elastic._membership.worker.admission_error
+                )  # A member may only log it.
                 if step.size == 2:
                     break
             except pgsdk.Error as error:
@@ -376,8 +383,8 @@ def run_short(store, rank, size, what, short):
                 resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
                 _thread.start_new_thread = start
             if rank == 0:
-                elastic._crew._next_roster_write = 0
-                time.sleep(0.1)  # The newcomer knocks again meanwhile, or else in a later round.
+                elastic._membership.worker.record_due = 0
+                time.sleep(0.1)  # The newcomer asks again meanwhile, or else in a later round.
     store.set("done", "")
     return errors
 

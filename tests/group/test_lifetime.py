@@ -31,7 +31,7 @@ from support.harness import (
 
 import pgsdk
 from pgsdk._rendezvous.claims import ClaimKey
-from pgsdk._rendezvous.host import Host
+from pgsdk._rendezvous.leader import Leader
 from pgsdk.testing import launch
 
 
@@ -76,7 +76,7 @@ def test_one_ctrl_c_ends_a_close_that_is_still_freeing_its_prefix(monkeypatch):
 def ctrl_c_in_rendezvous(store, rank, size):
     if rank == 1:
         claim_in(store.prefix("g"))
-    with interrupted(lambda: rank == 1 or (store.check(["left/1"]) and running(Host._gather))):
+    with interrupted(lambda: rank == 1 or (store.check(["left/1"]) and running(Leader._gather))):
         group(store, rank, 3)
     meet(store, "left", rank, size)
     assert not store.prefix("g").check([CLAIM])

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from support.harness import expiring_only_when, meet, running, until
 
 import pgsdk
-from pgsdk._rendezvous.host import Host
+from pgsdk._rendezvous.leader import Leader
 from pgsdk.testing import launch, run
 
 
@@ -79,7 +79,7 @@ def test_a_failed_reconfigure_leaves_the_group_failed_until_the_next():
             pg.reconfigure(store, 2, 2)
         assert total(pg, 5) == 5
         with (
-            expiring_only_when(lambda: running(Host._gather), 0.1),
+            expiring_only_when(lambda: running(Leader._gather), 0.1),
             pytest.raises(pgsdk.DeadlineError, match="rank 1 did not arrive"),
         ):
             pg.reconfigure(store, 0, 2, timeout=0.1)
@@ -105,7 +105,7 @@ def test_a_waiting_reconfigure_is_cut_short(interruption, error):
     store = pgsdk.MemoryStore()
     with pgsdk.ProcessGroup(pgsdk.MemoryStore(), 0, 1) as pg, ThreadPoolExecutor() as pool:
         waiting = pool.submit(pg.reconfigure, store, 0, 2)
-        until(lambda: running(Host._gather))
+        until(lambda: running(Leader._gather))
         interruption(pg)
         assert isinstance(waiting.exception(30), error)
     assert store.num_keys() == 0

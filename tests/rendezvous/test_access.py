@@ -5,6 +5,7 @@ import os
 import random
 import socket
 import struct
+from dataclasses import replace
 
 import pytest
 from support.harness import (
@@ -14,7 +15,6 @@ from support.harness import (
     claim_in,
     descriptors,
     fails,
-    form,
     group,
     listeners,
     meet,
@@ -22,9 +22,10 @@ from support.harness import (
     shared_segments,
     use_and_close,
 )
+from support.relay import relay
 
 import pgsdk
-from pgsdk._rendezvous import guest
+from pgsdk._rendezvous import follower
 from pgsdk._rendezvous.records import Claim
 from pgsdk.testing import launch
 
@@ -32,15 +33,13 @@ SECRET = "correct horse battery staple"
 
 
 def test_the_secret_is_never_stored_sent_or_printed(tcp, transport, monkeypatch, capfd):
-    seen, send = [], socket.socket.send
-
-    def record(sock, data, *flags):
-        seen.append(bytes(data))
-        return send(sock, data, *flags)
-
-    monkeypatch.setattr(socket.socket, "send", record)
-    groups = form([tcp] * 3, secret=SECRET)
-    assert any(data.startswith(b"pgsdk\0") for data in seen)
+    first = background(pgsdk.ProcessGroup, tcp, 0, 2, secret=SECRET, timeout=60)
+    connect = follower.connect
+    with relay(claim_in(tcp)["members"][0]["port"]) as (port, sent):
+        monkeypatch.setattr(follower, "connect", lambda m, key: connect(replace(m, port=port), key))
+        groups = [pgsdk.ProcessGroup(tcp, 1, 2, secret=SECRET, timeout=60), first.result()]
+    seen = sent.values()
+    assert b'"member"' in sent["client"] and b'"formed"' in sent["server"]
     with fails(pgsdk.PrefixInUseError) as caught:
         pgsdk.ProcessGroup(tcp, 0, 1, secret=SECRET)
     printed = repr([groups, vars(groups[0]), caught.value, capfd.readouterr()])
@@ -55,7 +54,7 @@ def wrong_secret(store, rank, size):
         for secret in (None, "a guess"):
             with fails(pgsdk.PrefixInUseError, "a different secret"):
                 group(store, 1, 2, secret=secret)
-        # One that ignores the record's signature gets no further than the lobby's door.
+        # One that ignores the record's signature gets no further than the handshake.
         decode = Claim.decode
         Claim.decode = lambda *args: (decode(*args)[0], True)
         with fails(pgsdk.Error):
@@ -74,10 +73,10 @@ def test_a_wrong_secret_is_turned_away_and_the_group_still_forms(transport):
 
 def test_write_access_to_the_store_cannot_lure_a_rank_elsewhere(tcp):
     first = background(pgsdk.ProcessGroup, tcp, 0, 2, secret=SECRET, timeout=60)
-    lobby, genuine = claim_in(tcp)["lobby_port"], tcp.get(CLAIM)
+    own_port, genuine = claim_in(tcp)["members"][0]["port"], tcp.get(CLAIM)
     with socket.create_server(("127.0.0.1", 0)) as lure:
         port = lure.getsockname()[1]
-        tcp.set(CLAIM, genuine.replace(b'"lobby_port":%d' % lobby, b'"lobby_port":%d' % port))
+        tcp.set(CLAIM, genuine.replace(b'"port":%d' % own_port, b'"port":%d' % port))
         with fails(pgsdk.PrefixInUseError, "a different secret"):
             pgsdk.ProcessGroup(tcp, 1, 2, secret=SECRET, timeout=60)
         lure.setblocking(False)
@@ -92,7 +91,7 @@ def test_listeners_bind_only_the_interface_that_leads_to_the_store(tcp, monkeypa
     before = listeners()
     first = background(pgsdk.ProcessGroup, tcp, 0, 2, timeout=60)
     claim_in(tcp)
-    assert [address for address, _ in listeners() - before] == ["127.0.0.1"] * 2
+    assert [address for address, _ in listeners() - before] == ["127.0.0.1"]
     use_and_close([pgsdk.ProcessGroup(tcp, 1, 2, timeout=60), first.result()])
     assert listeners() <= before
     with fails(pgsdk.RendezvousError, "0.0.0.0"):
@@ -115,23 +114,23 @@ def test_another_user_gets_no_shared_memory():
 
 def pester(stack, claim, crowd):
     """Leaves silent, noisy and half-introduced connections at each listener that `claim` names."""
-    rng, hello = random.Random(0), b"pgsdk\0\1\0" + bytes(16)
+    rng, hello = random.Random(0), b"pgsdk/2\n" + bytes(16)
     talk = [
         b"",
         hello,
-        hello + bytes(32) + struct.pack("<I", 0xFFFFFFFF),
+        hello + bytes(56) + struct.pack("<I", 0xFFFFFFFF),
         b"GET / HTTP/1.1\r\n\r\n",
     ]
-    doors = [("127.0.0.1", claim["lobby_port"])] if claim["lobby_port"] else []
+    addresses = []
     for member in claim["members"]:
-        doors += [("127.0.0.1", member["port"]), f"\0pgsdk-{member['nonce']}"]
-    for door in doors:
+        addresses += [("127.0.0.1", member["port"]), f"\0pgsdk-{member['nonce']}"]
+    for address in addresses:
         for index in range(crowd):
-            family = socket.AF_UNIX if isinstance(door, str) else socket.AF_INET
+            family = socket.AF_UNIX if isinstance(address, str) else socket.AF_INET
             sock = stack.enter_context(socket.socket(family))
             sock.settimeout(0.05)
             with contextlib.suppress(OSError):
-                sock.connect(door)
+                sock.connect(address)
                 sock.send(talk[index] if index < 4 else rng.choice([b"", rng.randbytes(50_000)]))
 
 
@@ -140,7 +139,7 @@ def pestered(store, rank, size):
         with contextlib.ExitStack() as stack:
             pester(stack, claim_in(store.prefix("g")), 200)
             store.set("forming", "")
-            store.wait(["dealt"])
+            store.wait(["assigned"])
             pester(stack, claim_in(store.prefix("g")), 100)
             store.set("connecting", "")
             store.wait([f"formed/{r}" for r in range(3)])
@@ -148,14 +147,14 @@ def pestered(store, rank, size):
             meet(store, "pestered", rank, size)
             return meet(store, "checked", rank, size)
     if rank == 2:  # It holds back, so that the others keep listening for it.
-        builder = guest.MeshBuilder
+        setup = follower.LinkSetup
 
-        def late_builder(*args):
-            store.set("dealt", "")
+        def late_setup(*args):
+            store.set("assigned", "")
             store.wait(["connecting"])
-            return builder(*args)
+            return setup(*args)
 
-        guest.MeshBuilder = late_builder
+        follower.LinkSetup = late_setup
     if rank != 0:
         store.wait(["forming"])
     before = memory("VmHWM")

@@ -1,5 +1,6 @@
 """Ranks on different hosts find each other, however the store is named and the hosts are wired."""
 
+import contextlib
 import os
 import socket
 from datetime import timedelta
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from support.harness import (
     LARGE,
     assert_works,
+    background,
     claim_in,
     die,
     expiring_only_when,
@@ -34,8 +36,8 @@ from support.networks import (
 )
 
 import pgsdk
-from pgsdk._rendezvous.guest import Guest
-from pgsdk._rendezvous.host import Host
+from pgsdk._rendezvous.follower import Follower
+from pgsdk._rendezvous.leader import Leader
 from pgsdk.stores import _pool
 from pgsdk.testing import launch
 
@@ -168,7 +170,7 @@ def either_gathers(files, rank, size, place):
     meet(files, "closed", rank, size)
 
 
-def test_an_address_in_doubt_serves_lobbies_other_backends_elastic_and_takeovers(hosts, across):
+def test_an_address_in_doubt_serves_leaders_other_backends_elastic_and_takeovers(hosts, across):
     across(hosts, either_gathers, 2)
 
 
@@ -209,8 +211,8 @@ def listening(files, rank, size, place):
     for host, expected in [(HEAD, {HEAD}), ("LocalHost", {"127.0.0.1"}), ("head", EVERYWHERE)]:
         with pgsdk.TCPStore(host, 0, is_server=True) as store, group(store, 0, 1):
             assert len(listeners()) == 2 and {address for address, _ in listeners()} <= expected
-    with fails(pgsdk.StoreError, "an address of this machine", "MASTER_ADDR"):
-        start("from_env", 0, 1, NODE)
+    with fails(pgsdk.StoreError, "an address of this machine"):
+        pgsdk.TCPStore(NODE, 0, is_server=True)
 
 
 def test_only_a_name_makes_a_store_and_its_ranks_listen_on_all_addresses(hosts, across):
@@ -230,6 +232,59 @@ def served_elsewhere(files, rank, size, place):
 
 def test_rank_0_does_not_serve_a_url_that_names_another_host(hosts, across):
     across(hosts, served_elsewhere, 2)
+
+
+def master_elsewhere(files, rank, size, place, address):
+    """The ranks are on the second host. MASTER_ADDR is the first, whose process is in no group."""
+    name_host("own", f"{HEAD} head")
+    if place == 0:
+        with pgsdk.TCPStore(HEAD, 29500, is_server=True):
+            meet(files, "serving", rank, size)
+            meet(files, "used", rank, size)
+    else:
+        meet(files, "serving", rank, size)
+        with start("from_env", rank - 1, 2, address) as pg:
+            assert_works(pg)
+        meet(files, "used", rank, size)
+
+
+@pytest.mark.parametrize("address", [HEAD, "head"])
+def test_rank_0_uses_a_store_that_another_host_serves_at_master_addr(hosts, across, address):
+    across([hosts[0], hosts[1], hosts[1]], master_elsewhere, 3, address)
+
+
+def master_forwarded(files, rank, size, place):
+    """Rank 0 is given an address that is forwarded to it, as by NAT."""
+    if place == 0:
+        meet(files, "forwarding", rank, size)
+        assert_works(start("from_env", 0, 2, NODE))
+    else:
+        with forwarding(NODE, HEAD, 29500):
+            meet(files, "forwarding", rank, size)
+            assert_works(start("from_env", 1, 2, HEAD))
+            files.get("used")
+    files.set("used", "")
+
+
+@contextlib.contextmanager
+def forwarding(public, private, port):
+    def pump(source, target):
+        with contextlib.suppress(OSError):
+            while data := source.recv(1 << 16):
+                target.sendall(data)
+
+    def serve():
+        while True:
+            near, far = listener.accept()[0], socket.create_connection((private, port))
+            background(pump, near, far), background(pump, far, near)
+
+    with socket.create_server((public, port)) as listener:
+        background(serve)
+        yield
+
+
+def test_rank_0_serves_the_store_if_master_addr_is_forwarded_to_it(hosts, across):
+    across(hosts, master_forwarded, 2)
 
 
 def by_interface(files, rank, size, place):
@@ -271,11 +326,11 @@ def unreachable(files, rank, size, place, hosts):
         if rank == 0:
             if name == "silent":
                 cut(hosts)
-            due = lambda name=name: files.check([name]) and running(Host._gather)  # noqa: E731
+            due = lambda name=name: files.check([name]) and running(Leader._gather)  # noqa: E731
             kind, seconds = pgsdk.DeadlineError, 0.1
         else:
             claim_in(files.prefix(name))
-            due = lambda: running(Guest.run)  # noqa: E731
+            due = lambda: running(Follower.run)  # noqa: E731
             kind, seconds = pgsdk.DeadlineError, 0.1
             if name == "refused":
                 kind, seconds = pgsdk.RendezvousError, 60

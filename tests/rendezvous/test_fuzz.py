@@ -5,19 +5,19 @@ import copy
 import json
 import random
 import socket
-import struct
 import threading
+from dataclasses import replace
 
 import pytest
-from support.harness import CLAIM, background, fails, form, use_and_close
+from support.harness import CLAIM, PROMPT, background, fails, form, until, use_and_close
+from support.relay import relay
 
 import pgsdk
-from pgsdk._common.deadline import Deadline
 from pgsdk._common.fields import Malformed
-from pgsdk._rendezvous.channel import BROKEN, Channel
+from pgsdk._rendezvous import channel as channels
+from pgsdk._rendezvous.channel import BROKEN, ChannelServer, connect, receive, send, wait
+from pgsdk._rendezvous.endpoint import Endpoint
 from pgsdk._rendezvous.records import Claim
-from pgsdk._rendezvous.sockets import Socket
-from pgsdk._rendezvous.tasks import Loop
 
 ODD = [None, True, -1, 0, 1, 1 << 70, 1.5, float("nan"), "", "\ud800\x1b[2J", "x" * 5000, [], {}]
 ODD += [[[]], [None], [1 << 70], {"a": 1}, [0] * 2000]
@@ -54,60 +54,72 @@ def test_a_damaged_record_is_refused_or_at_least_not_trusted(tcp):
                 assert not trusted and all(str(m).isprintable() for m in claim.members)
 
 
-def finish(task):
-    loop, results = Loop(), []
-
-    async def main():
-        results.append(await task)
-
-    loop.spawn(main())
-    assert loop.run(lambda: results, Deadline(10))
-    return results[0]
+@pytest.fixture
+def served():
+    """A member that accepts channels from those who know the key, and its server."""
+    with contextlib.closing(Endpoint(0, 1, "native", ["127.0.0.1"], False)) as endpoint:
+        yield endpoint.member, ChannelServer(endpoint.manager, b"key", 1)
 
 
-@contextlib.contextmanager
-def channel_fed(data):
-    near, far = socket.socketpair()
-    with far, Socket(socket.AF_UNIX, near.detach()) as sock:
-        far.sendall(data)
-        far.shutdown(socket.SHUT_WR)
-        yield Channel(sock)
+def accepted(client, server):
+    until(lambda: receive(client) or client.authenticated())
+    return until(lambda: server.wait(0))[0]
 
 
-def test_no_damaged_or_replayed_handshake_is_accepted(monkeypatch):
-    sent, write = {}, Channel.write
+def exchange(sock, data):
+    """Sends `data`, and gives all that comes back before the other end hangs up."""
+    reply = b""
+    with sock, contextlib.suppress(ConnectionError):
+        sock.settimeout(PROMPT)
+        sock.sendall(data)
+        with contextlib.suppress(OSError):  # It may have hung up already.
+            sock.shutdown(socket.SHUT_WR)
+        while part := sock.recv(4096):
+            reply += part
+    return reply
 
-    async def record(channel, data):
-        sent[channel] = sent.get(channel, b"") + data
-        await write(channel, data)
 
-    with monkeypatch.context() as patch:
-        patch.setattr(Channel, "write", record)
-        guest, host = (Channel(Socket(socket.AF_UNIX, s.detach())) for s in socket.socketpair())
-        with guest.sock, host.sock:
-            admitted = background(finish, host.admit(b"key", "lobby"))
-            finish(guest.introduce(b"key", "lobby", {"a": 1}))
-            assert admitted.result() == {"a": 1}
+def test_no_damaged_or_replayed_handshake_is_accepted(served):
+    member, server = served
+    with relay(member.port) as (port, sent):
+        client = connect(replace(member, port=port), b"key")
+        send(client, {"a": 1})
+        end = accepted(client, server)
+        assert until(lambda: receive(end)) == {"a": 1}
+        client.close()
+    server.drop(until(lambda: server.wait(0))[0])
     rng = random.Random(0)
-    for turn in range(500):
-        for side in (guest, host):
-            data = damaged_bytes(rng, sent[side]) if turn else sent[side]
-            with channel_fed(data) as channel, pytest.raises(BROKEN):
-                if side is guest:
-                    finish(channel.admit(b"key", "lobby"))
-                finish(channel.introduce(b"key", "lobby", {}))
+    with socket.create_server(("127.0.0.1", 0)) as impostor:
+        for turn in range(200):
+            data = {side: damaged_bytes(rng, d) if turn else d for side, d in sent.items()}
+            reply = exchange(socket.create_connection(("127.0.0.1", member.port)), data["client"])
+            assert len(reply) < len(sent["server"]) and not server.wait(0)
+            client = connect(replace(member, port=impostor.getsockname()[1]), b"key")
+            receive(client)
+            with impostor.accept()[0] as sock:
+                sock.sendall(data["server"])
+                sock.shutdown(socket.SHUT_WR)
+                with pytest.raises(BROKEN):
+                    while not client.authenticated():
+                        wait([client], PROMPT)
+                        receive(client)
+            assert not client.authenticated()
 
 
-def test_a_message_past_the_limit_is_refused_unread():
-    with channel_fed(struct.pack("<I", 1 << 31)) as channel, fails(Malformed, "limit of 2097152"):
-        finish(channel.receive())
+def test_a_message_past_the_limit_is_refused_unread(served):
+    member, server = served
+    client = connect(member, b"key")
+    end = accepted(client, server)
+    client.send(bytes((2 << 20) + 1))
+    with fails(ConnectionError, "limit of 2097152"):
+        until(lambda: receive(end))
 
 
 def test_a_damaged_message_from_a_member_ends_in_a_group_or_a_pgsdk_error(transport, monkeypatch):
-    receive, lock, plan, outcomes = Channel.receive, threading.Lock(), {}, set()
+    load, lock, plan, outcomes = channels.load_json, threading.Lock(), {}, set()
 
-    async def damaging(channel):
-        message = await receive(channel)
+    def damaging(data):
+        message = load(data)
         with lock:
             plan["countdown"] -= 1
             if plan["countdown"] != 0:
@@ -124,7 +136,7 @@ def test_a_damaged_message_from_a_member_ends_in_a_group_or_a_pgsdk_error(transp
             member["port"] = 0
         return fields
 
-    monkeypatch.setattr(Channel, "receive", damaging)
+    monkeypatch.setattr(channels, "load_json", damaging)
     for seed in range(60):
         store, rng = pgsdk.MemoryStore(), random.Random(seed)
         plan.update(rng=rng, countdown=rng.randrange(1, 7))

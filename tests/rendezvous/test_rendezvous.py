@@ -34,8 +34,8 @@ from support.store_servers import Etcd, Redis
 import pgsdk
 from pgsdk._common import deadline as deadlines
 from pgsdk._common.threads import within
-from pgsdk._rendezvous import guest, host, presence
-from pgsdk._rendezvous.mesh import MeshBuilder
+from pgsdk._rendezvous import endpoint, follower, leader
+from pgsdk._rendezvous.link_setup import LinkSetup
 from pgsdk.testing import launch
 
 
@@ -107,13 +107,13 @@ def quarrelling(store, rank, size):
         store.set(f"pid/{rank}", str(os.getpid()))
         pids = [f"pid {int(store.get(f'pid/{r}'))} " for r in range(size)]
         if name == "protocol" and rank == 1:
-            presence.PROTOCOL_VERSION = 1000
+            endpoint.PROTOCOL_VERSION = 1000
         with fails(pgsdk.RendezvousError, *phrases, *pids, ranks=ranks):
             group(store, *place, name)
         assert not store.prefix(name).check([CLAIM])
 
 
-def test_ranks_that_differ_in_place_size_or_protocol_are_shown_both_claims(transport):
+def test_ranks_that_differ_in_rank_size_or_protocol_are_shown_both_claims(transport):
     launch(quarrelling, 2)
 
 
@@ -123,11 +123,11 @@ def absent(store, rank, size, first):
     def due():
         if rank == first:
             return store.check(["admitted"])
-        return store.check([f"gave up/{first}"]) and running(host.Host._gather)
+        return store.check([f"gave up/{first}"]) and running(leader.Leader._gather)
 
-    attend = host.Host._attend
-    host.Host._attend = lambda *args: (store.set("admitted", ""), attend(*args))[1]
-    guest._SECONDS_TO_ANSWER = PROMPT
+    register = leader.Leader._register
+    leader.Leader._register = lambda *args: (register(*args), store.set("admitted", ""))[0]
+    follower._SECONDS_TO_ANSWER = PROMPT
     if rank != 2:
         if rank != 0:
             claim_in(store.prefix("g"))
@@ -143,14 +143,14 @@ def absent(store, rank, size, first):
         assert_works(pg)
 
 
-@pytest.mark.parametrize("first", [0, 1], ids=["host first", "guest first"])
+@pytest.mark.parametrize("first", [0, 1], ids=["leader first", "follower first"])
 def test_a_rank_that_never_arrives_is_named_on_time_and_a_retry_works(transport, first):
     launch(absent, 3, args=(first,))
 
 
 def test_with_ranks_given_on_arrival_a_deadline_counts_them(tcp):
     with (
-        expiring_only_when(lambda: running(host.Host._gather), 0.3),
+        expiring_only_when(lambda: running(leader.Leader._gather), 0.3),
         fails(pgsdk.DeadlineError, "only 1 of 3 ranks arrived"),
     ):
         pgsdk.ProcessGroup(tcp, None, 3, timeout=timedelta(seconds=0.3))
@@ -170,20 +170,20 @@ def test_a_store_is_not_blamed_for_time_that_had_run_out_before_it_was_asked(mon
 
 def lost_while_connecting(store, rank, size, how, impatient):
     """Rank 0 gathers the ranks. Rank 3 arrives, learns its peers, and gets no further."""
-    builders = []
+    setups = []
 
     def noted(*args):
-        builders.append(MeshBuilder(*args))
-        return builders[-1]
+        setups.append(LinkSetup(*args))
+        return setups[-1]
 
     def only_rank_3_is_missing():
-        return any(builder.missing == {3} for builder in builders)
+        return any(setup.missing == {3} for setup in setups)
 
-    guest.MeshBuilder = host.MeshBuilder = noted
+    follower.LinkSetup = leader.LinkSetup = noted
     if rank == 3:
         store.set("pid", str(os.getpid()))
         stop = lambda *_: die() if how == "dead" else signal.pause()  # noqa: E731
-        guest.MeshBuilder = stop
+        follower.LinkSetup = stop
     meet(store, "started", rank, size)
     if rank != 0:
         claim_in(store.prefix("g"))
@@ -201,10 +201,10 @@ def test_a_rank_that_is_lost_while_the_ranks_connect_is_named_by_all(transport, 
     launch_with_deaths(lost_while_connecting, 4, [3], how, impatient)
 
 
-def host_replaced(store, rank, size):
-    """Process 0 gathers the ranks and dies with a guest waiting. Process 2 takes its place."""
+def leader_replaced(store, rank, size):
+    """Process 0 gathers the ranks and dies with a follower waiting. Process 2 takes its place."""
     if rank == 0:
-        host.Host._attend = lambda *_: die()
+        leader.Leader._register = lambda *_: die()
     elif rank == 1:
         claim_in(store.prefix("g"))
     else:
@@ -215,8 +215,8 @@ def host_replaced(store, rank, size):
         assert_works(pg)
 
 
-def test_a_guest_goes_on_when_the_rank_that_gathers_dies_and_is_restarted(transport):
-    launch_with_deaths(host_replaced, 3, [0])
+def test_a_follower_goes_on_when_its_leader_dies_and_is_restarted(transport):
+    launch_with_deaths(leader_replaced, 3, [0])
 
 
 @pytest.mark.parametrize("address", ["::1", "[::1]", "localhost", " 127.0.0.2\n"])

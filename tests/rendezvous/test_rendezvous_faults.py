@@ -29,17 +29,17 @@ import pgsdk
 from pgsdk import _rendezvous
 from pgsdk._common import deadline as deadlines
 from pgsdk._common.deadline import Deadline
-from pgsdk._rendezvous import join_group, mesh
+from pgsdk._rendezvous import join_group, link_setup
 from pgsdk._rendezvous.claims import ClaimKey
-from pgsdk._rendezvous.mesh import MeshBuilder
-from pgsdk._rendezvous.presence import Presence
+from pgsdk._rendezvous.endpoint import Endpoint
+from pgsdk._rendezvous.link_setup import LinkSetup
 from pgsdk._settings import Settings
 from pgsdk.testing import launch
 
 FOLDER = os.path.dirname(_rendezvous.__file__)
 
 
-def beside_a_peer(store, gathers, attempt):
+def beside_a_peer(store, leads, attempt):
     """Calls `attempt` with the way to join as rank 0, while rank 1 is a thread that then leaves."""
     settings, over = Settings.check("native", TIMEOUT, None, None), threading.Event()
 
@@ -48,15 +48,15 @@ def beside_a_peer(store, gathers, attempt):
             raise pgsdk.AbortedError("rank 0 has had its turn")
 
     def peer():
-        while gathers and not store.check([CLAIM]):
+        while leads and not store.check([CLAIM]):
             if over.wait(0.001):
                 return
-        membership = join_group(store, 1, 2, settings, Deadline(TIMEOUT, check))
+        claim = join_group(store, 1, 2, settings, Deadline(TIMEOUT, check))
         over.wait()
-        membership.release()
+        claim.release()
 
     other = background(peer)
-    if not gathers:
+    if not leads:
         claim_in(store)
     try:
         attempt(lambda: join_group(store, 0, 2, settings, Deadline(TIMEOUT))).release()
@@ -77,7 +77,7 @@ def assert_no_trace(store, before, step):
         pytest.fail(f"after {step}: {store.list_keys()}, {descriptors()[before:]}")
 
 
-def at_each_line(_, rank, size, gathers):
+def at_each_line(_, rank, size, leads):
     deadlines._CHECK_SECONDS = 0.001
     store, seen = pgsdk.MemoryStore(), []
 
@@ -100,19 +100,19 @@ def at_each_line(_, rank, size, gathers):
     before = len(descriptors())
     while True:
         try:
-            beside_a_peer(store, gathers, traced)
+            beside_a_peer(store, leads, traced)
             return len(seen)
         except KeyboardInterrupt:
             pass
         assert_no_trace(store, before, seen[-1])
 
 
-@pytest.mark.parametrize("gathers", [True, False], ids=["host", "guest"])
-def test_an_interrupt_at_any_line_leaves_no_key_and_no_descriptor(gathers):
-    assert launch(at_each_line, 1, args=(gathers,))[0] > 100
+@pytest.mark.parametrize("leads", [True, False], ids=["leader", "follower"])
+def test_an_interrupt_at_any_line_leaves_no_key_and_no_descriptor(leads):
+    assert launch(at_each_line, 1, args=(leads,))[0] > 100
 
 
-def without_threads(_, rank, size, gathers):
+def without_threads(_, rank, size, leads):
     """Each in turn is the first thread that rank 0 cannot start."""
     store, start, main = pgsdk.MemoryStore(), _thread.start_new_thread, threading.get_ident()
     before = len(descriptors())
@@ -129,7 +129,7 @@ def without_threads(_, rank, size, gathers):
                 return join()
 
         try:
-            beside_a_peer(store, gathers, attempt)
+            beside_a_peer(store, leads, attempt)
             return allowed
         except pgsdk.Error as error:
             assert "ulimit -u" in str(error)
@@ -138,12 +138,12 @@ def without_threads(_, rank, size, gathers):
         assert_no_trace(store, before, allowed)
 
 
-@pytest.mark.parametrize("gathers", [True, False], ids=["host", "guest"])
-def test_running_out_of_threads_at_any_step_names_the_limit(gathers):
-    assert launch(without_threads, 1, args=(gathers,))[0] > 0
+@pytest.mark.parametrize("leads", [True, False], ids=["leader", "follower"])
+def test_running_out_of_threads_at_any_step_names_the_limit(leads):
+    assert launch(without_threads, 1, args=(leads,))[0] > 0
 
 
-def without_descriptors(store, rank, size, gathers):
+def without_descriptors(store, rank, size, leads):
     """Rank 0 has ever more to spare. Rank 1 waits for as long as rank 0 is trying."""
     del os.environ["PGSDK_HOST"]
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -156,15 +156,15 @@ def without_descriptors(store, rank, size, gathers):
                 raise pgsdk.AbortedError("rank 0 has had its turn")
 
         if rank == 1:
-            until(lambda own=own: not gathers or own.check([CLAIM]) or store.check([over]))  # noqa: B023
+            until(lambda own=own: not leads or own.check([CLAIM]) or store.check([over]))  # noqa: B023
             try:
-                membership = join_group(own, 1, 2, settings, Deadline(TIMEOUT, check))
+                claim = join_group(own, 1, 2, settings, Deadline(TIMEOUT, check))
                 store.get(over)
-                membership.release()
+                claim.release()
             except pgsdk.Error as error:
                 assert "firewall" not in str(error) and "PGSDK_HOST" not in str(error)
         else:
-            if not gathers:
+            if not leads:
                 claim_in(own)
             resource.setrlimit(resource.RLIMIT_NOFILE, (len(descriptors()) + spare, limits[1]))
             outcome, deadline = "formed", Deadline(PROMPT)
@@ -182,28 +182,28 @@ def without_descriptors(store, rank, size, gathers):
             return spare
 
 
-@pytest.mark.parametrize("gathers", [True, False], ids=["host", "guest"])
-def test_running_out_of_descriptors_at_any_step_names_the_limit_at_once(transport, gathers):
-    assert launch(without_descriptors, 2, args=(gathers,))[0] > 3
+@pytest.mark.parametrize("leads", [True, False], ids=["leader", "follower"])
+def test_running_out_of_descriptors_at_any_step_names_the_limit_at_once(transport, leads):
+    assert launch(without_descriptors, 2, args=(leads,))[0] > 3
 
 
 def slow_to_say_why(store, rank, size):
-    """Rank 1 gathers. Rank 0 runs out, and says so only once it has refused rank 1's call."""
-    fail = MeshBuilder._fail
-    MeshBuilder._fail = lambda *args: (store.set("refused", ""), fail(*args))[1]
-    mesh._SECONDS_TO_HEAR_WHY = TIMEOUT
+    """Rank 1 leads. Rank 0 runs out, and says so only once it has refused rank 1's connection."""
+    fail = LinkSetup._fail
+    LinkSetup._fail = lambda *args: (store.set("refused", ""), fail(*args))[1]
+    link_setup._SECONDS_TO_HEAR_WHY = TIMEOUT
     if rank == 0:
-        listen = Presence.__init__
+        listen = Endpoint.__init__
 
-        def deaf(presence, *args):
-            listen(presence, *args)
-            presence.close()
+        def deaf(endpoint, *args):
+            listen(endpoint, *args)
+            endpoint.close()
 
         def run_out(*_):
             store.get("refused")
             raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
 
-        Presence.__init__, Presence.hand_over = deaf, run_out
+        Endpoint.__init__, Endpoint.make_root = deaf, run_out
         claim_in(store.prefix("g"))
     with fails(pgsdk.RendezvousError, "ulimit -n", ranks=[0] * rank):
         group(store, rank, size)

@@ -8,61 +8,71 @@
 #include <system_error>
 
 #include "core/bootstrap/group_connections.h"
+#include "core/common/limits.h"
 #include "core/common/thread.h"
 #include "core/memory/sealed_file.h"
-#include "core/trace/status_report.h"
 #include "core/transport/shm/shm_link.h"
 
 namespace pgsdk {
 namespace {
 
 using namespace std::chrono_literals;
-using Purpose = Request::Purpose;
+using StatusSource = std::function<std::string()>;
 using Stage = GroupConnections::Stage;
-using Standing = GroupConnections::Standing;
+using PeerState = GroupConnections::PeerState;
 
-// Callers that have not proved themselves, beyond those that the members need.
+// How many unfinished handshakes are kept, beyond the expected ones. Past that, the oldest is
+// dropped.
 constexpr size_t kMaxStrangers = 16;
-constexpr Duration kVisitTime = 10s;
-// With no descriptor left, a listener stays readable.
+// How long a client has for its handshake, and to read a status.
+constexpr Duration kClientTime = 10s;
+// With no descriptor left a listener stays readable, so the thread would spin without this pause.
 constexpr Duration kAcceptPause = 20ms;
 constexpr int kMaxReporters = 4;
 
-Standing standing_after(const Dial& dial, Dial::State state) {
-  if (state == Dial::State::kNoListener) return Standing::kNoListener;
-  if (state != Dial::State::kAnswered) return Standing::kUnknown;
-  if (dial.answer() == Answer::kClosed) return Standing::kClosed;
+PeerState peer_state_after(const Dial& dial, Dial::State state) {
+  if (state == Dial::State::kNoListener) return PeerState::kNoListener;
+  if (state != Dial::State::kAnswered) return PeerState::kUnknown;
+  if (dial.answer() == Answer::kClosed) return PeerState::kClosed;
   const bool absent = dial.answer() == Answer::kParked || dial.answer() == Answer::kAbsent;
-  return absent ? Standing::kAbsent : Standing::kPresent;
+  return absent ? PeerState::kAbsent : PeerState::kPresent;
+}
+
+// Sends a message for each group that is still open, and an empty one to end the report.
+void send_status(Channel& channel, const std::vector<StatusSource>& sources) {
+  const TimePoint until = Clock::now() + kClientTime;
+  try {
+    for (const StatusSource& source : sources) {
+      if (const std::string text = source(); !text.empty()) channel.send(text);
+      channel.flush(until);
+      if (Clock::now() >= until) return;
+    }
+    channel.send({});
+    channel.flush(until);
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the reader misses the end
+  }
 }
 
 }  // namespace
 
-ConnectionManager::Outgoing::Outgoing(GroupConnections& line, InitialRank peer, Request request,
+ConnectionManager::Outgoing::Outgoing(GroupConnections& group, InitialRank peer, Request request,
                                       size_t memory_bytes, TimePoint start)
-    : line(line), peer(peer), dial(line.contact(peer), request, memory_bytes, start) {}
+    : group(group), peer(peer), dial(group.contact(peer), request, memory_bytes, start) {}
 
-std::shared_ptr<ConnectionManager> ConnectionManager::create(Descriptor tcp_listener,
-                                                             Descriptor unix_listener,
-                                                             std::string key,
-                                                             std::vector<Contact> contacts,
-                                                             int own_seat) {
+std::shared_ptr<ConnectionManager> ConnectionManager::create(std::string name,
+                                                             std::string address) {
   // A forked child has neither the thread nor the descriptors, and must touch nothing.
-  return {new ConnectionManager(std::move(tcp_listener), std::move(unix_listener), std::move(key),
-                                std::move(contacts), own_seat),
-          [](const ConnectionManager* board) {
-            if (board->generation_ == fork_generation()) delete board;
+  return {new ConnectionManager({std::move(name), std::move(address)}),
+          [](const ConnectionManager* manager) {
+            if (!manager->forked()) delete manager;
           }};
 }
 
-ConnectionManager::ConnectionManager(Descriptor tcp_listener, Descriptor unix_listener,
-                                     std::string key, std::vector<Contact> contacts, int own_seat)
-    : tcp_listener_(std::move(tcp_listener)),
-      unix_listener_(std::move(unix_listener)),
+ConnectionManager::ConnectionManager(const Contact& own)
+    : name_(own.name),
+      tcp_listener_(listen_at(own, false)),
+      unix_listener_(listen_at(own, true)),
       wakeup_(make_eventfd()),
-      key_(std::move(key)),
-      contacts_(std::move(contacts)),
-      own_seat_(own_seat),
       spare_(Descriptor::duplicate(wakeup_.get())) {}
 
 ConnectionManager::~ConnectionManager() {
@@ -74,25 +84,65 @@ ConnectionManager::~ConnectionManager() {
   if (thread_.joinable()) thread_.join();
 }
 
-void ConnectionManager::add(GroupConnections& line) {
+int ConnectionManager::accept_channels(std::string key, size_t expected) {
+  if (forked()) throw ChannelError("a forked child cannot use its parent's listener");
+  const std::scoped_lock lock(mutex_);
+  key_ = std::move(key);
+  expected_clients_ = expected;
+  start();
+  return channel_event_.emplace(make_eventfd()).get();
+}
+
+std::list<Channel> ConnectionManager::take_channels() {
+  if (forked()) return {};
+  const std::scoped_lock lock(mutex_);
+  if (channel_shortage_ != 0) {
+    throw SystemError(std::exchange(channel_shortage_, 0), "accepting a connection");
+  }
+  eventfd_t count = 0;
+  if (channel_event_ && !channels_.empty()) eventfd_read(channel_event_->get(), &count);
+  return std::exchange(channels_, {});
+}
+
+void ConnectionManager::refuse_channels() {
+  if (forked()) return;
+  const std::scoped_lock lock(mutex_);
+  channel_event_.reset();
+  channels_.clear();
+  channel_shortage_ = 0;
+}
+
+void ConnectionManager::set_members(std::string key, std::vector<Contact> contacts, int own_rank) {
+  const std::scoped_lock lock(mutex_);
+  key_ = std::move(key);
+  contacts_ = std::move(contacts);
+  own_rank_ = own_rank;
+  expected_clients_ = (kLaneCount + 1) * contacts_.size();  // Each may dial a link and a probe.
+}
+
+void ConnectionManager::start() {
   if (!thread_.joinable()) thread_ = start_thread("pgsdk-links", [this] { run(); });
-  if (closed_.contains(line.id_) || !lines_.emplace(line.id_, &line).second) {
+}
+
+void ConnectionManager::add(GroupConnections& group) {
+  start();
+  if (closed_.contains(group.id_) || !groups_.emplace(group.id_, &group).second) {
     refuse("this group has been made before.");
   }
-  auto parked = parked_.lower_bound({line.id_, {}});
-  for (; parked != parked_.end() && parked->first.first == line.id_;
+  auto parked = parked_.lower_bound({group.id_, {}});
+  for (; parked != parked_.end() && parked->first.first == group.id_;
        parked = parked_.erase(parked)) {
     const InitialRank peer = parked->first.second;
-    if (!line.has(peer) || peer == line.rank()) continue;
-    line.arrive(peer, std::move(parked->second), Standing::kPresent);
+    if (!group.has(peer) || peer == group.rank()) continue;
+    group.arrive(peer, std::move(parked->second), PeerState::kPresent);
   }
 }
 
-void ConnectionManager::remove(GroupConnections& line) {
-  lines_.erase(line.id_);
-  if (dials_.remove_if([&](const Outgoing& each) { return &each.line == &line; }) > 0) wake();
+void ConnectionManager::remove(GroupConnections& group) {
+  groups_.erase(group.id_);
+  if (outgoing_.remove_if([&](const Outgoing& each) { return &each.group == &group; }) > 0) wake();
   try {
-    closed_.insert(closed_in_order_.emplace_back(line.id_));
+    closed_.insert(closed_in_order_.emplace_back(group.id_));
   } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): it is forgotten early
   }
   if (closed_in_order_.size() <= kMaxRemembered) return;
@@ -100,18 +150,18 @@ void ConnectionManager::remove(GroupConnections& line) {
   closed_in_order_.pop_front();
 }
 
-void ConnectionManager::dial(GroupConnections& line, InitialRank peer, Purpose purpose,
+void ConnectionManager::dial(GroupConnections& group, InitialRank peer, Purpose purpose,
                              TimePoint start) {
-  const Request request{.purpose = purpose, .rank = line.rank(), .group = line.id_};
-  const bool shares = purpose == Purpose::kLink && line.shares_memory(peer);
-  dials_.emplace_back(line, peer, request, shares ? shm_segment_bytes(line.size()) : 0, start);
+  const Request request{.purpose = purpose, .rank = group.rank(), .group = group.id_};
+  const bool shares = purpose == Purpose::kLink && group.shares_memory(peer);
+  outgoing_.emplace_back(group, peer, request, shares ? shm_segment_bytes(group.size()) : 0, start);
   wake();
 }
 
-void ConnectionManager::cancel_link(const GroupConnections& line, InitialRank peer) {
-  dials_.remove_if([&](const Outgoing& each) {
-    if (&each.line != &line || each.peer != peer || !each.dial.wants_link()) return false;
-    if (each.dial.under_way()) wake();  // a socket stays open for as long as it is polled
+void ConnectionManager::cancel_link(const GroupConnections& group, InitialRank peer) {
+  outgoing_.remove_if([&](const Outgoing& each) {
+    if (&each.group != &group || each.peer != peer || !each.dial.wants_link()) return false;
+    if (each.dial.under_way()) wake();  // A socket stays open for as long as it is polled.
     return true;
   });
 }
@@ -132,8 +182,8 @@ void ConnectionManager::run() {
       serve_ready(ready, now);
       until = arm(events, now);
     } catch (const std::exception&) {
-      // Memory has run out. Callers that are dropped call again.
-      visitors_.clear();
+      // Memory has run out. Clients that are dropped will connect again.
+      incoming_.clear();
       events.clear();
     }
     lock.unlock();
@@ -145,9 +195,10 @@ void ConnectionManager::run() {
 void ConnectionManager::serve_ready(const std::set<int>& ready, TimePoint now) {
   eventfd_t count = 0;
   if (ready.contains(wakeup_.get())) eventfd_read(wakeup_.get(), &count);
-  while (!visitors_.empty() && now >= visitors_.front().due) visitors_.pop_front();
-  for (auto visitor = visitors_.begin(); visitor != visitors_.end();) {
-    visitor = ready.contains(visitor->call.socket().get()) ? attend(visitor) : std::next(visitor);
+  while (!incoming_.empty() && now >= incoming_.front().due) incoming_.pop_front();
+  for (auto incoming = incoming_.begin(); incoming != incoming_.end();) {
+    incoming = ready.contains(incoming->handshake.socket().get()) ? advance(incoming)
+                                                                  : std::next(incoming);
   }
   for (const Descriptor* listener : {&unix_listener_, &tcp_listener_}) {
     if (ready.contains(listener->get())) accept_from(*listener, now);
@@ -156,87 +207,87 @@ void ConnectionManager::serve_ready(const std::set<int>& ready, TimePoint now) {
   advance_dials(ready, now);
 }
 
-// Lists what to sleep on, and says until when.
+// Adds what the thread waits for to `events`, and returns when it must wake up in any case.
 TimePoint ConnectionManager::arm(std::vector<pollfd>& events, TimePoint now) {
   events.push_back({wakeup_.get(), POLLIN, 0});
-  TimePoint until = visitors_.empty() ? kNever : visitors_.front().due;
-  if (now < deaf_until_) {
-    until = std::min(until, deaf_until_);
+  TimePoint until = incoming_.empty() ? kNever : incoming_.front().due;
+  if (now < accept_paused_until_) {
+    until = std::min(until, accept_paused_until_);
   } else {
     events.push_back({tcp_listener_.get(), POLLIN, 0});
     events.push_back({unix_listener_.get(), POLLIN, 0});
   }
-  for (Visitor& visitor : visitors_) events.push_back({visitor.call.socket().get(), POLLIN, 0});
-  const std::set<Turn> taken = turns_taken();
-  for (Outgoing& each : dials_) {
+  for (Incoming& incoming : incoming_) events.push_back(incoming.handshake.awaited());
+  const std::set<DialSlot> busy = busy_slots();
+  for (Outgoing& each : outgoing_) {
     each.dial.arm(events);
-    const bool queued = !each.dial.under_way() && taken.contains(each.turn());
+    const bool queued = !each.dial.under_way() && busy.contains(each.slot());
     if (!queued) until = std::min(until, each.dial.due());
   }
   return until;
 }
 
-std::set<ConnectionManager::Turn> ConnectionManager::turns_taken() const {
-  std::set<Turn> taken;
-  for (const Outgoing& each : dials_) {
-    if (each.dial.under_way()) taken.insert(each.turn());
+std::set<ConnectionManager::DialSlot> ConnectionManager::busy_slots() const {
+  std::set<DialSlot> busy;
+  for (const Outgoing& each : outgoing_) {
+    if (each.dial.under_way()) busy.insert(each.slot());
   }
-  return taken;
+  return busy;
 }
 
 void ConnectionManager::advance_dials(const std::set<int>& ready, TimePoint now) {
-  std::set<Turn> taken = turns_taken();
-  dials_.remove_if([&](Outgoing& each) {
+  std::set<DialSlot> busy = busy_slots();
+  outgoing_.remove_if([&](Outgoing& each) {
     Dial& dial = each.dial;
     std::vector<pollfd> awaited;
     dial.arm(awaited);
     const auto is_ready = [&](const pollfd& event) { return ready.contains(event.fd); };
     if (now < dial.due() && std::ranges::none_of(awaited, is_ready)) return false;
-    if (!dial.under_way() && taken.contains(each.turn())) return false;
+    if (!dial.under_way() && busy.contains(each.slot())) return false;
     const bool over = conclude(each, dial.advance(key_, now), now);
     if (over || !dial.under_way()) {
-      taken.erase(each.turn());
+      busy.erase(each.slot());
     } else {
-      taken.insert(each.turn());
+      busy.insert(each.slot());
     }
     return over;
   });
 }
 
-// Tells the line how a dial has ended. False if it goes on.
+// Tells the group how a dial has ended. Returns false if the dial goes on.
 bool ConnectionManager::conclude(Outgoing& outgoing, Dial::State state, TimePoint now) {
   if (state == Dial::State::kPending) return false;
-  auto& [line, peer, dial] = outgoing;
-  const Standing standing = standing_after(dial, state);
-  line.slot(peer).standing = standing;
+  auto& [group, peer, dial] = outgoing;
+  const PeerState peer_state = peer_state_after(dial, state);
+  group.slot(peer).peer_state = peer_state;
   if (!dial.wants_link()) {
-    line.slot(peer).probing = false;
+    group.slot(peer).probing = false;
     return true;
   }
   if (state != Dial::State::kAnswered) {
-    line.fail(peer, dial.trouble());
+    group.fail(peer, dial.error());
     return true;
   }
   switch (dial.answer()) {
     case Answer::kPresent:
     case Answer::kParked:
-      line.arrive(peer, dial.take_wires(), standing);
+      group.arrive(peer, dial.take_descriptors(), peer_state);
       break;
     case Answer::kAbsent:
     case Answer::kCrossed:
       dial.postpone(now);
       return false;
     case Answer::kClosed:
-      line.fail(peer, "it has closed the group");
+      group.fail(peer, "it has closed the group");
       break;
     case Answer::kRefused:
-      line.fail(peer, "the connection broke as it was made");
+      group.fail(peer, "the connection broke as it was made");
       break;
     case Answer::kNoMemory:
-      line.fail(peer, "it got no usable shared memory");
+      group.fail(peer, "it got no usable shared memory");
       break;
     case Answer::kNoDescriptors:
-      line.fail(peer, "it has run out of descriptors (see ulimit -n there)");
+      group.fail(peer, "it has run out of descriptors (see ulimit -n there)");
   }
   return true;
 }
@@ -255,17 +306,16 @@ void ConnectionManager::accept_from(const Descriptor& listener, TimePoint now) {
       fd = accept();
     }
     if (fd < 0) {
-      if (errno != EAGAIN && errno != ECONNABORTED) deaf_until_ = now + kAcceptPause;
+      if (errno != EAGAIN && errno != ECONNABORTED) accept_paused_until_ = now + kAcceptPause;
       return restore_spare();
     }
     Descriptor socket(fd);
     no_fork.unlock();
     const bool local = &listener == &unix_listener_;
-    visitors_.push_back({Handshake(key_, contacts_[own_seat_].name, local, std::move(socket)),
-                         now + kVisitTime, shortage});
-    attend(std::prev(visitors_.end()));
-    if (visitors_.size() > kMaxStrangers + ((kLaneCount + 1) * contacts_.size()))
-      visitors_.pop_front();
+    incoming_.push_back(
+        {Handshake(key_, name_, local, std::move(socket)), now + kClientTime, shortage});
+    advance(std::prev(incoming_.end()));
+    if (incoming_.size() > kMaxStrangers + expected_clients_) incoming_.pop_front();
   }
 }
 
@@ -276,114 +326,146 @@ void ConnectionManager::restore_spare() {
   }
 }
 
-// Takes the visitor off the list once it is dealt with. Returns the next one.
-ConnectionManager::Visitors::iterator ConnectionManager::attend(Visitors::iterator visitor) {
-  // A lane that waits for its twin is silent, so its caller has hung up.
-  if (visitor->call.state() == Handshake::State::kDone) return visitors_.erase(visitor);
+// Removes the client from the list once it is dealt with, and returns the next one.
+ConnectionManager::IncomingList::iterator ConnectionManager::advance(
+    IncomingList::iterator incoming) {
+  // A lane that waits for the other lane sends nothing, so if it is readable, it was closed.
+  if (incoming->handshake.state() == Handshake::State::kDone) return incoming_.erase(incoming);
   try {
-    const Handshake::State state = visitor->call.advance();
-    if (state == Handshake::State::kUnderWay) return std::next(visitor);
-    if (state == Handshake::State::kDone && !serve(*visitor)) return std::next(visitor);
-  } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): the caller sees the end
+    const Handshake::State state = incoming->handshake.advance();
+    if (state == Handshake::State::kUnderWay) return std::next(incoming);
+    if (state == Handshake::State::kDone && !serve(*incoming)) return std::next(incoming);
+  } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): the client sees the end
   }
-  return visitors_.erase(visitor);
+  return incoming_.erase(incoming);
 }
 
-// False if it is one lane of a link, and must wait for the other.
-bool ConnectionManager::serve(Visitor& visitor) {
-  Handshake& call = visitor.call;
-  const Request& request = call.request();
-  if (request.purpose == Purpose::kStatus) report_status(call);
-  if (request.purpose == Purpose::kProbe) call.reply(standing_of(request.group));
-  if (request.purpose != Purpose::kLink) return true;
-  if (visitor.shortage != 0 || call.lost_memory()) {
-    return turn_away(call, visitor.shortage != 0 ? visitor.shortage : EMFILE), true;
-  }
-  if (!call.local()) return pair_lanes(call);
-  std::optional<Descriptor>& memory = call.memory();
-  const Answer answer = memory && is_sealed(*memory) ? judge_link(request) : Answer::kNoMemory;
-  if (call.reply(answer) && memory) {
-    admit(request, answer, {true, std::move(call.socket()), std::move(*memory)});
+// Returns false if the request cannot be answered yet.
+bool ConnectionManager::serve(Incoming& incoming) {
+  Handshake& handshake = incoming.handshake;
+  switch (handshake.request().purpose) {
+    case Purpose::kLink:
+      return serve_link(incoming);
+    case Purpose::kProbe:
+      handshake.reply(answer_probe(handshake.request().group));
+      break;
+    case Purpose::kChannel:
+      keep_channel(incoming);
+      break;
+    case Purpose::kStatus:
+      report_status(handshake);
   }
   return true;
 }
 
-bool ConnectionManager::pair_lanes(Handshake& call) {
-  const Request& request = call.request();
-  const auto waiting = std::ranges::find_if(visitors_, [&](const Visitor& visitor) {
-    const Request& other = visitor.call.request();
-    return visitor.call.state() == Handshake::State::kDone && other.group == request.group &&
+// Returns false if it is one lane of a TCP link, and must wait for the other.
+bool ConnectionManager::serve_link(Incoming& incoming) {
+  Handshake& handshake = incoming.handshake;
+  const Request& request = handshake.request();
+  if (incoming.shortage != 0 || handshake.lost_memory()) {
+    return refuse_link(handshake, incoming.shortage != 0 ? incoming.shortage : EMFILE), true;
+  }
+  if (!handshake.local()) return pair_lanes(handshake);
+  std::optional<Descriptor>& memory = handshake.memory();
+  const Answer answer = memory && is_sealed(*memory) ? answer_link(request) : Answer::kNoMemory;
+  if (handshake.reply(answer) && memory) {
+    keep_link(request, answer, {true, std::move(handshake.socket()), std::move(*memory)});
+  }
+  return true;
+}
+
+bool ConnectionManager::pair_lanes(Handshake& handshake) {
+  const Request& request = handshake.request();
+  const auto waiting = std::ranges::find_if(incoming_, [&](const Incoming& incoming) {
+    const Request& other = incoming.handshake.request();
+    return incoming.handshake.state() == Handshake::State::kDone && other.group == request.group &&
            other.rank == request.rank && other.attempt == request.attempt &&
            other.lane != request.lane;
   });
-  if (waiting == visitors_.end()) return false;
-  Handshake& first = request.lane == 0 ? call : waiting->call;
-  Handshake& second = request.lane == 0 ? waiting->call : call;
-  const Answer answer = judge_link(request);
+  if (waiting == incoming_.end()) return false;
+  Handshake& first = request.lane == 0 ? handshake : waiting->handshake;
+  Handshake& second = request.lane == 0 ? waiting->handshake : handshake;
+  const Answer answer = answer_link(request);
   if (first.reply(answer) && second.reply(answer)) {
-    admit(request, answer, {false, std::move(first.socket()), std::move(second.socket())});
+    keep_link(request, answer, {false, std::move(first.socket()), std::move(second.socket())});
   }
-  visitors_.erase(waiting);
+  incoming_.erase(waiting);
   return true;
 }
 
-// Both ends learn that the link has failed, and why.
-void ConnectionManager::turn_away(Handshake& call, int shortage) {
-  const Request& request = call.request();
-  const Answer answer = judge_link(request);
-  // For a group that is not made yet, the caller tries again.
+// Fails a link for lack of descriptors, so that both ends learn why.
+void ConnectionManager::refuse_link(Handshake& handshake, int shortage) {
+  const Request& request = handshake.request();
+  const Answer answer = answer_link(request);
+  // For a group that is not made yet, the client tries again.
   const Answer otherwise = answer == Answer::kParked ? Answer::kAbsent : answer;
-  call.reply(answer == Answer::kPresent ? Answer::kNoDescriptors : otherwise);
+  handshake.reply(answer == Answer::kPresent ? Answer::kNoDescriptors : otherwise);
   if (answer != Answer::kPresent) return;
-  GroupConnections& line = *lines_.at(request.group);
-  cancel_link(line, request.rank);
-  line.fail(request.rank, SystemError(shortage, "accepting its call").what());
+  GroupConnections& group = *groups_.at(request.group);
+  cancel_link(group, request.rank);
+  group.fail(request.rank, SystemError(shortage, "accepting its connection").what());
 }
 
-Answer ConnectionManager::standing_of(const GroupId& group) const {
-  if (lines_.contains(group)) return Answer::kPresent;
-  return closed_.contains(group) ? Answer::kClosed : Answer::kAbsent;
+Answer ConnectionManager::answer_probe(const GroupId& id) const {
+  if (groups_.contains(id)) return Answer::kPresent;
+  return closed_.contains(id) ? Answer::kClosed : Answer::kAbsent;
 }
 
-Answer ConnectionManager::judge_link(const Request& request) const {
+Answer ConnectionManager::answer_link(const Request& request) const {
   const InitialRank peer = request.rank;
-  const Answer standing = standing_of(request.group);
-  if (standing == Answer::kAbsent && parked_.contains({request.group, peer})) {
+  const Answer known = answer_probe(request.group);
+  // A rendezvous takes a link as proof that the peer has got that far, so the root's never parks.
+  const bool may_park = request.group != kRootGroup && parked_.size() < kMaxParked;
+  if (known == Answer::kAbsent && parked_.contains({request.group, peer})) {
     return Answer::kRefused;
   }
-  if (standing == Answer::kAbsent && parked_.size() < kMaxParked) return Answer::kParked;
-  if (standing != Answer::kPresent) return standing;
-  const GroupConnections& line = *lines_.at(request.group);
-  const Stage stage = line.has(peer) ? line.stage(peer) : Stage::kOver;
+  if (known == Answer::kAbsent && may_park) return Answer::kParked;
+  if (known != Answer::kPresent) return known;
+  const GroupConnections& group = *groups_.at(request.group);
+  const Stage stage = group.has(peer) ? group.stage(peer) : Stage::kOver;
   if (stage == Stage::kSealed) return Answer::kClosed;
   if (stage != Stage::kDormant && stage != Stage::kOpening) return Answer::kRefused;
-  const bool calling = std::ranges::any_of(dials_, [&](const Outgoing& each) {
-    return &each.line == &line && each.peer == peer && each.dial.wants_link() &&
+  const bool dialling = std::ranges::any_of(outgoing_, [&](const Outgoing& each) {
+    return &each.group == &group && each.peer == peer && each.dial.wants_link() &&
            each.dial.under_way();
   });
-  return calling && line.rank() > peer ? Answer::kCrossed : Answer::kPresent;
+  return dialling && group.rank() > peer ? Answer::kCrossed : Answer::kPresent;
 }
 
-void ConnectionManager::admit(const Request& request, Answer answer, Wires wires) {
+void ConnectionManager::keep_link(const Request& request, Answer answer,
+                                  LinkDescriptors descriptors) {
   if (answer == Answer::kParked) {
-    parked_.emplace(std::pair(request.group, request.rank), std::move(wires));
+    parked_.emplace(std::pair(request.group, request.rank), std::move(descriptors));
   } else if (answer == Answer::kPresent) {
-    GroupConnections& line = *lines_.at(request.group);
-    cancel_link(line, request.rank);
-    line.arrive(request.rank, std::move(wires), Standing::kPresent);
+    GroupConnections& group = *groups_.at(request.group);
+    cancel_link(group, request.rank);
+    group.arrive(request.rank, std::move(descriptors), PeerState::kPresent);
   }
 }
 
-// A group may be slow to tell its state, and the caller slow to read it.
-void ConnectionManager::report_status(Handshake& call) {
-  if (reporters_.use_count() > kMaxReporters || !call.reply(Answer::kPresent)) return;
-  std::vector<std::function<std::string()>> sources;
-  for (const auto& [id, line] : lines_) {
-    if (line->status_) sources.push_back(line->status_);
+void ConnectionManager::keep_channel(Incoming& incoming) {
+  if (!channel_event_ || channels_.size() >= static_cast<size_t>(kMaxRanks)) return;
+  if (incoming.shortage != 0) {
+    channel_shortage_ = incoming.shortage;
+  } else if (incoming.handshake.reply(Answer::kPresent)) {
+    channels_.emplace_back(std::move(incoming.handshake.socket()));
+  } else {
+    return;
   }
-  const auto socket = std::make_shared<Descriptor>(std::move(call.socket()));
-  start_thread("pgsdk-status", [socket, sources, counted = reporters_] {
-    send_status_report(*socket, sources);
+  eventfd_write(channel_event_->get(), 1);
+}
+
+// The report gets a thread of its own, as a group may be slow to give its state, and the client
+// slow to read it.
+void ConnectionManager::report_status(Handshake& handshake) {
+  if (reporters_.use_count() > kMaxReporters || !handshake.reply(Answer::kPresent)) return;
+  std::vector<StatusSource> sources;
+  for (const auto& [id, group] : groups_) {
+    if (group->status_) sources.push_back(group->status_);
+  }
+  const auto channel = std::make_shared<Channel>(std::move(handshake.socket()));
+  start_thread("pgsdk-status", [channel, sources, counted = reporters_] {
+    send_status(*channel, sources);
   }).detach();
 }
 

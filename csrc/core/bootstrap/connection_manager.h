@@ -1,7 +1,9 @@
-// Opens the links of a root group and of all its subgroups, on a thread of its own.
+// A rank's listening sockets, and the thread that serves them. It opens the links of a root group
+// and of all its subgroups, answers probes and requests for status, and accepts channels.
 //
-// Whichever rank needs a link calls the other. If two calls cross, the higher rank's goes first. A
-// link for a group that this rank has not made yet is accepted all the same, and kept for it.
+// Whichever rank needs a link connects to the other. If both do so at once, the higher rank's
+// connection is kept. A link for a subgroup that this rank has not made yet is accepted all the
+// same, and parked until it is.
 #pragma once
 
 #include <deque>
@@ -12,97 +14,126 @@
 #include <set>
 #include <thread>
 
+#include "core/bootstrap/channel.h"
 #include "core/bootstrap/dial.h"
 
 namespace pgsdk {
 
 class GroupConnections;
 
-// Thread-safe. It listens for as long as it has an owner, and each of its lines is one.
+// Thread-safe. It listens for as long as it has an owner, and each of its groups is one. It starts
+// to answer with its first group or `accept_channels`. Until then, clients wait in the backlog.
 class ConnectionManager {
  public:
-  // Links that are kept for groups not made yet. Past this, callers try again later.
+  // Past this many parked links, clients are told to try again later.
   static constexpr size_t kMaxParked = 128;
-  // Closed groups that are remembered. An older one looks as if it were not made yet.
+  // How many closed groups are remembered. An older one looks as if it were not made yet.
   static constexpr size_t kMaxRemembered = 4096;
 
-  // `contacts` are the root group's members, and a seat is an index among them. All know `key`.
-  static std::shared_ptr<ConnectionManager> create(Descriptor tcp_listener,
-                                                   Descriptor unix_listener, std::string key,
-                                                   std::vector<Contact> contacts, int own_seat);
+  // Listens on a free port of `address`, and on a Unix socket that is named after `name`.
+  static std::shared_ptr<ConnectionManager> create(std::string name, std::string address);
   ConnectionManager(const ConnectionManager&) = delete;
   ConnectionManager& operator=(const ConnectionManager&) = delete;
+
+  int port() const { return port_of(tcp_listener_); }
+
+  // Accepts channels from clients that know `key`, of whom `expected` may connect at once. Returns
+  // a descriptor that is readable while `take_channels` has news, and open until `refuse_channels`.
+  int accept_channels(std::string key, size_t expected);
+  // Throws SystemError if a channel was turned away for lack of descriptors.
+  std::list<Channel> take_channels();
+  // Also closes the channels that were not taken.
+  void refuse_channels();
+
+  // Called once, before any group is made. `contacts` are the root group's, and all know `key`.
+  void set_members(std::string key, std::vector<Contact> contacts, int own_rank);
 
  private:
   friend class GroupConnections;
 
-  struct Visitor {
-    Handshake call;
+  // A client that has no answer yet.
+  struct Incoming {
+    Handshake handshake;
     TimePoint due;
-    int shortage = 0;  // the errno, if it was accepted only by giving up the spare descriptor
+    int shortage = 0;  // The errno, if it was accepted only by closing the spare descriptor.
   };
-  // One link and one probe go to a member at a time, so that members never crowd each other out.
-  using Turn = std::pair<const Contact*, bool>;
+  using IncomingList = std::list<Incoming>;
+  // Only one link and one probe are dialled to a peer at a time. That bounds the connections that
+  // members make, so a server never drops one of them to make room.
+  using DialSlot = std::pair<const Contact*, bool>;
   struct Outgoing {
-    Outgoing(GroupConnections& line, InitialRank peer, Request request, size_t memory_bytes,
+    Outgoing(GroupConnections& group, InitialRank peer, Request request, size_t memory_bytes,
              TimePoint start);
-    Turn turn() const { return {&dial.callee(), dial.wants_link()}; }
+    DialSlot slot() const { return {&dial.server(), dial.wants_link()}; }
 
-    GroupConnections& line;
+    GroupConnections& group;
     InitialRank peer;
     Dial dial;
   };
-  using Visitors = std::list<Visitor>;
 
-  ConnectionManager(Descriptor tcp_listener, Descriptor unix_listener, std::string key,
-                    std::vector<Contact> contacts, int own_seat);
+  explicit ConnectionManager(const Contact& own);
   ~ConnectionManager();
 
-  // All of these but `run` are called with the lock held.
-  void add(GroupConnections& line);
-  void remove(GroupConnections& line);
-  void dial(GroupConnections& line, InitialRank peer, Request::Purpose purpose, TimePoint start);
-  void cancel_link(const GroupConnections& line, InitialRank peer);
-  void wake() const;
-
+  bool forked() const { return generation_ != fork_generation(); }
   void run();
+
+  // The rest are called with the lock held.
+  void start();
+  void wake() const;
+  void add(GroupConnections& group);
+  void remove(GroupConnections& group);
+  void dial(GroupConnections& group, InitialRank peer, Purpose purpose, TimePoint start);
+  void cancel_link(const GroupConnections& group, InitialRank peer);
   void serve_ready(const std::set<int>& ready, TimePoint now);
   TimePoint arm(std::vector<pollfd>& events, TimePoint now);
-  void accept_from(const Descriptor& listener, TimePoint now);
-  void restore_spare();
-  Visitors::iterator attend(Visitors::iterator visitor);
-  bool serve(Visitor& visitor);
-  bool pair_lanes(Handshake& call);
-  void turn_away(Handshake& call, int shortage);
-  Answer standing_of(const GroupId& group) const;
-  Answer judge_link(const Request& request) const;
-  void admit(const Request& request, Answer answer, Wires wires);
-  void report_status(Handshake& call);
-  std::set<Turn> turns_taken() const;
+
+  // The client's side.
+  std::set<DialSlot> busy_slots() const;
   void advance_dials(const std::set<int>& ready, TimePoint now);
   static bool conclude(Outgoing& outgoing, Dial::State state, TimePoint now);
 
+  // The server's side.
+  void accept_from(const Descriptor& listener, TimePoint now);
+  void restore_spare();
+  IncomingList::iterator advance(IncomingList::iterator incoming);
+  bool serve(Incoming& incoming);
+  bool serve_link(Incoming& incoming);
+  bool pair_lanes(Handshake& handshake);
+  void refuse_link(Handshake& handshake, int shortage);
+  Answer answer_probe(const GroupId& id) const;
+  Answer answer_link(const Request& request) const;
+  void keep_link(const Request& request, Answer answer, LinkDescriptors descriptors);
+  void keep_channel(Incoming& incoming);
+  void report_status(Handshake& handshake);
+
+  const std::string name_;
   const Descriptor tcp_listener_;
   const Descriptor unix_listener_;
   const Descriptor wakeup_;
-  const std::string key_;
-  const std::vector<Contact> contacts_;
-  const int own_seat_;
   const uint32_t generation_ = fork_generation();
-  const std::shared_ptr<char> reporters_ = std::make_shared<char>();  // counted by its owners
+  // Each thread that sends a status holds a copy, so the use count tells how many there are.
+  const std::shared_ptr<char> reporters_ = std::make_shared<char>();
+  // These two do not change once a group is made.
+  std::vector<Contact> contacts_;
+  int own_rank_ = 0;
 
   std::mutex mutex_;
-  std::map<GroupId, GroupConnections*> lines_;
-  std::map<std::pair<GroupId, InitialRank>, Wires> parked_;
+  std::string key_;
+  size_t expected_clients_ = 0;
+  std::map<GroupId, GroupConnections*> groups_;
+  std::map<std::pair<GroupId, InitialRank>, LinkDescriptors> parked_;
   std::set<GroupId> closed_;
   std::deque<GroupId> closed_in_order_;
-  Visitors visitors_;  // callers that have no answer yet, the oldest first
-  std::list<Outgoing> dials_;
-  // Given up when no descriptor is left, so that a caller can be accepted and told of that.
+  IncomingList incoming_;  // The oldest is first.
+  std::list<Outgoing> outgoing_;
+  std::optional<Descriptor> channel_event_;  // It is there while channels are accepted.
+  std::list<Channel> channels_;
+  int channel_shortage_ = 0;
+  // Closed when no descriptor is left, so that a client can be accepted and told of that.
   std::optional<Descriptor> spare_;
-  TimePoint deaf_until_;
+  TimePoint accept_paused_until_;
   bool stopping_ = false;
-  std::thread thread_;  // starts with the first line
+  std::thread thread_;
 };
 
 }  // namespace pgsdk

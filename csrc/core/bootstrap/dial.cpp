@@ -18,9 +18,9 @@ constexpr Duration kProbeTime = 1s;
 }  // namespace
 
 void Dial::arm(std::vector<pollfd>& events) {
-  for (Handshake& call : calls_) {
-    if (call.state() == Handshake::State::kUnderWay) {
-      events.push_back({call.socket().get(), call.events(), 0});
+  for (Handshake& handshake : handshakes_) {
+    if (handshake.state() == Handshake::State::kUnderWay) {
+      events.push_back(handshake.awaited());
     }
   }
 }
@@ -36,7 +36,7 @@ Dial::State Dial::advance(const std::string& key, TimePoint now) {
     start(key, now);
     return follow(now);
   } catch (const std::exception& error) {
-    trouble_ = describe_exception(error);
+    error_ = describe_exception(error);
     return State::kFailed;
   }
 }
@@ -45,29 +45,29 @@ void Dial::start(const std::string& key, TimePoint now) {
   due_ = wants_link() ? kNever : now + kProbeTime;
   if (local()) {
     const Descriptor& memory = memory_.emplace(make_sealed_file("pgsdk", memory_bytes_));
-    calls_.emplace_back(key, callee_, true, request_, &memory);
+    handshakes_.emplace_back(key, server_, true, request_, &memory);
     return;
   }
   ++request_.attempt;
   for (size_t lane = 0; lane < (wants_link() ? kLaneCount : 1); ++lane) {
     request_.lane = static_cast<uint8_t>(lane);
-    calls_.emplace_back(key, callee_, false, request_, nullptr);
+    handshakes_.emplace_back(key, server_, false, request_, nullptr);
   }
 }
 
 Dial::State Dial::follow(TimePoint now) {
   bool answered = true;
-  for (Handshake& call : calls_) {
-    const Handshake::State state = call.advance();
-    answer_ = call.answer();
-    // If one lane is turned away, the other may wait there for it in vain.
+  for (Handshake& handshake : handshakes_) {
+    const Handshake::State state = handshake.advance();
+    answer_ = handshake.answer();
+    // If one lane is refused, the other may never be answered, so it is not waited for.
     const bool accepted = answer_ == Answer::kPresent || answer_ == Answer::kParked;
     if (state == Handshake::State::kDone && !accepted) return State::kAnswered;
     answered &= state == Handshake::State::kDone;
-    trouble_ = call.trouble();
+    error_ = handshake.error();
     if (state == Handshake::State::kNoListener) return State::kNoListener;
     if (state == Handshake::State::kFailed) return State::kFailed;
-    // Strangers may have crowded it out, or a dying process has not closed its listener yet.
+    // The server may have dropped it to make room, or be dying with its listener still open.
     if (state == Handshake::State::kHungUp) return postpone(now), State::kPending;
   }
   return answered ? State::kAnswered : now < due_ ? State::kPending : State::kFailed;
@@ -80,13 +80,13 @@ void Dial::postpone(TimePoint now) {
 }
 
 void Dial::hang_up() {
-  calls_.clear();
+  handshakes_.clear();
   memory_.reset();
 }
 
-Wires Dial::take_wires() {
-  return {local(), std::move(calls_.front().socket()),
-          std::move(memory_ ? *memory_ : calls_.back().socket())};
+LinkDescriptors Dial::take_descriptors() {
+  return {local(), std::move(handshakes_.front().socket()),
+          std::move(memory_ ? *memory_ : handshakes_.back().socket())};
 }
 
 }  // namespace pgsdk

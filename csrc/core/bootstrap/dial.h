@@ -11,28 +11,29 @@
 
 namespace pgsdk {
 
-// What a link runs over: a Unix socket and a memory file, or a TCP socket for each lane.
-struct Wires {
+// What a link is made from: a Unix socket and a memory file if `shared`, or else a TCP socket for
+// each lane.
+struct LinkDescriptors {
   bool shared;
   Descriptor first;
   Descriptor second;
 };
 
-// A request to a peer's connection manager, which is tried until it is answered. Nothing here
-// blocks.
+// A request for a link or a probe, which is sent to a peer again and again until it is answered.
+// Nothing here blocks.
 class Dial {
  public:
   enum class State : uint8_t { kPending, kAnswered, kNoListener, kFailed };
 
-  // With `memory_bytes`, it tries to share that much memory before it turns to TCP.
-  Dial(const Contact& callee, Request request, size_t memory_bytes, TimePoint start)
-      : callee_(callee), request_(request), memory_bytes_(memory_bytes), due_(start) {}
+  // With `memory_bytes`, it first tries to share that much memory, and falls back to TCP.
+  Dial(const Contact& server, Request request, size_t memory_bytes, TimePoint start)
+      : server_(server), request_(request), memory_bytes_(memory_bytes), due_(start) {}
   Dial(const Dial&) = delete;
   Dial& operator=(const Dial&) = delete;
 
-  const Contact& callee() const { return callee_; }
-  bool wants_link() const { return request_.purpose == Request::Purpose::kLink; }
-  bool under_way() const { return !calls_.empty(); }
+  const Contact& server() const { return server_; }
+  bool wants_link() const { return request_.purpose == Purpose::kLink; }
+  bool under_way() const { return !handshakes_.empty(); }
   // When to advance it, even if none of its sockets is ready.
   TimePoint due() const { return due_; }
   void arm(std::vector<pollfd>& events);
@@ -43,9 +44,9 @@ class Dial {
   void postpone(TimePoint now);
 
   Answer answer() const { return answer_; }
-  const std::string& trouble() const { return trouble_; }
-  // Once a link is accepted.
-  Wires take_wires();
+  const std::string& error() const { return error_; }
+  // Only after the peer has accepted the link.
+  LinkDescriptors take_descriptors();
 
  private:
   bool local() const { return memory_bytes_ > 0; }
@@ -53,15 +54,15 @@ class Dial {
   State follow(TimePoint now);
   void hang_up();
 
-  const Contact& callee_;
+  const Contact& server_;
   Request request_;
   size_t memory_bytes_;
   TimePoint due_;
   Duration pause_{};
   std::optional<Descriptor> memory_;
-  std::vector<Handshake> calls_;
+  std::vector<Handshake> handshakes_;
   Answer answer_ = Answer::kAbsent;
-  std::string trouble_;
+  std::string error_;
 };
 
 }  // namespace pgsdk

@@ -8,76 +8,77 @@
 namespace pgsdk {
 namespace {
 
-// How long the lower rank of a pair waits to be called, so that calls seldom cross. Its own call
-// finds out whether the other has died, or is only late.
+// The higher rank of a pair connects at once. The lower one waits this long, so that the two seldom
+// cross, and then connects too, which shows whether the other has died or is only late.
 constexpr Duration kPatience = std::chrono::milliseconds(2);
 
-std::vector<int> all_seats(int size) {
-  std::vector<int> seats(size);
-  std::iota(seats.begin(), seats.end(), 0);
-  return seats;
+std::vector<int> all_ranks(int size) {
+  std::vector<int> root_ranks(size);
+  std::iota(root_ranks.begin(), root_ranks.end(), 0);
+  return root_ranks;
 }
 
 }  // namespace
 
-GroupBootstrap::GroupBootstrap(const std::shared_ptr<ConnectionManager>& board, int size)
-    : GroupBootstrap(board, GroupId{}, all_seats(size)) {
+GroupBootstrap::GroupBootstrap(const std::shared_ptr<ConnectionManager>& manager, int size)
+    : GroupBootstrap(manager, kRootGroup, all_ranks(size)) {
   // While the root group forms, the rendezvous watches for deaths.
-  call_partners(kNever);
+  connect_to_partners(kNever);
 }
 
-GroupBootstrap::GroupBootstrap(const std::shared_ptr<ConnectionManager>& board, const GroupId& id,
-                               std::vector<int> seats)
-    : line_(std::make_shared<GroupConnections>(board, id, std::move(seats))) {
-  for (int rank = 0; rank < line_->size(); ++rank) {
-    hosts_.push_back(line_->contact(static_cast<InitialRank>(rank)).host);
+GroupBootstrap::GroupBootstrap(const std::shared_ptr<ConnectionManager>& manager, const GroupId& id,
+                               std::vector<int> root_ranks)
+    : connections_(std::make_shared<GroupConnections>(manager, id, std::move(root_ranks))) {
+  for (int rank = 0; rank < connections_->size(); ++rank) {
+    hosts_.push_back(connections_->contact(static_cast<InitialRank>(rank)).host);
   }
-  partners_ = Topology(line_->size(), hosts_).partners(index_of(line_->rank()));
+  partners_ = Topology(connections_->size(), hosts_).partners(index_of(connections_->rank()));
 }
 
-void GroupBootstrap::call_partners(TimePoint patience) const {
+void GroupBootstrap::connect_to_partners(TimePoint patience) const {
   for (const int partner : partners_) {
     const auto peer = static_cast<InitialRank>(partner);
-    line_->open(peer, peer < line_->rank() ? TimePoint() : patience);
+    connections_->open(peer, peer < connections_->rank() ? TimePoint() : patience);
   }
 }
 
-GroupBootstrap GroupBootstrap::derive(const GroupId& id, std::vector<int> seats) const {
-  return {line().board(), id, std::move(seats)};
+GroupBootstrap GroupBootstrap::derive(const GroupId& id, std::vector<int> root_ranks) const {
+  return {connections().manager(), id, std::move(root_ranks)};
 }
 
-GroupConnections& GroupBootstrap::line() const {
-  if (!line_) throw Failure(Cause::kClosed, "the group has been closed.");
-  return *line_;
+GroupConnections& GroupBootstrap::connections() const {
+  if (!connections_) throw Failure(Cause::kClosed, "the group has been closed.");
+  return *connections_;
 }
 
 std::vector<std::pair<int, std::string>> GroupBootstrap::missing() {
-  line().hush();
+  connections().clear_event();
   std::vector<std::pair<int, std::string>> missing;
   for (const int partner : partners_) {
     const auto peer = static_cast<InitialRank>(partner);
-    if (line_->stage(peer) != GroupConnections::Stage::kArrived)
-      missing.emplace_back(partner, line_->trouble(peer));
+    if (connections_->stage(peer) != GroupConnections::Stage::kArrived)
+      missing.emplace_back(partner, connections_->error(peer));
   }
   return missing;
 }
 
 std::shared_ptr<Communicator> GroupBootstrap::start(std::string name, bool crowded,
                                                     Liveness liveness) {
-  const Place place{index_of(line().rank()), line_->size()};
-  // Links that are made and then dropped are gone for good, so the mesh is closed meanwhile.
-  const std::shared_ptr<GroupConnections> line = line_;
+  const Place place{index_of(connections().rank()), connections_->size()};
+  // Links that are made and then dropped are gone for good, so a failure after
+  // that point must leave this object closed.
+  const std::shared_ptr<GroupConnections> kept = connections_;
   const auto make_links = [&] {
-    call_partners(Clock::now() + kPatience);
-    return make_lazy_links(std::exchange(line_, nullptr), partners_);
+    connect_to_partners(Clock::now() + kPatience);
+    return make_lazy_links(std::exchange(connections_, nullptr), partners_);
   };
   auto communicator =
       Communicator::create(std::move(name), place, make_links, crowded, liveness, hosts_);
-  line->set_status([weak = std::weak_ptr(communicator)] {
+  kept->set_status([weak = std::weak_ptr(communicator)] {
     const auto alive = weak.lock();
     return alive ? alive->status() : std::string();
   });
-  line_ = line;
+  connections_ = kept;
   return communicator;
 }
 

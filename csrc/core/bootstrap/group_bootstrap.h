@@ -13,29 +13,29 @@ namespace pgsdk {
 // makes the communicator and the subgroups. Not thread-safe.
 class GroupBootstrap {
  public:
-  // The root group, of all the board's `size` contacts.
-  GroupBootstrap(const std::shared_ptr<ConnectionManager>& board, int size);
+  // The root group, of all the `size` members that the manager was given.
+  GroupBootstrap(const std::shared_ptr<ConnectionManager>& manager, int size);
 
-  // A subgroup of the root's ranks in `seats`. It calls no peer until it is started.
-  GroupBootstrap derive(const GroupId& id, std::vector<int> seats) const;
+  // A subgroup of these ranks of the root group. It connects to no peer until it is started.
+  GroupBootstrap derive(const GroupId& id, std::vector<int> root_ranks) const;
 
-  // Before `start`: the partners that have no link yet, each with why it never will, if so.
+  // The partners that have no link yet, each with its error if it has failed. Only before `start`.
   std::vector<std::pair<int, std::string>> missing();
   // Readable once `missing` has news.
-  int doorbell() const { return line().doorbell(); }
+  int event_fd() const { return connections().event_fd(); }
 
-  // Only once, unless it failed for want of a thread or a descriptor.
+  // It may be called again only if it failed for lack of a thread or a descriptor.
   std::shared_ptr<Communicator> start(std::string name, bool crowded, Liveness liveness);
-  // The line ends once the communicator, if one was started, has closed too.
-  void close() { line_.reset(); }
+  // Peers learn that the group has closed once the communicator, if any, has closed too.
+  void close() { connections_.reset(); }
 
  private:
-  GroupBootstrap(const std::shared_ptr<ConnectionManager>& board, const GroupId& id,
-                 std::vector<int> seats);
-  void call_partners(TimePoint patience) const;
-  GroupConnections& line() const;
+  GroupBootstrap(const std::shared_ptr<ConnectionManager>& manager, const GroupId& id,
+                 std::vector<int> root_ranks);
+  void connect_to_partners(TimePoint patience) const;
+  GroupConnections& connections() const;
 
-  std::shared_ptr<GroupConnections> line_;
+  std::shared_ptr<GroupConnections> connections_;
   std::vector<int> hosts_;
   std::vector<int> partners_;
 };

@@ -13,101 +13,101 @@ constexpr Duration kProbePause = std::chrono::milliseconds(5);
 
 }  // namespace
 
-GroupConnections::GroupConnections(std::shared_ptr<ConnectionManager> board, const GroupId& id,
-                                   std::vector<int> seats)
-    : board_(std::move(board)),
+GroupConnections::GroupConnections(std::shared_ptr<ConnectionManager> manager, const GroupId& id,
+                                   std::vector<int> root_ranks)
+    : manager_(std::move(manager)),
       id_(id),
-      seats_(std::move(seats)),
-      rank_(
-          static_cast<InitialRank>(std::ranges::find(seats_, board_->own_seat_) - seats_.begin())),
-      doorbell_(make_eventfd()),
-      slots_(seats_.size()) {
+      root_ranks_(std::move(root_ranks)),
+      rank_(static_cast<InitialRank>(std::ranges::find(root_ranks_, manager_->own_rank_) -
+                                     root_ranks_.begin())),
+      event_(make_eventfd()),
+      slots_(root_ranks_.size()) {
   if (!has(rank_)) refuse("this rank is not among the group's members.");
   slot(rank_).stage = Stage::kOver;
-  const std::scoped_lock lock(board_->mutex_);
-  board_->add(*this);
+  const std::scoped_lock lock(manager_->mutex_);
+  manager_->add(*this);
 }
 
 GroupConnections::~GroupConnections() {
-  if (board_->generation_ != fork_generation()) return;
-  const std::scoped_lock lock(board_->mutex_);
-  board_->remove(*this);
+  if (manager_->forked()) return;
+  const std::scoped_lock lock(manager_->mutex_);
+  manager_->remove(*this);
 }
 
 void GroupConnections::open(InitialRank peer, TimePoint start) {
-  const std::scoped_lock lock(board_->mutex_);
+  const std::scoped_lock lock(manager_->mutex_);
   if (stage(peer) != Stage::kDormant) return;
-  if (start != kNever) board_->dial(*this, peer, Request::Purpose::kLink, start);
+  if (start != kNever) manager_->dial(*this, peer, Purpose::kLink, start);
   slot(peer).stage = Stage::kOpening;
 }
 
-Wires GroupConnections::take(InitialRank peer) {
-  const std::scoped_lock lock(board_->mutex_);
+LinkDescriptors GroupConnections::take(InitialRank peer) {
+  const std::scoped_lock lock(manager_->mutex_);
   Slot& slot = this->slot(peer);
-  if (!slot.wires) refuse("the link has not arrived.");
-  Wires wires = std::move(*slot.wires);
-  slot.wires.reset();
+  if (!slot.descriptors) refuse("the link has not arrived.");
+  LinkDescriptors descriptors = std::move(*slot.descriptors);
+  slot.descriptors.reset();
   slot.stage = Stage::kOver;
-  return wires;
+  return descriptors;
 }
 
 bool GroupConnections::seal(InitialRank peer) {
-  const std::scoped_lock lock(board_->mutex_);
+  const std::scoped_lock lock(manager_->mutex_);
   if (stage(peer) == Stage::kDormant) slot(peer).stage = Stage::kSealed;
   return stage(peer) == Stage::kSealed;
 }
 
 void GroupConnections::give_up(InitialRank peer) {
-  if (board_->generation_ != fork_generation()) return;
-  const std::scoped_lock lock(board_->mutex_);
-  if (stage(peer) == Stage::kOpening) board_->cancel_link(*this, peer);
+  if (manager_->forked()) return;
+  const std::scoped_lock lock(manager_->mutex_);
+  if (stage(peer) == Stage::kOpening) manager_->cancel_link(*this, peer);
   if (stage(peer) != Stage::kSealed) slot(peer).stage = Stage::kOver;
-  slot(peer).wires.reset();
+  slot(peer).descriptors.reset();
 }
 
-std::string GroupConnections::trouble(InitialRank peer) const {
-  const std::scoped_lock lock(board_->mutex_);
-  return slots_[index_of(peer)].trouble;
+std::string GroupConnections::error(InitialRank peer) const {
+  const std::scoped_lock lock(manager_->mutex_);
+  return slots_[index_of(peer)].error;
 }
 
 void GroupConnections::probe(InitialRank peer) {
-  const std::scoped_lock lock(board_->mutex_);
+  const std::scoped_lock lock(manager_->mutex_);
   Slot& slot = this->slot(peer);
   if (slot.probing || gone(peer)) return;
   const TimePoint start = std::max(Clock::now(), slot.next_probe);
-  board_->dial(*this, peer, Request::Purpose::kProbe, start);
+  manager_->dial(*this, peer, Purpose::kProbe, start);
   slot.next_probe = start + kProbePause;
   slot.probing = true;
 }
 
-void GroupConnections::hush() {
-  if (!rung_) return;
-  const std::scoped_lock lock(board_->mutex_);
+void GroupConnections::clear_event() {
+  if (!signalled_) return;
+  const std::scoped_lock lock(manager_->mutex_);
   eventfd_t count = 0;
-  eventfd_read(doorbell(), &count);
-  rung_ = false;
+  eventfd_read(event_fd(), &count);
+  signalled_ = false;
 }
 
 void GroupConnections::set_status(std::function<std::string()> status) {
-  const std::scoped_lock lock(board_->mutex_);
+  const std::scoped_lock lock(manager_->mutex_);
   status_ = std::move(status);
 }
 
-void GroupConnections::arrive(InitialRank peer, Wires wires, Standing standing) {
-  slot(peer).wires.emplace(std::move(wires));
-  slot(peer).standing = standing;
+void GroupConnections::arrive(InitialRank peer, LinkDescriptors descriptors, PeerState peer_state) {
+  slot(peer).descriptors.emplace(std::move(descriptors));
+  slot(peer).peer_state = peer_state;
   slot(peer).stage = Stage::kArrived;
-  ring();
+  signal_event();
 }
 
-void GroupConnections::fail(InitialRank peer, std::string trouble) {
-  slot(peer).trouble = std::move(trouble);
+void GroupConnections::fail(InitialRank peer, std::string error) {
+  slot(peer).error = std::move(error);
   slot(peer).stage = Stage::kFailed;
-  ring();
+  signal_event();
 }
 
-void GroupConnections::ring() {
-  if (!rung_.exchange(true)) eventfd_write(doorbell(), 1);
+void GroupConnections::signal_event() {
+  if (!signalled_.exchange(true)) eventfd_write(event_fd(), 1);
 }
 
 }  // namespace pgsdk

@@ -1,81 +1,30 @@
 #include "core/bootstrap/handshake.h"
 
-#include <netdb.h>
-#include <netinet/in.h>
-#include <netinet/tcp.h>
-#include <poll.h>
 #include <sys/random.h>
 #include <sys/socket.h>
-#include <sys/un.h>
 #include <unistd.h>
 
 #include <cerrno>
-#include <cstring>
-#include <system_error>
 #include <utility>
 
 #include "core/common/hmac.h"
 #include "core/transport/envelope.h"
-#include "core/transport/link.h"
 
 namespace pgsdk {
 namespace {
 
 constexpr size_t kNonceBytes = 16;
 constexpr size_t kProofBytes = sizeof(Sha256);
-constexpr const char* kCaller = "caller";
-constexpr const char* kListener = "listener";
-
-std::string greeting() {
-  const auto version = static_cast<uint16_t>(kProtocolVersion);
-  return std::string("pgsdk\1").append(reinterpret_cast<const char*>(&version), sizeof(version));
-}
+constexpr const char* kClient = "client";
+constexpr const char* kServer = "server";
+// It holds the version of the handshake alone. Ranks that differ in kProtocolVersion must get
+// through, so that the rendezvous can name both versions.
+constexpr std::string_view kGreeting = "pgsdk/2\n";
 
 std::string nonce() {
   std::string bytes(kNonceBytes, '\0');
   checked(static_cast<int>(getrandom(bytes.data(), bytes.size(), 0)), "drawing a nonce");
   return bytes;
-}
-
-struct Address {
-  sockaddr_storage storage{};
-  socklen_t length = 0;
-};
-
-Address address_of(const Contact& contact, bool local) {
-  Address address;
-  if (local) {
-    auto& named = reinterpret_cast<sockaddr_un&>(address.storage);
-    named.sun_family = AF_UNIX;
-    const size_t length =
-        ("pgsdk-" + contact.name).copy(&named.sun_path[1], sizeof(named.sun_path) - 1);
-    address.length = offsetof(sockaddr_un, sun_path) + 1 + length;
-    return address;
-  }
-  addrinfo hints{};
-  hints.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV;
-  hints.ai_socktype = SOCK_STREAM;
-  addrinfo* found = nullptr;
-  if (getaddrinfo(contact.address.c_str(), std::to_string(contact.port).c_str(), &hints, &found) !=
-      0) {
-    throw SystemError(EINVAL, "reading its address");
-  }
-  address.length = found->ai_addrlen;
-  std::memcpy(&address.storage, found->ai_addr, address.length);
-  freeaddrinfo(found);
-  return address;
-}
-
-Descriptor socket_for(const Contact& contact, bool local) {
-  const int internet = contact.address.find(':') == std::string::npos ? AF_INET : AF_INET6;
-  const auto no_fork = hold_off_fork();
-  const int type = SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC;
-  return Descriptor(checked(socket(local ? AF_UNIX : internet, type, 0), "making a socket"));
-}
-
-void send_without_delay(const Descriptor& socket) {
-  const int on = 1;
-  setsockopt(socket.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
 }
 
 bool peer_is_same_user(const Descriptor& socket) {
@@ -87,21 +36,18 @@ bool peer_is_same_user(const Descriptor& socket) {
 
 }  // namespace
 
-Handshake::Handshake(const std::string& key, const Contact& callee, bool local,
+Handshake::Handshake(const std::string& key, const Contact& server, bool local,
                      const Request& request, const Descriptor* memory)
     : key_(key),
-      transcript_(callee.name),
+      transcript_(server.name),
       local_(local),
-      socket_(socket_for(callee, local)),
+      socket_(socket_for(server, local)),
       step_(Step::kGreet),
       request_(request),
       to_pass_(memory) {
-  if (!local) send_without_delay(socket_);
-  const Address address = address_of(callee, local);
-  const auto* target = reinterpret_cast<const sockaddr*>(&address.storage);
-  if (connect(socket_.get(), target, address.length) < 0 && errno != EINPROGRESS) {
-    // A Unix socket with a full backlog says EAGAIN, and has nothing to wait on.
-    stop_on(errno == EAGAIN ? ECONNRESET : errno);
+  if (const int error = start_connecting(socket_, server, local); error != 0) {
+    // A Unix socket with a full backlog says EAGAIN, and offers nothing to wait on.
+    stop_on(error == EAGAIN ? ECONNRESET : error);
   } else if (local && !peer_is_same_user(socket_)) {
     stop(State::kFailed, "it belongs to another user");
   }
@@ -114,7 +60,6 @@ Handshake::Handshake(const std::string& key, const std::string& own_name, bool l
       local_(local),
       socket_(std::move(socket)),
       step_(Step::kHearGreeting) {
-  if (!local) send_without_delay(socket_);
   if (local && !peer_is_same_user(socket_)) stop(State::kFailed, "it belongs to another user");
 }
 
@@ -124,17 +69,19 @@ Handshake::State Handshake::advance() {
   return state_;
 }
 
-int16_t Handshake::events() const { return step_ == Step::kGreet ? POLLOUT : POLLIN; }
+pollfd Handshake::awaited() const {
+  return {socket_.get(), static_cast<int16_t>(connected() ? POLLIN : POLLOUT), 0};
+}
 
 bool Handshake::reply(Answer answer) { return send(std::string(1, static_cast<char>(answer))); }
 
-// False if it must wait, or has ended.
+// Returns false if the handshake must wait, or has ended.
 bool Handshake::take_step() {
   const char* const stranger = "what answers there is not of this group";
   std::optional<std::string> message;
   switch (step_) {
     case Step::kGreet: {
-      const std::string hello = greeting() + nonce();
+      const std::string hello = std::string(kGreeting) + nonce();
       if (!local_ && !send(hello)) return false;
       transcript_ += hello;
       step_ = Step::kHearChallenge;
@@ -144,7 +91,7 @@ bool Handshake::take_step() {
       message = receive(kNonceBytes + kProofBytes);
       if (!message) return false;
       transcript_ += message->substr(0, kNonceBytes);
-      if (!proves(kListener, message->substr(kNonceBytes))) return stop(State::kFailed, stranger);
+      if (!proves(kServer, message->substr(kNonceBytes))) return stop(State::kFailed, stranger);
       return send_request({});
     case Step::kHearAnswer:
       message = receive(sizeof(Answer));
@@ -153,22 +100,22 @@ bool Handshake::take_step() {
       return answer_ <= Answer::kNoDescriptors ? stop(State::kDone, {})
                                                : stop(State::kFailed, stranger);
     case Step::kHearGreeting: {
-      message = receive(greeting().size() + kNonceBytes);
+      message = receive(kGreeting.size() + kNonceBytes);
       if (!message) return false;
-      if (!message->starts_with(greeting())) return stop(State::kFailed, stranger);
+      if (!message->starts_with(kGreeting)) return stop(State::kFailed, stranger);
       transcript_ += *message;
       step_ = Step::kHearRequest;
       if (local_) return true;
       const std::string challenge = nonce();
       transcript_ += challenge;
-      if (!send(challenge + proof(kListener))) stop_on(ECONNRESET);
+      if (!send(challenge + proof(kServer))) stop_on(ECONNRESET);
       return false;
     }
     case Step::kHearRequest:
       message = receive(sizeof(Request) + kProofBytes);
       if (!message) return false;
       transcript_ += message->substr(0, sizeof(Request));
-      if (!proves(kCaller, message->substr(sizeof(Request)))) return stop(State::kFailed, stranger);
+      if (!proves(kClient, message->substr(sizeof(Request)))) return stop(State::kFailed, stranger);
       message->copy(reinterpret_cast<char*>(&request_), sizeof(Request));
       return stop(State::kDone, {});
   }
@@ -179,7 +126,7 @@ bool Handshake::send_request(std::string unsent) {
   const std::string_view request(reinterpret_cast<const char*>(&request_), sizeof(Request));
   transcript_ += request;
   step_ = Step::kHearAnswer;
-  if (!send(std::move(unsent).append(request) + proof(kCaller))) stop_on(ECONNRESET);
+  if (!send(std::move(unsent).append(request) + proof(kClient))) stop_on(ECONNRESET);
   return false;
 }
 
@@ -200,7 +147,7 @@ bool Handshake::send(std::string_view message) {
   return count < 0 && errno == EAGAIN ? false : stop_on(count < 0 ? errno : ECONNRESET);
 }
 
-// It never reads ahead, so the socket can be handed on.
+// It never reads ahead, so a link or a channel can take the socket over.
 std::optional<std::string> Handshake::receive(size_t count) {
   std::string part(count - heard_.size(), '\0');
   const bool takes_memory = local_ && step_ == Step::kHearGreeting && !received_;
@@ -216,17 +163,17 @@ std::optional<std::string> Handshake::receive(size_t count) {
   return std::exchange(heard_, {});
 }
 
-bool Handshake::stop(State state, std::string trouble) {
+bool Handshake::stop(State state, std::string error) {
   if (state_ != State::kUnderWay) return false;
   state_ = state;
-  trouble_ = std::move(trouble);
+  error_ = std::move(error);
   return false;
 }
 
 bool Handshake::stop_on(int error) {
   const State other = error == ECONNREFUSED ? State::kNoListener : State::kFailed;
-  const bool passing = error == ECONNRESET || error == EPIPE || error == ETOOMANYREFS;
-  return stop(passing ? State::kHungUp : other, describe_errno(error));
+  const bool transient = error == ECONNRESET || error == EPIPE || error == ETOOMANYREFS;
+  return stop(transient ? State::kHungUp : other, describe_errno(error));
 }
 
 }  // namespace pgsdk

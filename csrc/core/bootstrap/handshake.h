@@ -1,13 +1,13 @@
-// How a call to a connection manager begins. pgsdk/_rendezvous/status.py speaks it too.
+// The handshake that begins every connection between ranks, whatever its purpose.
 //
-//   caller:   "pgsdk", 1, the protocol's version in two bytes, a nonce
-//   listener: a nonce, its proof
-//   caller:   a request, its proof
-//   listener: an answer
+//   client: the greeting, a nonce
+//   server: a nonce, its proof
+//   client: a request, its proof
+//   server: an answer
 //
-// A proof is the HMAC of the side's role, the listener's name and all before it. Nobody can
-// overhear a Unix socket, and the kernel names its users, so there the listener's first message is
-// left out.
+// A proof shows that a side knows the group's key. It is the HMAC of the side's role, the server's
+// name and everything sent before it. Nobody can overhear a Unix socket, and the kernel tells who
+// is at its other end, so there the server's first message is left out.
 #pragma once
 
 #include <array>
@@ -15,81 +15,81 @@
 #include <optional>
 #include <string>
 
-#include "core/common/descriptor.h"
+#include "core/bootstrap/sockets.h"
 
 namespace pgsdk {
 
-// Tells apart the groups that share a key. The root's is all zeros.
+// Tells apart the groups that share a key.
 using GroupId = std::array<char, 16>;
+constexpr GroupId kRootGroup{};
 
-// A member's rank when its group was made. Connections go by it for good, while a shrink changes
-// the ranks, plain ints, that the engine and its errors use.
+// A member's rank when its group was made. Connections keep to this number, while a shrink changes
+// the ranks that the engine and its errors use, which are plain ints.
 enum class InitialRank : uint16_t {};
 constexpr int index_of(InitialRank rank) { return static_cast<int>(rank); }
 
-// Where a member's connection manager listens.
-struct Contact {
-  std::string name;     // random; its Unix listener is named after it
-  std::string address;  // numeric
-  int port = 0;
-  int host = 0;  // equal for those who should share memory
+enum class Purpose : uint8_t {
+  kStatus,   // Asks for the state of all the server's groups, as `inspect` does.
+  kProbe,    // Asks whether the server has one group.
+  kLink,     // Opens a link of one group.
+  kChannel,  // Opens a channel to the server's Python, for a rendezvous or an elastic job.
 };
 
 struct Request {
-  enum class Purpose : uint8_t { kStatus, kProbe, kLink };
-
   Purpose purpose = Purpose::kStatus;
-  uint8_t lane = 0;      // of a TCP link
-  InitialRank rank{};    // the caller's
-  uint32_t attempt = 0;  // pairs the two lanes
+  uint8_t lane = 0;      // A TCP link has a connection for each lane.
+  InitialRank rank{};    // The client's.
+  uint32_t attempt = 0;  // Equal in the connections of one TCP link.
   GroupId group{};
 };
 static_assert(sizeof(Request) == 24);
 
 enum class Answer : uint8_t {
-  kPresent,        // the group is there; a link is accepted
-  kParked,         // the group is not made yet, and the link is kept for it
-  kAbsent,         // the group is not made yet
-  kCrossed,        // the listener's own call is under way, and goes first
-  kClosed,         // the group has closed
-  kRefused,        // these two ranks have had their link
-  kNoMemory,       // no usable shared memory came with the request
-  kNoDescriptors,  // the listener has none left for the link
+  kPresent,        // The server has the group, or grants the request.
+  kParked,         // The server has not made the group yet, and keeps the link for it.
+  kAbsent,         // The server has not made the group yet.
+  kCrossed,        // The server is connecting to the client too, and its connection wins.
+  kClosed,         // The server has closed the group.
+  kRefused,        // These two ranks have already had their link.
+  kNoMemory,       // No usable shared memory came with the request.
+  kNoDescriptors,  // The server has no descriptor left for the link.
 };
 
-// One end of a call. Nothing here blocks.
+// One end of a handshake. Nothing here blocks.
 class Handshake {
  public:
   enum class State : uint8_t {
     kUnderWay,
-    kDone,    // the caller has its answer, or the listener its request
-    kHungUp,  // worth another try
+    kDone,    // The client has its answer, or the server its request.
+    kHungUp,  // Another try may succeed.
     kNoListener,
     kFailed,
   };
 
-  // The caller's end. If `local`, it uses the Unix listener, and may pass `memory`, which it
-  // borrows. Throws std::system_error.
-  Handshake(const std::string& key, const Contact& callee, bool local, const Request& request,
+  // The client's end. If `local`, it uses the Unix socket, and may pass the file `memory`, which
+  // must outlive it. Throws SystemError.
+  Handshake(const std::string& key, const Contact& server, bool local, const Request& request,
             const Descriptor* memory);
-  // The listener's end.
+  // The server's end.
   Handshake(const std::string& key, const std::string& own_name, bool local, Descriptor socket);
 
   State advance();
   State state() const { return state_; }
-  // What `poll` should wait for.
-  int16_t events() const;
-  // The listener's last step. False if the caller is gone.
+  // Whether the connection was made, even if nothing has answered on it.
+  bool connected() const { return step_ != Step::kGreet; }
+  // What to wait for before the next `advance`.
+  pollfd awaited() const;
+  // The server's last step. Returns false if the client is gone.
   bool reply(Answer answer);
 
   const Request& request() const { return request_; }
   Answer answer() const { return answer_; }
-  const std::string& trouble() const { return trouble_; }
+  const std::string& error() const { return error_; }
   bool local() const { return local_; }
   Descriptor& socket() { return socket_; }
-  // What the listener was passed.
+  // The file that the client passed.
   std::optional<Descriptor>& memory() { return received_; }
-  // Whether it was passed some, but had no descriptor left to take it.
+  // Whether the client passed a file, but this process had no descriptor left for it.
   bool lost_memory() const { return lost_memory_; }
 
  private:
@@ -101,7 +101,7 @@ class Handshake {
   bool proves(const char* role, std::string_view given) const;
   bool send(std::string_view message);
   std::optional<std::string> receive(size_t count);
-  bool stop(State state, std::string trouble);
+  bool stop(State state, std::string error);
   bool stop_on(int error);
 
   std::string key_;
@@ -111,7 +111,7 @@ class Handshake {
   Step step_;
   State state_ = State::kUnderWay;
   std::string heard_;
-  std::string trouble_;
+  std::string error_;
   Request request_;
   Answer answer_ = Answer::kAbsent;
   const Descriptor* to_pass_ = nullptr;

@@ -14,7 +14,7 @@ namespace pgsdk {
 namespace {
 
 using Stage = GroupConnections::Stage;
-using Standing = GroupConnections::Standing;
+using PeerState = GroupConnections::PeerState;
 
 bool all_acknowledged(int socket) {
   int bytes = 0;
@@ -79,7 +79,7 @@ class LazyLink final : public Link {
   }
 
   void refresh() override {
-    line_->hush();
+    line_->clear_event();
     if (real_) real_->refresh();
   }
   bool ended(Lane lane) const override { return real_ ? real_->ended(lane) : failed_; }
@@ -101,7 +101,7 @@ class LazyLink final : public Link {
 
   void arm(bool collective, std::vector<pollfd>& events) override {
     if (real_) return real_->arm(collective, events);
-    const int doorbell = line_->doorbell();
+    const int doorbell = line_->event_fd();
     if (failed_ || std::ranges::find(events, doorbell, &pollfd::fd) != events.end()) return;
     events.push_back({doorbell, POLLIN, 0});
   }
@@ -119,18 +119,18 @@ class LazyLink final : public Link {
   }
 
   bool peer_is_late() override {
-    was_late_ |= line_->standing(peer_) == Standing::kAbsent;
-    if (heard_ || !was_late_ || line_->standing(peer_) == Standing::kPresent) return false;
+    was_late_ |= line_->peer_state(peer_) == PeerState::kAbsent;
+    if (heard_ || !was_late_ || line_->peer_state(peer_) == PeerState::kPresent) return false;
     line_->probe(peer_);
-    return line_->standing(peer_) == Standing::kAbsent;
+    return line_->peer_state(peer_) == PeerState::kAbsent;
   }
 
   std::string fate() const override {
     if (!trouble_.empty()) return trouble_;
-    const Standing standing = line_->standing(peer_);
-    if (real_ && (heard_ || (!was_late_ && standing != Standing::kAbsent))) return Link::fate();
+    const PeerState standing = line_->peer_state(peer_);
+    if (real_ && (heard_ || (!was_late_ && standing != PeerState::kAbsent))) return Link::fate();
     std::string unlinked = "closed the group before a link to it was open.";
-    if (!real_ && standing == Standing::kClosed) return unlinked;
+    if (!real_ && standing == PeerState::kClosed) return unlinked;
     return "died, or " + unlinked + " Its own log should say which.";
   }
 
@@ -173,7 +173,7 @@ class LazyLink final : public Link {
   }
 
   void fail() {
-    if (!line_->gone(peer_)) return give_reason(line_->trouble(peer_));
+    if (!line_->gone(peer_)) return give_reason(line_->error(peer_));
     failed_ = true;
     // If it has died, or has left too early, its partners know, and will tell.
     if (!needed_)

@@ -1,7 +1,4 @@
 // Real connection managers on loopback, and groups whose links open through them.
-#include <arpa/inet.h>
-#include <sys/socket.h>
-#include <sys/un.h>
 #include <unistd.h>
 
 #include <numeric>
@@ -48,40 +45,23 @@ TEST(sha256_and_hmac_give_the_known_digests, 1) {
   CHECK(!same_proof(proof, given));
 }
 
-Descriptor listen_on(const void* address, socklen_t length) {
-  const auto* target = static_cast<const sockaddr*>(address);
-  Descriptor listener(checked(socket(target->sa_family, SOCK_STREAM | SOCK_NONBLOCK, 0), "socket"));
-  checked(bind(listener.get(), target, length), "binding");
-  checked(listen(listener.get(), SOMAXCONN), "listening");
-  return listener;
-}
-
 // The members of a root group, on random hosts.
-struct Family {
-  Family(Random& random, int size) {
-    std::vector<std::array<Descriptor, 2>> listeners;
+struct Members {
+  Members(Random& random, int size) {
     const int hosts = random.pick({1, 3, 1000});
-    for (int seat = 0; seat < size; ++seat) {
+    for (int member = 0; member < size; ++member) {
       const std::string name = std::to_string(getpid()) + "-" + std::to_string(random.bits());
-      sockaddr_un local{AF_UNIX, {}};
-      const size_t length = ("pgsdk-" + name).copy(local.sun_path + 1, sizeof(local.sun_path) - 1);
-      sockaddr_in loopback{AF_INET, 0, {htonl(INADDR_LOOPBACK)}, {}};
-      socklen_t bytes = sizeof(loopback);
-      listeners.push_back({listen_on(&loopback, bytes),
-                           listen_on(&local, offsetof(sockaddr_un, sun_path) + 1 + length)});
-      getsockname(listeners.back()[0].get(), reinterpret_cast<sockaddr*>(&loopback), &bytes);
-      contacts.push_back({name, "127.0.0.1", ntohs(loopback.sin_port), random.below(hosts)});
+      managers.push_back(ConnectionManager::create(name, "127.0.0.1"));
+      contacts.push_back({name, "127.0.0.1", managers.back()->port(), random.below(hosts)});
     }
-    for (auto& [tcp, local] : listeners) {
-      boards.push_back(ConnectionManager::create(std::move(tcp), std::move(local), kKey, contacts,
-                                                 boards.size()));
-    }
+    for (int member = 0; member < size; ++member)
+      managers[member]->set_members(kKey, contacts, member);
   }
 
-  std::shared_ptr<GroupConnections> line(int seat, int number) const {
-    std::vector<int> seats(boards.size());
-    std::iota(seats.begin(), seats.end(), 0);
-    return std::make_shared<GroupConnections>(boards[seat], id_of(number), seats);
+  std::shared_ptr<GroupConnections> group(int member, int number) const {
+    std::vector<int> root_ranks(managers.size());
+    std::iota(root_ranks.begin(), root_ranks.end(), 0);
+    return std::make_shared<GroupConnections>(managers[member], id_of(number), root_ranks);
   }
 
   static GroupId id_of(int number) {
@@ -89,7 +69,7 @@ struct Family {
   }
 
   std::vector<Contact> contacts;
-  std::vector<std::shared_ptr<ConnectionManager>> boards;
+  std::vector<std::shared_ptr<ConnectionManager>> managers;
 };
 
 template <typename Condition>
@@ -101,75 +81,75 @@ void until(const Condition& condition) {
   }
 }
 
-GroupConnections::Stage settled(const GroupConnections& line, InitialRank peer) {
-  until([&] { return line.stage(peer) > GroupConnections::Stage::kOpening; });
-  return line.stage(peer);
+GroupConnections::Stage settled(const GroupConnections& group, InitialRank peer) {
+  until([&] { return group.stage(peer) > GroupConnections::Stage::kOpening; });
+  return group.stage(peer);
 }
 
 void check_joined(GroupConnections& near, GroupConnections& far) {
-  CHECK(settled(near, far.rank()) == GroupConnections::Stage::kArrived, near.trouble(far.rank()));
-  CHECK(settled(far, near.rank()) == GroupConnections::Stage::kArrived, far.trouble(near.rank()));
-  const Wires one = near.take(far.rank());
-  const Wires other = far.take(near.rank());
+  CHECK(settled(near, far.rank()) == GroupConnections::Stage::kArrived, near.error(far.rank()));
+  CHECK(settled(far, near.rank()) == GroupConnections::Stage::kArrived, far.error(near.rank()));
+  const LinkDescriptors one = near.take(far.rank());
+  const LinkDescriptors other = far.take(near.rank());
   CHECK(one.shared == near.shares_memory(far.rank()) && one.shared == other.shared);
-  for (const auto wire : {&Wires::first, &Wires::second}) {
-    if (one.shared && wire == &Wires::second) continue;
+  for (const auto which : {&LinkDescriptors::first, &LinkDescriptors::second}) {
+    if (one.shared && which == &LinkDescriptors::second) continue;
     char byte = 0;
-    CHECK(write((one.*wire).get(), "!", 1) == 1);
-    until([&] { return read((other.*wire).get(), &byte, 1) == 1; });
+    CHECK(write((one.*which).get(), "!", 1) == 1);
+    until([&] { return read((other.*which).get(), &byte, 1) == 1; });
     CHECK(byte == '!');
   }
 }
 
-TEST(calls_that_cross_give_one_link, 10) {
-  const Family family(random, 2);
+TEST(connections_that_cross_give_one_link, 10) {
+  const Members members(random, 2);
   for (int number = 0; number < 20; ++number) {
-    const std::array lines = {family.line(0, number), family.line(1, number)};
+    const std::array groups = {members.group(0, number), members.group(1, number)};
     const TimePoint start = Clock::now() + 200us;
     for (const int rank : {0, 1})
-      lines[rank]->open(static_cast<InitialRank>(1 - rank), start + 1us * random.below(60));
-    check_joined(*lines[0], *lines[1]);
+      groups[rank]->open(static_cast<InitialRank>(1 - rank), start + 1us * random.below(60));
+    check_joined(*groups[0], *groups[1]);
   }
 }
 
 TEST(a_link_waits_for_its_group_and_is_refused_after_it, 6) {
-  Family family(random, 2);
-  const int seat = random.below(2);
-  const auto peer = static_cast<InitialRank>(1 - seat);
-  const auto probed = [&](GroupConnections& line, GroupConnections::Standing expected) {
-    until([&] { return line.probe(peer), line.standing(peer) == expected; });
+  Members members(random, 2);
+  const int member = random.below(2);
+  const auto peer = static_cast<InitialRank>(1 - member);
+  const auto probed = [&](GroupConnections& group, GroupConnections::PeerState expected) {
+    until([&] { return group.probe(peer), group.peer_state(peer) == expected; });
   };
-  family.line(1 - seat, 9);  // a connection manager answers from its first line on
-  const auto early = family.line(seat, 0);
+  members.group(1 - member, 9);  // A connection manager answers only once it has a group.
+  const auto early = members.group(member, 0);
   early->open(peer, Clock::now());
   CHECK(settled(*early, peer) == GroupConnections::Stage::kArrived);
-  CHECK(early->standing(peer) == GroupConnections::Standing::kAbsent);
-  auto late = family.line(1 - seat, 0);
+  CHECK(early->peer_state(peer) == GroupConnections::PeerState::kAbsent);
+  auto late = members.group(1 - member, 0);
   check_joined(*early, *late);
-  probed(*early, GroupConnections::Standing::kPresent);
+  probed(*early, GroupConnections::PeerState::kPresent);
   late.reset();
-  probed(*early, GroupConnections::Standing::kClosed);
+  probed(*early, GroupConnections::PeerState::kClosed);
 
-  late = family.line(1 - seat, 1);
+  late = members.group(1 - member, 1);
   CHECK(late->seal(early->rank()));
-  family.line(1 - seat, 2);
+  members.group(1 - member, 2);
   for (const int number : {1, 2, 3}) {
-    if (number == 3) late.reset(), family.boards[1 - seat].reset();
-    const auto line = family.line(seat, number);
-    line->open(peer, Clock::now());
-    CHECK(settled(*line, peer) == GroupConnections::Stage::kFailed);
-    CHECK(line->standing(peer) == (number == 3 ? GroupConnections::Standing::kNoListener
-                                               : GroupConnections::Standing::kClosed));
+    if (number == 3) late.reset(), members.managers[1 - member].reset();
+    const auto group = members.group(member, number);
+    group->open(peer, Clock::now());
+    CHECK(settled(*group, peer) == GroupConnections::Stage::kFailed);
+    CHECK(group->peer_state(peer) == (number == 3 ? GroupConnections::PeerState::kNoListener
+                                                  : GroupConnections::PeerState::kClosed));
   }
 }
 
-TEST(a_caller_without_the_key_or_sealed_memory_gets_no_link, 4) {
-  const Family family(random, 2);
-  const auto line = family.line(0, 0);
+TEST(a_client_without_the_key_or_sealed_memory_gets_no_link, 4) {
+  const Members members(random, 2);
+  const auto group = members.group(0, 0);
   const Request request{
-      .purpose = Request::Purpose::kLink, .rank = InitialRank{1}, .group = Family::id_of(0)};
+      .purpose = Purpose::kLink, .rank = InitialRank{1}, .group = Members::id_of(0)};
   const auto call = [&](const std::string& key, bool local, const Descriptor* memory) {
-    Handshake handshake(key, family.contacts[0], local, request, memory);
+    Handshake handshake(key, members.contacts[0], local, request, memory);
     until([&] { return handshake.advance() != Handshake::State::kUnderWay; });
     return handshake;
   };
@@ -178,50 +158,66 @@ TEST(a_caller_without_the_key_or_sealed_memory_gets_no_link, 4) {
   CHECK(call("a guess", true, &unsealed).state() == Handshake::State::kHungUp);
   CHECK(call(kKey, true, &unsealed).answer() == Answer::kNoMemory);
   CHECK(call(kKey, true, nullptr).answer() == Answer::kNoMemory);
-  CHECK(line->stage(request.rank) == GroupConnections::Stage::kDormant);
+  CHECK(group->stage(request.rank) == GroupConnections::Stage::kDormant);
+}
+
+TEST(a_channel_carries_long_messages_over_the_first_address_that_accepts, 4) {
+  const Members members(random, 1);
+  ConnectionManager& manager = *members.managers[0];
+  manager.accept_channels(kKey, 1);
+  Contact refusing = members.contacts[0];
+  refusing.address = "127.0.0.2";
+  Channel client(kKey, {refusing, members.contacts[0]}, Purpose::kChannel);
+  const std::string message(random.between(1, 8 << 20), 'x');
+  client.send(message);
+  std::list<Channel> accepted;
+  until([&] { return client.receive(0), accepted = manager.take_channels(), !accepted.empty(); });
+  until([&] { return client.receive(0), accepted.front().receive(message.size()) == message; });
+  CHECK(client.address() == "127.0.0.1");
 }
 
 // Each rank makes its subgroups in an order of its own, and leaves its work to the progress
 // threads, so a lost wake-up ends in a deadline.
 TEST(subgroups_give_right_results_over_links_that_open_on_demand, 8) {
   const int size = random.pick({3, 5, 11});
-  Family family(random, size);
+  Members members(random, size);
   struct Part {
     int number;
-    std::vector<int> seats;
+    std::vector<int> root_ranks;
     Calls calls;
   };
   std::vector<std::vector<Part>> parts(size);
   for (int number = 0; number < 3; ++number) {
-    std::vector<int> seats(size);
-    std::iota(seats.begin(), seats.end(), 0);
-    random.shuffle(seats);
+    std::vector<int> root_ranks(size);
+    std::iota(root_ranks.begin(), root_ranks.end(), 0);
+    random.shuffle(root_ranks);
     const int count = random.between(std::max(2, size - 2), size);
-    seats.resize(count);
-    for (const int seat : seats) parts[seat].push_back({number, seats, {}});
+    root_ranks.resize(count);
+    for (const int member : root_ranks) parts[member].push_back({number, root_ranks, {}});
     for (int turn = 0; turn < 4; ++turn) {
       const int from = random.below(count);
       const int to = (from + random.between(1, count - 1)) % count;
       const Calls pair = random_transfer(random, count, from, to, turn, random_shape(random, 9000));
-      parts[seats[from]].back().calls.push_back(pair[0]);
-      parts[seats[to]].back().calls.push_back(pair[1]);
+      parts[root_ranks[from]].back().calls.push_back(pair[0]);
+      parts[root_ranks[to]].back().calls.push_back(pair[1]);
       if (turn % 2 == 0) continue;
       const Calls calls = random_collective(random, count, 300, {}, false);
       for (int rank = 0; rank < count; ++rank)
-        parts[seats[rank]].back().calls.push_back(calls[rank]);
+        parts[root_ranks[rank]].back().calls.push_back(calls[rank]);
     }
   }
   for (std::vector<Part>& own : parts) random.shuffle(own);
-  on_threads(size, [&](int seat) {
-    GroupBootstrap root(std::exchange(family.boards[seat], nullptr), size);
+  on_threads(size, [&](int member) {
+    GroupBootstrap root(std::exchange(members.managers[member], nullptr), size);
     std::vector<std::shared_ptr<Communicator>> groups;
-    for (const Part& part : parts[seat]) {
-      groups.push_back(root.derive(Family::id_of(part.number), part.seats).start("test", true, {}));
+    for (const Part& part : parts[member]) {
+      groups.push_back(
+          root.derive(Members::id_of(part.number), part.root_ranks).start("test", true, {}));
       for (const auto& call : part.calls) groups.back()->submit(call->operation);
     }
     root.close();
     for (size_t index = 0; index < groups.size(); ++index) {
-      for (const auto& call : parts[seat][index].calls) {
+      for (const auto& call : parts[member][index].calls) {
         until([&] { return call->operation->done(); });
         call->retire(call->operation->failure());
         check_success(call->failure);

@@ -42,11 +42,11 @@ void translate(std::exception_ptr exception) {  // NOLINT(*-value-param): pybind
 }
 
 void bind_session(py::module_& module) {
-  bind_mesh(module).def("start", [](GroupBootstrap& mesh, std::string name, bool crowded,
-                                    std::optional<double> silence) {
+  bind_bootstrap(module).def("start", [](GroupBootstrap& self, std::string name, bool crowded,
+                                         std::optional<double> silence) {
     const Liveness liveness =
         silence ? Liveness{duration_from_seconds(*silence), true} : Liveness{};
-    return Connection{mesh.start(std::move(name), crowded, liveness)};
+    return Connection{self.start(std::move(name), crowded, liveness)};
   });
 
   py::class_<Connection>(module, "Communicator")

@@ -1,4 +1,4 @@
-"""A member's place in the job's record, which it changes, and restores if the store loses it.
+"""Keeps the job's record up to date for a member, and restores it if the store loses it.
 
 The record always lists every member. A worker that it no longer lists may not change it, so it also
 fences off a worker that was voted out without hearing of it.
@@ -18,13 +18,14 @@ from pgsdk._common.threads import start
 from pgsdk._elastic.record import JobRecord, read_record
 from pgsdk._rendezvous import in_use
 from pgsdk._rendezvous.claims import ClaimKey
-from pgsdk._rendezvous.presence import Presence
+from pgsdk._rendezvous.endpoint import Endpoint
 from pgsdk._rendezvous.records import RUNNING, Member
 
 log = logging.getLogger("pgsdk.elastic")
 
-# Rank 0 looks at the record this often, so a lost one is back well within the longer time.
+# Rank 0 checks the record this often.
 CHECK_SECONDS = 0.2
+# Others give rank 0 this long to restore a record that the store has lost.
 RESTORE_SECONDS = 1.0
 
 
@@ -32,16 +33,16 @@ class _Excluded(Exception):
     """The job has gone on without this worker, or an older job has the prefix."""
 
 
-class Listing:
-    def __init__(self, key: ClaimKey, secret: bytes, presence: Presence, record: JobRecord) -> None:
+class RecordKeeper:
+    def __init__(self, key: ClaimKey, secret: bytes, endpoint: Endpoint, record: JobRecord) -> None:
         self.record = record  # The latest, as far as this worker knows.
         self.seems_excluded = False
-        self._key, self._secret, self._presence = key, secret, presence
+        self._key, self._secret, self._endpoint = key, secret, endpoint
         self._first_generation = record.generation
-        closed, listing = threading.Event(), weakref.ref(self)
+        closed, keeper = threading.Event(), weakref.ref(self)
         self.close = weakref.finalize(self, closed.set)
-        caller = threading.get_ident()  # While Python exits, `start` may have no other thread.
-        start(lambda: None if threading.get_ident() == caller else _keep(listing, closed))
+        caller = threading.get_ident()  # While Python exits, `start` may run it on this thread.
+        start(lambda: None if threading.get_ident() == caller else _keep(keeper, closed))
 
     def follow(self, members: Sequence[Member], generation: int = 0) -> None:
         """Notes a change of members. It makes no store call."""
@@ -49,15 +50,15 @@ class Listing:
         self.record = replace(self.record.with_members(members), generation=latest)
 
     def write(self, members: Sequence[Member], running: bool, deadline: Deadline) -> bool:
-        """False if this worker is excluded."""
+        """Makes the record list `members`. Returns False if this worker is excluded."""
 
         def change(record: JobRecord) -> JobRecord:
             return replace(record.with_members(members), state=RUNNING if running else record.state)
 
         return self._update(change, deadline, None)
 
-    def strike(self, lost: Set[Member], deadline: Deadline) -> bool:
-        """Of two sides that each strike the other off, only the first succeeds."""
+    def remove(self, lost: Set[Member], deadline: Deadline) -> bool:
+        """Takes `lost` off the record. Of two sides that remove each other, the first succeeds."""
 
         def change(record: JobRecord) -> JobRecord:
             return record.with_members([m for m in record.members if m not in lost])
@@ -97,7 +98,7 @@ class Listing:
         """The job's record if the store holds that, or None if it must be restored."""
         if not held:
             return None
-        known, own = self.record, self._presence.member
+        known, own = self.record, self._endpoint.member
         record, trusted = read_record(held, self._secret)
         if own in record.absent:
             raise _Excluded
@@ -106,7 +107,7 @@ class Listing:
                 raise _Excluded
             # A server that restarts from a snapshot brings an old record back.
             return record if record.generation >= known.generation else None
-        if all(self._presence.sees_gone(member, trusted) for member in record.members):
+        if all(self._endpoint.sees_gone(member, trusted) for member in record.members):
             return None
         if not trusted or not record.founded:
             raise in_use(record, trusted)
@@ -115,7 +116,7 @@ class Listing:
         return None
 
     def _restore(self, closed: threading.Event) -> None:
-        if self.record.members[0] != self._presence.member:
+        if self.record.members[0] != self._endpoint.member:
             return
         deadline = Deadline(MAX_SECONDS)  # The store's own timeout ends each call.
         held = self._key.read(deadline)
@@ -128,10 +129,10 @@ class Listing:
             self.seems_excluded = True
 
 
-def _keep(listing: Callable[[], Listing | None], closed: threading.Event) -> None:
+def _keep(keeper: Callable[[], RecordKeeper | None], closed: threading.Event) -> None:
     """Runs on a thread of its own, as a step may take longer than a store takes to restart."""
     while not closed.wait(CHECK_SECONDS):
         with contextlib.suppress(Error, OSError):
-            if (own := listing()) is not None:
+            if (own := keeper()) is not None:
                 own._restore(closed)
         del own

@@ -1,8 +1,7 @@
-"""What the host and the guests of one attempt to form a group have in common."""
+"""What the leader and the followers of a rendezvous have in common: their state and errors."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from pgsdk._common.deadline import Deadline
 from pgsdk._common.errors import DeadlineError, Error, RendezvousError
@@ -12,35 +11,33 @@ from pgsdk._common.text import name_ranks, printable
 from pgsdk._common.threads import explain
 from pgsdk._native import GroupBootstrap
 from pgsdk._rendezvous.addresses import REACH_ADVICE
+from pgsdk._rendezvous.channel import Message
 from pgsdk._rendezvous.claims import ClaimKey
-from pgsdk._rendezvous.presence import Presence
+from pgsdk._rendezvous.endpoint import Endpoint
 from pgsdk._rendezvous.records import Claim, Member
-from pgsdk._rendezvous.sockets import Endpoint
 
 
 @dataclass
-class Applicant:
-    """One rank's state across attempts."""
+class Participant:
+    """One rank's state, which outlasts a change of leader."""
 
     key: ClaimKey
     secret: bytes
-    presence: Presence
+    endpoint: Endpoint
     deadline: Deadline
-    # Whether claims may be from an earlier run of this job: see `restarts`.
+    # Whether a claim may be from an earlier run of this job, as `restarts` explains.
     supervised: bool
-    # The ranks that were ever seen, so that one who gave up first is not blamed for being late.
+    # The ranks that have ever arrived, so that one that gave up first is not blamed for being late.
     seen: set[int] = field(default_factory=set)
-    # Each claim of this rank's that may stand in the store.
+    # Each claim of this rank's that the store may hold.
     claims: list[Claim] = field(default_factory=list)
 
-    def overdue(
-        self, present: Sequence[int | None], lobby: Endpoint | None = None
-    ) -> DeadlineError:
-        size = self.presence.member.size
+    def overdue(self, present: Sequence[int | None], leader: Member | None = None) -> DeadlineError:
+        size = self.endpoint.member.size
         waited = f"within the timeout of {self.deadline.seconds:g} s"
         advice = "Check that each was started, with this store, prefix and secret."
-        if lobby is not None:
-            advice += f" Each must also reach the gathering rank at {lobby}. {REACH_ADVICE}"
+        if leader is not None:
+            advice += f" Each must also reach the gathering rank at {leader.where}. {REACH_ADVICE}"
         if None in present:
             return DeadlineError(f"only {len(present)} of {size} ranks arrived {waited}. {advice}")
         absent = [rank for rank in range(size) if rank not in present]
@@ -64,11 +61,35 @@ class Applicant:
 @dataclass(frozen=True)
 class Formed:
     claim: Claim
-    mesh: GroupBootstrap
+    bootstrap: GroupBootstrap
+
+
+def conflict(members: Sequence[Member], new: Member) -> RendezvousError | None:
+    """Why `new` cannot be in one group with `members`, if it cannot."""
+
+    def between(old: Member, what: str, detail: str, advice: str) -> RendezvousError:
+        sides = [f"  {member}{detail.format(member)}\n" for member in (old, new)]
+        ranks = sorted({*old.ranks, *new.ranks})
+        return RendezvousError(f"{what}.\n{''.join(sides)}{advice}", ranks)
+
+    first = members[0]
+    if new.protocol != first.protocol:
+        advice = "Install the same version of pgsdk everywhere."
+        return between(first, "the ranks differ in protocol", ": version {0.protocol}", advice)
+    if new.size != first.size:
+        return between(first, "the ranks differ in size", "", "Every rank must pass the same size.")
+    if new.backend != first.backend:
+        advice = "Every rank must pass the same backend."
+        return between(first, "the ranks differ in backend", ": {0.backend}", advice)
+    for old in members:
+        if new.rank is not None and old.rank == new.rank:
+            advice = "Give each process its own rank, and each job its own prefix."
+            return between(old, f"two processes claim rank {new.rank}", "", advice)
+    return None
 
 
 def explained(error: OSError | RuntimeError) -> Error:
-    """`error` as one of ours that names any limit. The core's system errors are RuntimeErrors."""
+    """`error` as a pgsdk error that names the limit that it ran into, if any."""
     if not isinstance(error, Error):
         return RendezvousError(explain(error))
     if (advice := shortage(error)) and advice not in str(error):
@@ -76,14 +97,14 @@ def explained(error: OSError | RuntimeError) -> Error:
     return error
 
 
-def error_message(error: OSError | RuntimeError, own: Member) -> dict[str, Any]:
+def error_message(error: OSError | RuntimeError, own: Member) -> Message:
     if not isinstance(error, Error):
-        ranks = [] if own.rank is None else [own.rank]
-        error = RendezvousError(f"{own} failed: {explained(error)}", ranks)
+        error = RendezvousError(f"{own} failed: {explained(error)}", own.ranks)
     return {"error": str(error), "ranks": error.ranks, "late": isinstance(error, DeadlineError)}
 
 
-def raise_if_error(message: dict[str, Any]) -> None:
+def raise_if_error(message: Message) -> None:
+    """Raises the error that a peer has sent, as text that is short and safe to print."""
     if "error" in message:
         lines = checked(message["error"], str).split("\n")[:20]
         text = "\n".join(printable(line[:200]) + printable(line[200:]) for line in lines)

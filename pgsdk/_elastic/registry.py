@@ -1,4 +1,4 @@
-"""The store, as a worker outside the job uses it: to find the job, to start one, or to tidy up."""
+"""The store, as a worker outside the job uses it: to find the job, start one, or clean up."""
 
 import contextlib
 import re
@@ -10,61 +10,61 @@ import torch.distributed as dist
 from pgsdk._common.deadline import Deadline
 from pgsdk._common.errors import RendezvousError
 from pgsdk._common.threads import within
-from pgsdk._elastic.listing import CHECK_SECONDS, RESTORE_SECONDS, Listing
 from pgsdk._elastic.record import JobRecord, read_record
+from pgsdk._elastic.record_keeper import CHECK_SECONDS, RESTORE_SECONDS, RecordKeeper
 from pgsdk._rendezvous import in_use
 from pgsdk._rendezvous.claims import ClaimKey
-from pgsdk._rendezvous.presence import Presence
+from pgsdk._rendezvous.endpoint import Endpoint
 from pgsdk._rendezvous.records import GATHERING, RELEASING, RUNNING, Member
 from pgsdk.stores._external import ExternalStore
 from pgsdk.stores._prefix import CLAIM_KEY, layers
 
 _ADMISSION = "pgsdk-admission-"
-_TIDY_SECONDS = 1.0
+_CLEAN_UP_SECONDS = 1.0
 
 
-class Roster:
+class JobRegistry:
     def __init__(self, store: dist.Store, secret: bytes) -> None:
         self._store = store
         self._key = ClaimKey(store, secret)
         self._secret = secret
 
-    def find_host(
-        self, presence: Presence, deadline: Deadline
+    def find_job(
+        self, endpoint: Endpoint, deadline: Deadline
     ) -> tuple[bytes, tuple[JobRecord, Member] | None]:
-        """The record, and the job in it with its first member that may be alive, if any."""
+        """What the store holds, and the job with its first member that may be alive, if any."""
         record = self._key.read(deadline)
         while record:
             claim, trusted = read_record(record, self._secret)
-            host = next((m for m in claim.members if not presence.sees_gone(m, trusted)), None)
-            if host is not None and claim.state == RELEASING and not deadline.expired():
+            leader = next((m for m in claim.members if not endpoint.sees_gone(m, trusted)), None)
+            if leader is not None and claim.state == RELEASING and not deadline.expired():
                 time.sleep(0.001)
                 record = self._key.read(deadline)
                 continue
-            if host is not None:
+            if leader is not None:
                 if not trusted or claim.state not in (GATHERING, RUNNING):
                     raise in_use(claim, trusted)
-                _check_same_job(host, presence.member)
-                return record, (claim, host)
+                _check_same_job(leader, endpoint.member)
+                return record, (claim, leader)
             # The members may have been replaced while they were being probed.
             probed, record = record, self._key.read(deadline)
             if record == probed:
                 break
         return record, None
 
-    def await_host(
-        self, presence: Presence, deadline: Deadline
+    def await_job(
+        self, endpoint: Endpoint, deadline: Deadline
     ) -> tuple[bytes, tuple[JobRecord, Member] | None]:
-        """`find_host`, which gives a live job time to restore a record that a server has lost."""
-        found = self.find_host(presence, deadline)
+        """Like `find_job`, but gives a live job time to restore a record that its server lost."""
+        found = self.find_job(endpoint, deadline)
         if any(isinstance(layer, ExternalStore) for layer in layers(self._store)):
             patience = Deadline(min(RESTORE_SECONDS, deadline.seconds / 2))
             while found[1] is None and not patience.expired():
                 time.sleep(CHECK_SECONDS / 2)
-                found = self.find_host(presence, deadline)
+                found = self.find_job(endpoint, deadline)
         return found
 
-    def found(
+    def start_job(
         self, stale: bytes, own: Member, running: bool, deadline: Deadline
     ) -> JobRecord | None:
         """Starts a job in place of the `stale` record. None if another worker was faster."""
@@ -75,43 +75,43 @@ class Roster:
         record = claim.encode(self._secret)
         return claim if self._key.swap(stale, record, deadline) == record else None
 
-    def listing(self, presence: Presence, record: JobRecord) -> Listing:
-        return Listing(self._key, self._secret, presence, record)
+    def keeper(self, endpoint: Endpoint, record: JobRecord) -> RecordKeeper:
+        return RecordKeeper(self._key, self._secret, endpoint, record)
 
-    def tidy(self, own: Member) -> None:
-        """For a worker that has closed its presence: the last to leave deletes the job's keys."""
+    def clean_up(self, own: Member) -> None:
+        """For a worker that has closed its endpoint: the last to leave deletes the job's keys."""
         with contextlib.suppress(RuntimeError, OSError):
-            # It must show that it is alive while it deletes, or it might delete the next job's.
-            presence = Presence(None, own.size, own.backend, own.address, False)
+            # Whoever deletes a claim must listen meanwhile, as `ClaimKey` explains.
+            endpoint = Endpoint(None, own.size, own.backend, [own.address], False)
             try:
-                deadline = Deadline(_TIDY_SECONDS)
-                record, job = self.find_host(presence, deadline)
+                deadline = Deadline(_CLEAN_UP_SECONDS)
+                record, job = self.find_job(endpoint, deadline)
                 if record and job is None:
                     with contextlib.suppress(RuntimeError):  # Not every store lists its keys.
                         within(deadline, "the store", self._delete_admissions)
                     claim, trusted = read_record(record, self._secret)
                     # A former member that wakes up later must learn that the job went on.
-                    if all(presence.sees_gone(member, trusted) for member in claim.absent):
-                        self._key.release([claim], presence.member)
+                    if all(endpoint.sees_gone(member, trusted) for member in claim.absent):
+                        self._key.release([claim], endpoint.member)
             finally:
-                self._key.retire(presence.close)
+                self._key.retire(endpoint.close)
 
-    def admission(self, ticket: int) -> dist.Store:
+    def admission_store(self, admission_id: int) -> dist.Store:
         """Where the group that takes newcomers in is formed."""
-        # torch's class does not tell its name, so the group is named after the job alone.
-        return dist.PrefixStore(f"{_ADMISSION}{ticket:x}", self._store)
+        # torch's PrefixStore adds nothing to a group's name, so the group keeps the job's.
+        return dist.PrefixStore(f"{_ADMISSION}{admission_id:x}", self._store)
 
     def _delete_admissions(self) -> None:
-        """A worker that wakes up late may claim one that is over, and then be killed."""
+        """Deletes the claims of workers that were killed during an admission."""
         for key in self._store.list_keys():
             if re.fullmatch(f"{_ADMISSION}[0-9a-f]+/{re.escape(CLAIM_KEY)}", key):
                 self._store.delete_key(key)
 
 
-def _check_same_job(host: Member, own: Member) -> None:
-    if (host.backend, host.protocol) != (own.backend, own.protocol):
+def _check_same_job(leader: Member, own: Member) -> None:
+    if (leader.backend, leader.protocol) != (own.backend, own.protocol):
         raise RendezvousError(
-            f"the job is {host.backend} with protocol {host.protocol}, but this worker is "
+            f"the job is {leader.backend} with protocol {leader.protocol}, but this worker is "
             f"{own.backend} with protocol {own.protocol}. Every worker must pass the same sizes "
             "and backend, and have the same version of pgsdk."
         )

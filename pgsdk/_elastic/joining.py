@@ -1,0 +1,112 @@
+"""How a worker starts a job, or joins one: the newcomer's side of what `admission` describes."""
+
+import contextlib
+import time
+from dataclasses import replace
+
+from pgsdk._common.deadline import Deadline
+from pgsdk._common.errors import AbortedError, DeadlineError, PeerError, PrefixInUseError
+from pgsdk._common.fields import Fields
+from pgsdk._common.limits import shortage
+from pgsdk._elastic.admission import (
+    FAILED_ADMISSION,
+    IDLE_SECONDS,
+    AdmissionClient,
+    exchange_members,
+    form_second_group,
+)
+from pgsdk._elastic.record import JobRecord
+from pgsdk._elastic.record_keeper import log
+from pgsdk._elastic.worker import Worker
+from pgsdk._native import MAX_RANKS
+from pgsdk._rendezvous import own_addresses
+from pgsdk._rendezvous.endpoint import Endpoint
+from pgsdk._rendezvous.records import RUNNING, Member
+
+# The version of what workers tell each other. A job refuses newcomers that have another.
+_VERSION = 3
+
+
+def join(worker: Worker, deadline: Deadline) -> None:
+    """Makes `worker` a member of the live job, or else of a new one."""
+    worker.deciding = True
+    sizes, registry = worker.sizes, worker.registry
+    addresses = own_addresses(worker.store, worker.settings, deadline)
+    # What all workers must agree on is compared as the `backend` of their `Member`.
+    limits = f"min_size={sizes.start}, max_size={sizes[-1]}"
+    kind = f"Elastic/{_VERSION}({limits}, backend: {worker.settings.backend_in_words[:140]})"
+    while not worker.members:
+        if deadline.expired():
+            raise DeadlineError(
+                f"the job did not take this worker in within {deadline.seconds:g} s. It may "
+                f"have its max_size of {sizes[-1]}, or its workers cannot be reached."
+                f"{worker.admission_error}"
+            )
+        # Each try has a new endpoint, so that an earlier try in the job's record looks dead.
+        worker.leave()
+        worker.endpoint = endpoint = Endpoint(None, sizes[-1], kind, addresses, True)
+        held, job = registry.await_job(endpoint, deadline)
+        if job is not None:
+            record, leader = job
+            if worker.job_nonce not in (None, record.nonce):
+                raise PrefixInUseError(
+                    f"another job has the prefix now, with {leader}. This worker keeps its "
+                    f"state of step {worker.state.step}. To give that up and join the other "
+                    "job, make a new Elastic."
+                )
+            worker.job_has_run |= record.state == RUNNING
+            _request_admission(worker, record, leader, deadline)
+        elif worker.job_has_run:
+            raise PeerError(
+                "the job ended, or all workers with its state died, before this one could "
+                "join. To start it again, make a new Elastic."
+            )
+        elif started := registry.start_job(held, endpoint.member, 1 in sizes, deadline):
+            worker.keeper = registry.keeper(endpoint, started)
+            worker.members = [endpoint.member]
+    worker.deciding, worker.admission_error = False, ""
+
+
+def _request_admission(
+    worker: Worker, record: JobRecord, leader: Member, deadline: Deadline
+) -> None:
+    """If it fails in a way that is worth another try, it returns with `worker.members` empty."""
+    endpoint, registry, settings = worker.endpoint, worker.registry, worker.settings
+
+    def still_leads() -> bool:
+        job = None if deadline.expired() else registry.find_job(endpoint, deadline)[1]
+        return job is not None and job[1] == leader
+
+    def check() -> None:
+        if client.ended():
+            raise AbortedError("the job withdrew its invitation.")
+
+    client = AdmissionClient(endpoint.member, leader, record.key(settings.secret))
+    with contextlib.closing(client):
+        if (message := client.await_invitation(still_leads)) is None:
+            return time.sleep(IDLE_SECONDS)
+        invitation = Fields(message, "invitation")
+        size = invitation.count("size", range(2, MAX_RANKS + 1))
+        rank = invitation.count("rank", range(1, size))
+        store = registry.admission_store(invitation.count("admission_id"))
+        record = replace(record, generation=invitation.count("generation"))
+        if size in worker.sizes:
+            record = replace(record, state=RUNNING)
+        connection = None
+        try:
+            connection, second = form_second_group(store, rank, size, settings, check)
+            worker.state.receive(second, 0, may_go_back=worker.job_nonce is None)
+            members = exchange_members(second, endpoint.member)
+            worker.keeper = registry.keeper(endpoint, record.with_members(members))
+            second.barrier().wait()
+            connection = worker.group._adopt(connection)
+            worker.members = members
+            log.info("Joined at step %d, as rank %d of %d.", worker.state.step, rank, size)
+        except FAILED_ADMISSION as error:
+            if shortage(error):
+                raise
+            worker.admission_error = f" Its last try failed: {error}"
+            log.info("Joining failed, and will be tried again: %s", error)
+        finally:
+            if connection is not None:
+                connection.close(0)
