@@ -24,7 +24,7 @@ from pgsdk._common.errors import (
     StoreError,
 )
 from pgsdk._common.fields import dump_json, load_json
-from pgsdk._group.connection import Connection
+from pgsdk._group.context import GroupContext
 from pgsdk._native import Group, Session
 from pgsdk._rendezvous.channel import (
     BROKEN,
@@ -123,22 +123,22 @@ class AdmissionClient:
 
 def form_second_group(
     store: dist.Store, rank: int, size: int, settings: Settings, check: Callable[[], None]
-) -> tuple[Connection, Group]:
+) -> tuple[GroupContext, Group]:
     """`check` is called while it waits, and may raise. The group keeps no claim in the store."""
     silence = settings.heartbeat_timeout or settings.timeout
-    connection = None
+    context = None
     try:
         try:
-            connection = Connection.join(store, rank, size, settings, Deadline(2 * silence, check))
+            context = GroupContext.join(store, rank, size, settings, Deadline(2 * silence, check))
         finally:
             ClaimKey(store, settings.secret).delete()
-        assert connection.claim is not None
-        connection.claim.disown_prefix()
-        session = Session(connection.communicator, settings.timeout, None)
-        return connection, Group(store, session, lambda name, arguments: None)
+        assert context.claim is not None
+        context.claim.disown_prefix()
+        session = Session(context.communicator, settings.timeout, None)
+        return context, Group(store, session, lambda name, arguments: None)
     except BaseException:
-        if connection is not None:
-            connection.close(0)
+        if context is not None:
+            context.close(0)
         raise
 
 

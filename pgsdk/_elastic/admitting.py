@@ -72,11 +72,11 @@ def admit(worker: Worker, newcomers: list[Member], decision: Decision) -> None:
     for new_rank, newcomer in enumerate(newcomers, old_size):
         assert server is not None
         server.invite(newcomer, {**decision._asdict(), "rank": new_rank, "size": size})
-    connection, members = None, None
+    context, members = None, None
     try:
         try:
             store = worker.registry.admission_store(decision.admission_id)
-            connection, second = form_second_group(store, rank, size, worker.settings, check)
+            context, second = form_second_group(store, rank, size, worker.settings, check)
             if rank == 0:
                 worker.state.send(second, range(old_size, size))
             members = exchange_members(second, worker.endpoint.member)
@@ -88,14 +88,14 @@ def admit(worker: Worker, newcomers: list[Member], decision: Decision) -> None:
         except PeerError as error:
             return worker.drop_out(error)
         if moving:
-            assert connection is not None and members is not None
-            worker.former.append(worker.group._adopt(connection))
-            connection, worker.members, worker.admission_error = None, members, ""
+            assert context is not None and members is not None
+            worker.former.append(worker.group._adopt(context))
+            context, worker.members, worker.admission_error = None, members, ""
             worker.keeper.follow(members, decision.generation)
         worker.deciding = False
     finally:
-        if connection is not None:
-            connection.close(0)
+        if context is not None:
+            context.close(0)
     if moving:
         with contextlib.suppress(*LOSSES):  # The next operation meets the same failure.
             worker.group.barrier().wait()

@@ -92,14 +92,14 @@ def _request_admission(
         record = replace(record, generation=invitation.count("generation"))
         if size in worker.sizes:
             record = replace(record, state=RUNNING)
-        connection = None
+        context = None
         try:
-            connection, second = form_second_group(store, rank, size, settings, check)
+            context, second = form_second_group(store, rank, size, settings, check)
             worker.state.receive(second, 0, may_go_back=worker.job_nonce is None)
             members = exchange_members(second, endpoint.member)
             worker.keeper = registry.keeper(endpoint, record.with_members(members))
             second.barrier().wait()
-            connection = worker.group._adopt(connection)
+            context = worker.group._adopt(context)
             worker.members = members
             log.info("Joined at step %d, as rank %d of %d.", worker.state.step, rank, size)
         except FAILED_ADMISSION as error:
@@ -108,5 +108,5 @@ def _request_admission(
             worker.admission_error = f" Its last try failed: {error}"
             log.info("Joining failed, and will be tried again: %s", error)
         finally:
-            if connection is not None:
-                connection.close(0)
+            if context is not None:
+                context.close(0)

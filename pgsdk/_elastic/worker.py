@@ -10,7 +10,7 @@ from pgsdk._elastic.admission import AdmissionServer
 from pgsdk._elastic.record_keeper import RecordKeeper, log
 from pgsdk._elastic.registry import JobRegistry
 from pgsdk._elastic.state import State
-from pgsdk._group.connection import Connection
+from pgsdk._group.context import GroupContext
 from pgsdk._rendezvous.endpoint import Endpoint
 from pgsdk._rendezvous.records import Member
 from pgsdk._settings import Settings
@@ -46,7 +46,7 @@ class Worker:
         self.server: AdmissionServer | None = None  # Only rank 0 has one.
         # Earlier groups stay open for a while. A member that is still in one would otherwise take
         # its end for the death of all the others.
-        self.former: list[Connection] = []
+        self.former: list[GroupContext] = []
         self._endpoint: Endpoint | None = None
         self._keeper: RecordKeeper | None = None
 

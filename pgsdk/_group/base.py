@@ -18,7 +18,7 @@ from pgsdk._common.deadline import Deadline, Timeout, to_seconds
 from pgsdk._common.errors import AbortedError, ClosedError, Error, UsageError
 from pgsdk._group import subgroups
 from pgsdk._group.changes import Changes
-from pgsdk._group.connection import Connection, making
+from pgsdk._group.context import GroupContext, making
 from pgsdk._group.dispatch import Dispatchers
 from pgsdk._group.handles import ReconfigureHandles
 from pgsdk._group.instrumentation import Instrumentation
@@ -55,23 +55,23 @@ class BaseProcessGroup(IntrospectionMixin, Group):
         place = checked_place(rank, size)
         settings = Settings.check(backend, timeout, secret, options)
         deadline = Deadline(settings.timeout)
-        connection = None
+        context = None
         try:
-            connection = Connection.join(checked_store(store), *place, settings, deadline)
-            with making(connection.name):
-                self._set_up(Membership.first_of(connection), settings)._start()
+            context = GroupContext.join(checked_store(store), *place, settings, deadline)
+            with making(context.name):
+                self._set_up(Membership.first_of(context), settings)._start()
         except BaseException:
-            if connection is not None:
-                getattr(self, "_lifetime", connection).close(0)
+            if context is not None:
+                getattr(self, "_lifetime", context).close(0)
             raise
 
     def _set_up(self, membership: Membership, settings: Settings) -> Self:
         """Initializes a new object. Until `_start` is called, it can simply be dropped."""
-        connection, owner = membership.connection, weakref.ref(self)
+        context, owner = membership.context, weakref.ref(self)
         self._settings = settings
-        self._session = Session(connection.communicator, settings.timeout, settings.compression)
+        self._session = Session(context.communicator, settings.timeout, settings.compression)
         super().__init__(
-            connection.store, self._session, lambda name, args: _call(owner(), name, args)
+            context.store, self._session, lambda name, args: _call(owner(), name, args)
         )
         # Held while the membership changes, and while building anything that depends on it.
         self._lock = threading.RLock()
@@ -79,7 +79,7 @@ class BaseProcessGroup(IntrospectionMixin, Group):
         self._dispatchers = Dispatchers(self, self._session, settings, self._public_class())
         atomically(self._dispatchers.prepare(membership))
         self._lifetime = Lifetime(membership, self._handles, self._dispatchers)
-        self._instrumentation = Instrumentation(connection, self._lock)
+        self._instrumentation = Instrumentation(context, self._lock)
         self._listeners: list[Listener] = []
         self._changes = Changes(
             self._lock,
@@ -191,7 +191,7 @@ class BaseProcessGroup(IntrospectionMixin, Group):
     def _inherit(self, backend: object, timeout: Timeout | None) -> Settings:
         self.errored()  # This raises in a forked child.
         if self._lifetime.closed:
-            raise ClosedError(f'group "{self._lifetime.connection.name}" has been closed.')
+            raise ClosedError(f'group "{self._lifetime.context.name}" has been closed.')
         settings = dataclasses.replace(self._settings, timeout=self._seconds(timeout))
         if backend is None:
             return settings
@@ -237,11 +237,11 @@ class BaseProcessGroup(IntrospectionMixin, Group):
             raise UsageError(
                 f"empty: no tensor has the shape {shape} and dtype {dtype}."
             ) from error
-        return self._lifetime.connection.communicator.empty_like(model)
+        return self._lifetime.context.communicator.empty_like(model)
 
     def errored(self) -> Error | None:
         """The failure that ended this group's work, or None if it has not failed."""
-        return self._lifetime.connection.communicator.failure()
+        return self._lifetime.context.communicator.failure()
 
     def set_timeout(self, timeout: Timeout) -> None:
         """Sets the timeout of later operations that have none of their own."""
@@ -296,12 +296,12 @@ class BaseProcessGroup(IntrospectionMixin, Group):
         self._changes.reconfigure(self, *arguments, self._seconds(timeout))
         return None
 
-    def _adopt(self, connection: Connection) -> Connection:
-        """Switches to `connection`, and returns the previous one."""
-        return self._changes.adopt(self, connection)
+    def _adopt(self, context: GroupContext) -> GroupContext:
+        """Switches to `context`, and returns the previous one."""
+        return self._changes.adopt(self, context)
 
     def _reconfigure_handle(self) -> str:
-        return self._handles.own(self._lifetime.connection.address)
+        return self._handles.own(self._lifetime.context.address)
 
     def _seconds(self, timeout: Timeout | None) -> float:
         return self._session.timeout if timeout is None else to_seconds(timeout)
@@ -333,7 +333,7 @@ class BaseProcessGroup(IntrospectionMixin, Group):
 
     def __repr__(self) -> str:
         own = self._membership
-        return f'<pgsdk.ProcessGroup "{own.connection.name}", rank {own.rank} of {own.size}>'
+        return f'<pgsdk.ProcessGroup "{own.context.name}", rank {own.rank} of {own.size}>'
 
 
 def _call(group: BaseProcessGroup | None, method: str, arguments: tuple[Any, ...]) -> object:

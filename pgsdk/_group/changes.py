@@ -10,7 +10,7 @@ import torch.distributed as dist
 from pgsdk._common.atomic import Step, atomically, repeat_if_interrupted
 from pgsdk._common.deadline import Deadline
 from pgsdk._common.errors import AbortedError, ClosedError, UsageError
-from pgsdk._group.connection import Connection, making
+from pgsdk._group.context import GroupContext, making
 from pgsdk._group.dispatch import Dispatchers
 from pgsdk._group.instrumentation import Instrumentation
 from pgsdk._group.lifetime import Lifetime
@@ -50,7 +50,7 @@ class Changes:
     def abort(self, how: str) -> None:
         def abort() -> None:
             self._latest_request = object()
-            self._lifetime.connection.communicator.abort(how)
+            self._lifetime.context.communicator.abort(how)
             self._announce_abort()
 
         repeat_if_interrupted(abort)
@@ -59,7 +59,7 @@ class Changes:
         self._ask_listeners()
         lifetime, call = self._lifetime, object()
         old = lifetime.membership
-        communicator = old.connection.communicator
+        communicator = old.context.communicator
         # An interrupt can come after the switch. The retry must not start another vote then.
         new = old if self._unreturned is old and not communicator.issued() else None
         try:
@@ -68,7 +68,7 @@ class Changes:
                     raise UsageError("a shrink is under way, and must end first.")
                 self._announce_abort()
                 new = old.shrunk(communicator.vote_to_shrink(minimum, seconds))
-                old.connection.renew_claim(new.root_ranks)
+                old.context.renew_claim(new.root_ranks)
                 with self._lock:
                     if lifetime.membership is not old:
                         raise AbortedError("reconfigure() cut this shrink short.")
@@ -103,18 +103,18 @@ class Changes:
         deadline = Deadline(seconds, check)
         with self._reconfiguring:
             check()
-            connection = None
+            context = None
             try:
                 self._retire()
                 self._lifetime.abandon(store)
-                connection = Connection.join(store, *place, settings, deadline)
-                self.adopt(group, connection)
+                context = GroupContext.join(store, *place, settings, deadline)
+                self.adopt(group, context)
                 if self._latest_request is not request:
-                    connection.communicator.abort("called abort()")
+                    context.communicator.abort("called abort()")
             except BaseException:
                 self._retire()
-                if connection is not None:
-                    connection.close(0)
+                if context is not None:
+                    context.close(0)
                 raise
 
     def _ask_listeners(self) -> None:
@@ -129,13 +129,13 @@ class Changes:
         self._lifetime.retire()
         self._announce_abort()
 
-    def adopt(self, group: Group, connection: Connection) -> Connection:
-        """Switches to `connection`, and returns the previous one."""
+    def adopt(self, group: Group, context: GroupContext) -> GroupContext:
+        """Switches to `context`, and returns the previous one."""
         self._ask_listeners()
-        with self._lock, making(connection.name):
-            old, new = self._lifetime.connection, Membership.first_of(connection)
-            replace = partial(self._session.replace, connection.communicator)
-            self._switch(group, new, replace, self._instrumentation.prepare(connection))
+        with self._lock, making(context.name):
+            old, new = self._lifetime.context, Membership.first_of(context)
+            replace = partial(self._session.replace, context.communicator)
+            self._switch(group, new, replace, self._instrumentation.prepare(context))
         return old
 
     def _switch(self, group: Group, new: Membership, *steps: Step) -> None:
@@ -149,7 +149,7 @@ class Changes:
         old.subgroup_calls.discard()
         atomically(
             *steps,
-            partial(group._follow_membership, new.connection.store),
+            partial(group._follow_membership, new.context.store),
             self._dispatchers.prepare(new),
             partial(setattr, self._lifetime, "membership", new),
         )

@@ -17,7 +17,7 @@ from pgsdk._common.atomic import Step
 from pgsdk._common.errors import Error, UsageError
 from pgsdk._common.text import printable
 from pgsdk._common.threads import explain
-from pgsdk._group.connection import Connection
+from pgsdk._group.context import GroupContext
 from pgsdk._native import MAX_RECORDS, Observer, Session
 from pgsdk._settings import from_environment
 from pgsdk._trace.file import Origin, write_trace
@@ -51,7 +51,7 @@ class Instrumentation:
     """Only the group refers to this strongly. Hooks often refer to the group, so a reference from
     the event thread would keep the group from being collected."""
 
-    def __init__(self, connection: Connection, lock: threading.RLock) -> None:
+    def __init__(self, context: GroupContext, lock: threading.RLock) -> None:
         """`lock` is the group's, which is held while it changes its members."""
         self._records = _records_setting()
         self._folder = _trace_folder()
@@ -59,13 +59,13 @@ class Instrumentation:
         # Replaced, never changed, so that it can be read with no lock.
         self._hooks: _Hooks = {}
         self._starting = threading.local()
-        self._reader = self._reader_of(connection)
+        self._reader = self._reader_of(context)
 
-    def _reader_of(self, connection: Connection) -> "_EventReader":
+    def _reader_of(self, context: GroupContext) -> "_EventReader":
         # An observer stays with the communicator that its session has now.
-        session = Session(connection.communicator, 1, None)
-        observer = Observer(session, connection.unique_id, self._records)
-        origin = Origin(connection.name, connection.unique_id, observer.place()[0])
+        session = Session(context.communicator, 1, None)
+        observer = Observer(session, context.unique_id, self._records)
+        origin = Origin(context.name, context.unique_id, observer.place()[0])
         logs_operations = _log.isEnabledFor(logging.DEBUG)
         return _EventReader(observer, origin, self._folder, weakref.ref(self), logs_operations)
 
@@ -73,9 +73,9 @@ class Instrumentation:
         """Starts the thread, if anything needs it. It is idempotent."""
         self._start_reader(self._reader)
 
-    def prepare(self, connection: Connection) -> Step:
-        """Starts reading the events of `connection`, and returns the step that switches to it."""
-        self._start_reader(reader := self._reader_of(connection))
+    def prepare(self, context: GroupContext) -> Step:
+        """Starts reading the events of `context`, and returns the step that switches to it."""
+        self._start_reader(reader := self._reader_of(context))
         return partial(setattr, self, "_reader", reader)
 
     def _start_reader(self, reader: "_EventReader") -> None:
@@ -157,7 +157,7 @@ _Hooks = dict[HookHandle, tuple[_Event, Callable[[Any], object]]]
 
 @dataclass
 class _EventReader:
-    """The thread that handles the events of one connection, until that is closed."""
+    """The thread that handles the events of one context, until that is closed."""
 
     observer: Observer
     origin: Origin

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from pgsdk._common.closing import close_each, close_wholly
 from pgsdk._common.errors import Error
 from pgsdk._common.threads import Errand, start
-from pgsdk._group.connection import Connection
+from pgsdk._group.context import GroupContext
 from pgsdk._group.dispatch import Dispatchers
 from pgsdk._group.handles import ReconfigureHandles
 from pgsdk._group.membership import Membership
@@ -36,14 +36,14 @@ class Lifetime:
         self.membership = membership
         self.closed = False
         self.pid = os.getpid()
-        self._abandoned: list[Connection] = []
+        self._abandoned: list[GroupContext] = []
         self._handles = handles
         self._dispatchers = dispatchers
         self._finalizer: weakref.finalize[[], object] | None = None
 
     @property
-    def connection(self) -> Connection:
-        return self.membership.connection
+    def context(self) -> GroupContext:
+        return self.membership.context
 
     def end_with(self, owner: object) -> None:
         """From now on it closes when `owner` is collected, or at exit."""
@@ -56,22 +56,22 @@ class Lifetime:
     def retire(self) -> None:
         """Fails the group for good, ahead of a `reconfigure`."""
         if self._dispatchers.has_pending():  # The core sees only its own work.
-            self.connection.communicator.abort("called reconfigure()")
-        self.connection.communicator.retire("called reconfigure()")
+            self.context.communicator.abort("called reconfigure()")
+        self.context.communicator.retire("called reconfigure()")
 
     def abandon(self, next_store: dist.Store) -> None:
-        """Closes the retired connection.
+        """Closes the retired context.
 
         Its store may be frozen, so its prefix is freed in the background, unless it may be the
         same prefix as that of `next_store`.
         """
-        self._abandoned = [old for old in (*self._abandoned, self.connection) if not old.released]
-        if surely_apart(self.connection.store, next_store):
-            start(self.connection.release)
+        self._abandoned = [old for old in (*self._abandoned, self.context) if not old.released]
+        if surely_apart(self.context.store, next_store):
+            start(self.context.release)
         for old in self._abandoned:
             if not surely_apart(old.store, next_store):
                 old.release()
-        self.connection.communicator.close(0)
+        self.context.communicator.close(0)
 
     def close(self, linger: float | None) -> None:
         if os.getpid() == self.pid:
@@ -79,7 +79,7 @@ class Lifetime:
 
     def _close(self, linger: float | None) -> None:
         self.closed = True
-        close_each([self._dispatchers.close, self.connection.close], linger)
+        close_each([self._dispatchers.close, self.context.close], linger)
         for old in self._abandoned:
             old.release()
         self.membership.subgroup_calls.discard()
@@ -92,7 +92,7 @@ class Lifetime:
         if os.getpid() != self.pid:
             return
         # The prefix is free when `del` returns, but the collector must not wait for peers.
-        self.connection.release()
+        self.context.release()
         try:
             start(lambda: self.close(None))
         except Error:
@@ -123,7 +123,7 @@ def _close_all() -> None:
         _wait_for(closing, end + _EXIT_GRACE_SECONDS)
     except BaseException:
         for lifetime in lifetimes:
-            lifetime.connection.communicator.abort("was interrupted while exiting")
+            lifetime.context.communicator.abort("was interrupted while exiting")
         _wait_for(closing, time.monotonic() + _EXIT_GRACE_SECONDS)
         raise
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from pgsdk._common.text import printable
-from pgsdk._group.connection import Connection
+from pgsdk._group.context import GroupContext
 from pgsdk._group.progress import CallCounter, Progress
 from pgsdk._settings import Settings
 
@@ -30,7 +30,7 @@ class Selection(NamedTuple):
 class Membership:
     """The only place in Python that holds a group's rank and size."""
 
-    connection: Connection
+    context: GroupContext
     rank: int
     root_ranks: Sequence[int]  # the members' ranks in the root group, when that was formed
     unique_id: str  # equal on all members, and on no other membership
@@ -39,10 +39,10 @@ class Membership:
     subgroup_calls: CallCounter = field(default_factory=CallCounter)
 
     @classmethod
-    def first_of(cls, connection: Connection) -> "Membership":
+    def first_of(cls, context: GroupContext) -> "Membership":
         """The membership of a group that has just finished its rendezvous."""
-        rank, size = connection.communicator.place()
-        return cls(connection, rank, range(size), connection.unique_id)
+        rank, size = context.communicator.place()
+        return cls(context, rank, range(size), context.unique_id)
 
     @property
     def size(self) -> int:
@@ -50,7 +50,7 @@ class Membership:
 
     def shrunk(self, survivors: Sequence[int]) -> "Membership":
         return Membership(
-            self.connection,
+            self.context,
             survivors.index(self.rank),
             [self.root_ranks[rank] for rank in survivors],
             _digest(self.unique_id, "shrunk"),
@@ -63,20 +63,20 @@ class Membership:
         unique_id = _digest(self.unique_id, selection.key(settings), progress.serial)
         root_ranks = [self.root_ranks[rank] for rank in selection.ranks]
         name = self.name_for(selection)
-        connection = self.connection.derive(progress, name, unique_id, root_ranks, settings)
+        context = self.context.derive(progress, name, unique_id, root_ranks, settings)
         rank = selection.ranks.index(self.rank)
-        return Membership(connection, rank, root_ranks, unique_id, selection.ranks)
+        return Membership(context, rank, root_ranks, unique_id, selection.ranks)
 
     def name_for(self, selection: Selection) -> str:
         ranks = [str(rank) for rank in selection.ranks]
         if len(ranks) > _RANKS_NAMED:
             ranks[3:-1] = ["..."]
         label = f".{selection.label}" if selection.label else ""
-        return printable(f"{self.connection.name}{label}[{','.join(ranks)}]")
+        return printable(f"{self.context.name}{label}[{','.join(ranks)}]")
 
     def ranks_in(self, outer: "Membership") -> list[int] | None:
         """These members as ranks of `outer`, or None unless it has them all."""
-        if self.connection.family is not outer.connection.family:
+        if self.context.root is not outer.context.root:
             return None
         places = {root_rank: rank for rank, root_rank in enumerate(outer.root_ranks)}
         ranks = [places[root_rank] for root_rank in self.root_ranks if root_rank in places]

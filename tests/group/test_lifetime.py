@@ -50,7 +50,7 @@ def ctrl_c_in_waits(store, rank, size):
         assert all(work.result()[0].eq(2).all() for work in works[:2])
         if rank == 0:
             pg.barrier()
-            with interrupted(lambda: pg._lifetime.connection.released):
+            with interrupted(lambda: pg._lifetime.context.released):
                 pg.close()
         error = until(pg.errored)
         assert isinstance(error, pgsdk.AbortedError) and error.ranks == (0,)

@@ -119,7 +119,7 @@ def test_a_store_that_does_not_answer_holds_up_only_its_own_prefix():
 
     answer, old = threading.Event(), Stuck()
     with pgsdk.ProcessGroup(old.prefix("a"), 0, 1) as pg:
-        first = pg._lifetime.connection
+        first = pg._lifetime.context
         pg.reconfigure(pgsdk.MemoryStore().prefix("b"), 0, 1)
         assert not first.released
         answer.set()

@@ -174,7 +174,7 @@ def past_the_limit(store, rank, size):
         with group(store, rank, size, options={"transport": "tcp"}) as pg:
             tensor = torch.ones(3)
             if rank == 1:
-                lanes = connections_to(pg._lifetime.connection.claim.members[0].port)
+                lanes = connections_to(pg._lifetime.context.claim.members[0].port)
                 assert len(lanes) == 2
                 os.write(lanes[lane], (1 << 40).to_bytes(8, "little") + bytes(56))
             else:

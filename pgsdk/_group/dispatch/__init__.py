@@ -33,7 +33,7 @@ class Dispatchers:
         for dispatcher in self._all:
             dispatcher.retire()
         self._all = [each for each in self._all if each.has_threads()]
-        name = membership.connection.name
+        name = membership.context.name
         return appending(self._all, Dispatcher, self._session, name, specs, builder)
 
     def has_pending(self) -> bool:

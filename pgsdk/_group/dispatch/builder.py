@@ -73,7 +73,7 @@ class BackendBuilder:
         self, membership: Membership, settings: Settings, new_group: Callable[..., _native.Group]
     ) -> None:
         self._new_group = new_group
-        self._store, self._host = membership.connection.store, membership.connection.address
+        self._store, self._host = membership.context.store, membership.context.address
         self._membership, self._settings = membership, settings
         self._lock = threading.Lock()
         self._keys: list[BackendStore] = []

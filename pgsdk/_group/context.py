@@ -21,7 +21,7 @@ from pgsdk.stores._introspect import prefix_name
 
 
 @dataclass(frozen=True, eq=False)
-class Family:
+class Root:
     """What a root group passes on to all its subgroups."""
 
     store: dist.Store
@@ -29,7 +29,7 @@ class Family:
     crowded: bool
 
 
-class Connection:
+class GroupContext:
     """A `shrink` keeps this object, and a `reconfigure` replaces it."""
 
     def __init__(
@@ -37,7 +37,7 @@ class Connection:
         store: dist.Store,
         name: str,
         unique_id: str,
-        family: Family,
+        root: Root,
         bootstrap: GroupBootstrap,
         communicator: Communicator,
         claim: HeldClaim | None = None,
@@ -45,8 +45,8 @@ class Connection:
         self.store = store
         self.name = name
         self.unique_id = unique_id  # That of the group's first membership.
-        self.family = family
-        self.address = family.address
+        self.root = root
+        self.address = root.address
         self.communicator = communicator
         self.claim = claim  # A subgroup holds no claim in the store.
         self.released = False
@@ -56,17 +56,15 @@ class Connection:
     @classmethod
     def join(
         cls, store: dist.Store, rank: int | None, size: int, settings: Settings, deadline: Deadline
-    ) -> "Connection":
+    ) -> "GroupContext":
         name = printable(prefix_name(store)) or "unnamed"
         claim, communicator = None, None
         try:
             with making(name):
                 claim = join_group(store, rank, size, settings, deadline)
-                family = Family(store, claim.endpoint.member.address, claim.crowded)
-                communicator = claim.bootstrap.start(
-                    name, family.crowded, settings.heartbeat_timeout
-                )
-            return cls(store, name, claim.nonce, family, claim.bootstrap, communicator, claim)
+                root = Root(store, claim.endpoint.member.address, claim.crowded)
+                communicator = claim.bootstrap.start(name, root.crowded, settings.heartbeat_timeout)
+            return cls(store, name, claim.nonce, root, claim.bootstrap, communicator, claim)
         except BaseException:
             if communicator is not None:
                 communicator.close(0)
@@ -81,18 +79,18 @@ class Connection:
         unique_id: str,
         root_ranks: list[int],
         settings: Settings,
-    ) -> "Connection":
-        """Makes a subgroup's. It waits for no peer, and makes no store call."""
-        family = self.family
-        # torch's class, which costs far less to make than ours, and takes a closed store too.
-        store = dist.PrefixStore(f"pgsdk.subgroup.{unique_id}", family.store)
+    ) -> "GroupContext":
+        """Makes a subgroup's context. It waits for no peer, and makes no store call."""
+        root = self.root
+        # torch's PrefixStore is far cheaper to make than ours, and accepts a closed store.
+        store = dist.PrefixStore(f"pgsdk.subgroup.{unique_id}", root.store)
         bootstrap = progress.once(
             "bootstrap", self._bootstrap.derive, bytes.fromhex(unique_id), root_ranks
         )
         communicator = progress.once(
-            "communicator", bootstrap.start, name, family.crowded, settings.heartbeat_timeout
+            "communicator", bootstrap.start, name, root.crowded, settings.heartbeat_timeout
         )
-        return Connection(store, name, unique_id, family, bootstrap, communicator)
+        return GroupContext(store, name, unique_id, root, bootstrap, communicator)
 
     def renew_claim(self, initial_ranks: Sequence[int]) -> None:
         """Rewrites the claim to list only the survivors, given by their ranks when it was made."""
