@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from pgsdk._common.deadline import Deadline
 from pgsdk._common.errors import ClosedError, DeadlineError
 from pgsdk._common.text import printable
+from pgsdk._common.threads import is_abandoned
 
 if TYPE_CHECKING:
     from pgsdk.stores._base import Store
@@ -40,7 +41,7 @@ class Call(Deadline):
         """How long the caller may block before asking again. Raises once the call must end."""
         self.refuse_if_closed()
         remaining = self.remaining()
-        if remaining <= 0:
+        if remaining <= 0 or is_abandoned():
             raise DeadlineError(f"{self} did not finish within {self.seconds:g} s, its timeout.")
         return min(remaining, _SLICE_SECONDS)
 

@@ -2,9 +2,12 @@
 
 import _thread
 import errno
+import math
 import os
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Generic, TypeVar
 
 from pgsdk._common.deadline import Deadline
@@ -15,6 +18,8 @@ T = TypeVar("T")
 
 # A call that begins as the time runs out gets this long, or it would take the blame for the delay.
 _GRACE_SECONDS = 0.5
+# On a thread of `within`, its one item is when the call should stop.
+_stop_at: ContextVar[Sequence[float]] = ContextVar("pgsdk_stop_at", default=(math.inf,))
 
 
 def start(function: Callable[[], None]) -> None:
@@ -66,11 +71,28 @@ class Errand(Generic[T]):
         self._finished.release()
 
 
-def within(deadline: Deadline, what: str, function: Callable[[], T]) -> T:
-    """Calls `function`, and gives up on it at the deadline."""
-    deadline = deadline.with_grace(min(_GRACE_SECONDS, deadline.seconds))
-    errand = Errand(function)
-    while not errand.wait(deadline.next_wait()):
-        if deadline.expired():
-            raise DeadlineError(f"{what} did not answer within {deadline.seconds:g} s.")
+def is_abandoned() -> bool:
+    """Whether this thread runs a call of `within` that should stop, as nobody waits for it."""
+    return time.monotonic() >= _stop_at.get()[0]
+
+
+def within(deadline: Deadline, what: str, function: Callable[[], T], linger: float = math.inf) -> T:
+    """Calls `function`, and gives up on it at the deadline or at Ctrl-C.
+
+    `linger` seconds after that, a call on one of pgsdk's own stores is ended, and with it the
+    thread. Nothing can end a call on one of torch's.
+    """
+    deadline, stop_at = deadline.with_grace(min(_GRACE_SECONDS, deadline.seconds)), [math.inf]
+
+    def call() -> T:
+        _stop_at.set(stop_at)
+        return function()
+
+    try:
+        errand = Errand(call)
+        while not errand.wait(deadline.next_wait()):
+            if deadline.expired():
+                raise DeadlineError(f"{what} did not answer within {deadline.seconds:g} s.")
+    finally:
+        stop_at[0] = time.monotonic() + linger
     return errand.result()

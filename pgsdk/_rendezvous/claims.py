@@ -1,6 +1,7 @@
 """The store's side of a rendezvous: atomic changes to the one key that claims a prefix."""
 
 import contextlib
+import math
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -47,9 +48,9 @@ class ClaimKey:
 
     def swap(self, expected: bytes, desired: bytes, deadline: Deadline) -> bytes:
         """A compare-and-set. Returns what the key holds afterwards, where empty means missing."""
-        return self._ask(deadline, lambda: self._swap(expected, desired))
+        return self._ask(deadline, lambda: self._swap(expected, desired), _SETTLE_SECONDS)
 
-    def _ask(self, deadline: Deadline, request: Callable[[], T]) -> T:
+    def _ask(self, deadline: Deadline, request: Callable[[], T], linger: float) -> T:
         def call() -> T:
             self._unanswered.add(token := object())
             try:
@@ -59,11 +60,11 @@ class ClaimKey:
             finally:
                 self._unanswered.discard(token)
 
-        return within(deadline, "the store", call)
+        return within(deadline, "the store", call, linger)
 
     def read(self, deadline: Deadline) -> bytes:
         """Unlike the store's `get`, it does not wait for a missing key."""
-        return self.swap(b"?", b"?", deadline)
+        return self._ask(deadline, lambda: self._swap(b"?", b"?"), 0)
 
     def delete(self) -> None:
         """Only for a prefix that no other group can have. A failure of the store is ignored."""
@@ -125,7 +126,8 @@ class ClaimKey:
                         key._delete()
 
         with contextlib.suppress(RuntimeError, OSError):
-            self._ask(Deadline(_RELEASE_SECONDS), delete)
+            # A delete is never cut short, as the store might still apply it after a takeover.
+            self._ask(Deadline(_RELEASE_SECONDS), delete, math.inf)
             return settled
         return False
 

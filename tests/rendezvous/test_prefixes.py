@@ -1,5 +1,7 @@
 """A prefix names at most one live group."""
 
+import contextlib
+import dataclasses
 import os
 import random
 import time
@@ -21,6 +23,8 @@ from support.harness import (
 )
 
 import pgsdk
+from pgsdk._rendezvous.endpoint import Endpoint
+from pgsdk._rendezvous.records import Claim
 from pgsdk.testing import launch
 
 
@@ -137,6 +141,18 @@ def one_survives(store, rank, size):
 
 def test_a_restart_is_refused_while_an_old_holder_lives(transport):
     launch(one_survives, 2)
+
+
+def test_a_live_leader_of_format_1_keeps_its_claim_and_both_versions_are_named(tcp):
+    with contextlib.closing(Endpoint(0, 2, "native", ["127.0.0.1"], True)) as old:
+        member = dataclasses.replace(old.member, protocol=4)
+        record = Claim("forming", "0" * 32, (member,), lobby_port=member.port).encode(b"")
+        assert record.startswith(b"pgsdk/1 ")
+        tcp.set(CLAIM, record)
+        with fails(pgsdk.RendezvousError, "differ in protocol", "version 4", ranks=[0, 1]):
+            pgsdk.ProcessGroup(tcp, 1, 2)
+        assert tcp.get(CLAIM) == record
+    use_and_close(form([tcp]))
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,9 @@ from support.harness import (
     descriptors,
     fails,
     group,
+    interrupted,
     meet,
+    running,
     until,
 )
 
@@ -252,6 +254,19 @@ def test_a_claim_that_a_slow_store_takes_after_the_deadline_is_deleted():
     until(lambda: not store.list_keys())
     with pgsdk.ProcessGroup(store, 0, 1) as pg:
         assert_works(pg)
+
+
+def test_ctrl_c_ends_the_thread_that_waits_for_a_silent_store(monkeypatch):
+    class SilentStore(pgsdk.MemoryStore):
+        def _swap(self, key, old, new, call):
+            while True:
+                call.pause()
+
+    monkeypatch.setattr("pgsdk._rendezvous.claims._SETTLE_SECONDS", 0.01)
+    monkeypatch.setattr(ClaimKey, "release", lambda *_: True)
+    with interrupted(lambda: running(SilentStore._swap)):
+        pgsdk.ProcessGroup(SilentStore(), 0, 2, timeout=TIMEOUT)
+    until(lambda: not running(SilentStore._swap))
 
 
 def test_a_store_that_never_keeps_the_claim_does_not_hold_a_rank_past_its_deadline(monkeypatch):
