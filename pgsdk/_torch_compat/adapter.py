@@ -32,7 +32,7 @@ class TorchAdapter:
     """Listens to a group, and invalidates what was built on its membership when that changes."""
 
     def __init__(self, group: BaseProcessGroup, patches_torch: bool) -> None:
-        self.reference = weakref.ref(group, lambda _: self._detach())
+        self.reference = weakref.ref(group)
         self.patches_torch = patches_torch
         self.is_mesh_group = False
         # `resync` copies from the ranks for which this is highest. It holds the number of resyncs
@@ -44,6 +44,8 @@ class TorchAdapter:
         # Both are keyed by identity, as different meshes can compare equal.
         self._dependents = weakref.WeakValueDictionary[tuple[int, _Outdate], Any]()
         self._owned = weakref.WeakValueDictionary[int, Any]()
+        # Unlike a weak reference's callback, this never runs while modules are being torn down.
+        weakref.finalize(group, self._detach).atexit = False
         living.add(self)
         self._attach()
 
