@@ -304,6 +304,16 @@ def test_a_fault_on_one_rank_reaches_the_other(function, args, kinds, phrase):
     launch(main, 2, threads=True)
 
 
+def test_a_joined_rank_refuses_to_shadow_calls_that_differ():
+    def main(pg):
+        kind = pgsdk.MismatchError if pg.rank() == 2 else pgsdk.AbortedError
+        with fails(kind, "active ranks 0 and 1 made different calls"), Join(pg):
+            if pg.rank() < 2:
+                pg.allreduce(torch.ones(2), ["min", "max"][pg.rank()]).wait()
+
+    run(main, 3, threads=True)
+
+
 def test_ranks_must_agree_on_throwing():
     def main(pg):
         with fails((pgsdk.MismatchError, pgsdk.AbortedError), "differ in throw_on_early"):
