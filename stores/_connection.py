@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from pgsdk._common import fork
 from pgsdk._common.errors import UsageError
 from pgsdk._common.text import printable
-from pgsdk._common.threads import Errand
+from pgsdk._common.threads import BackgroundCall
 from pgsdk.stores._call import Call
 
 T = TypeVar("T")
@@ -49,10 +49,10 @@ def resolve(host: str, port: int, call: Call) -> list[Address]:
     if is_literal(host):
         return lookup(socket.AI_NUMERICHOST)
     check_name(host)
-    errand = Errand(lambda: lookup(0))
-    while not errand.wait(call.step()):
+    resolving = BackgroundCall(lambda: lookup(0))
+    while not resolving.wait(call.step()):
         pass
-    return errand.result()
+    return resolving.result()
 
 
 class Connection:

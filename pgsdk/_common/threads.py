@@ -16,7 +16,7 @@ from pgsdk._common.limits import shortage
 
 T = TypeVar("T")
 
-# A call that begins as the time runs out gets this long, or it would take the blame for the delay.
+# A call that begins as the time runs out gets this long, or it would be blamed for the delay.
 _GRACE_SECONDS = 0.5
 # On a thread of `within`, its one item is when the call should stop.
 _stop_at: ContextVar[Sequence[float]] = ContextVar("pgsdk_stop_at", default=(math.inf,))
@@ -36,14 +36,14 @@ def start(function: Callable[[], None]) -> None:
 
 
 def explain(error: BaseException) -> str:
-    """The words of a system error, and the limit that it ran into, if they do not name one."""
+    """The message of a system error, with advice if it ran into one of the process's limits."""
     text = os.strerror(errno.ENOMEM) if isinstance(error, MemoryError) else str(error).rstrip(".")
     advice = None if "ulimit" in text else shortage(text)
     return f"{text}. {advice}" if advice else f"{text}."
 
 
-class Errand(Generic[T]):
-    """A call on a thread of its own, which one caller waits for, or leaves behind."""
+class BackgroundCall(Generic[T]):
+    """A call on a thread of its own. One caller may wait for it, or abandon it."""
 
     def __init__(self, function: Callable[[], T]) -> None:
         self._values: list[T] = []
@@ -89,10 +89,10 @@ def within(deadline: Deadline, what: str, function: Callable[[], T], linger: flo
         return function()
 
     try:
-        errand = Errand(call)
-        while not errand.wait(deadline.next_wait()):
+        call = BackgroundCall(call)
+        while not call.wait(deadline.next_wait()):
             if deadline.expired():
                 raise DeadlineError(f"{what} did not answer within {deadline.seconds:g} s.")
     finally:
         stop_at[0] = time.monotonic() + linger
-    return errand.result()
+    return call.result()

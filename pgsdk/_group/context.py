@@ -106,9 +106,9 @@ class GroupContext:
                 self.claim.release()
             self.released = True
 
-    def close(self, patience: float | None) -> None:
-        """Pending work is aborted after `patience` seconds, or else runs to its own deadline."""
-        close_wholly([lambda _: self.release(), self.communicator.close], patience)
+    def close(self, linger: float | None) -> None:
+        """Pending work is aborted after `linger` seconds, or else runs to its own deadline."""
+        close_wholly([lambda _: self.release(), self.communicator.close], linger)
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from pgsdk._common.closing import close_each, close_wholly
 from pgsdk._common.errors import Error
-from pgsdk._common.threads import Errand, start
+from pgsdk._common.threads import BackgroundCall, start
 from pgsdk._group.context import GroupContext
 from pgsdk._group.dispatch import Dispatchers
 from pgsdk._group.handles import ReconfigureHandles
@@ -113,11 +113,11 @@ def _close_all() -> None:
     def close(lifetime: Lifetime) -> None:
         lifetime.close(max(0.0, end - time.monotonic()))
 
-    closing: list[Errand[None]] = []
+    closing: list[BackgroundCall[None]] = []
     try:
         for lifetime in lifetimes:
             try:
-                closing.append(Errand(functools.partial(close, lifetime)))
+                closing.append(BackgroundCall(functools.partial(close, lifetime)))
             except Error:  # No thread is left for it.
                 close(lifetime)
         _wait_for(closing, end + _EXIT_GRACE_SECONDS)
@@ -128,6 +128,6 @@ def _close_all() -> None:
         raise
 
 
-def _wait_for(calls: Iterable[Errand[None]], end: float) -> None:
+def _wait_for(calls: Iterable[BackgroundCall[None]], end: float) -> None:
     for call in calls:
         call.wait(max(0.0, end - time.monotonic()))

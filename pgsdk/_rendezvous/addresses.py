@@ -14,7 +14,7 @@ from pgsdk._common.deadline import Deadline
 from pgsdk._common.errors import RendezvousError
 from pgsdk._common.limits import raise_if_shortage
 from pgsdk._common.text import printable
-from pgsdk._common.threads import Errand, within
+from pgsdk._common.threads import BackgroundCall, within
 from pgsdk._settings import Interfaces, Settings
 from pgsdk.stores._connection import is_literal
 from pgsdk.stores._introspect import is_confined, server_host, server_port
@@ -126,7 +126,8 @@ def _of_interface(wanted: Interfaces) -> str:
 
 def _of_own_name(deadline: Deadline) -> str | None:
     """The address that this host's own name resolves to, which is the one that Gloo uses."""
-    lookup, patience = Errand(lambda: _look_up(socket.gethostname())), Deadline(_OWN_NAME_SECONDS)
+    lookup = BackgroundCall(lambda: _look_up(socket.gethostname()))
+    patience = Deadline(_OWN_NAME_SECONDS)
     while not lookup.wait(min(deadline.next_wait(), patience.remaining())):
         if patience.expired() or deadline.expired():
             return None

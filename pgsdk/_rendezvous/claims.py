@@ -13,7 +13,7 @@ from pgsdk._common.deadline import Deadline
 from pgsdk._common.errors import AbortedError, Error, StoreError
 from pgsdk._common.fields import Malformed
 from pgsdk._common.text import printable
-from pgsdk._common.threads import Errand, start, within
+from pgsdk._common.threads import BackgroundCall, start, within
 from pgsdk._rendezvous.endpoint import Endpoint
 from pgsdk._rendezvous.quiet_client import quiet_client
 from pgsdk._rendezvous.records import RELEASING, Claim, Member
@@ -92,7 +92,7 @@ class ClaimKey:
                 time.sleep(_RENEWAL_PAUSE_SECONDS)
                 held = b""
 
-        Errand(write).wait(_RENEWAL_WAIT_SECONDS)
+        BackgroundCall(write).wait(_RENEWAL_WAIT_SECONDS)
 
     def _is_release_of(self, claim: Claim, record: bytes) -> bool:
         try:
@@ -153,7 +153,7 @@ class ClaimKey:
         self.retire(endpoint.close)
         if claims:
             with contextlib.suppress(RuntimeError):
-                Errand(release).wait(seconds)
+                BackgroundCall(release).wait(seconds)
 
     def retire(self, stop_listening: Callable[[], None]) -> None:
         """Calls `stop_listening` once no delete can follow, as others may then take the key."""

@@ -157,6 +157,18 @@ def test_shutdown_spares_the_peers_last_step_and_lasts_until_configure(pair, add
     assert sums(pair) == [11, 11]
 
 
+def test_without_patches_configure_is_refused_while_torchs_ddp_holds_the_group(
+    address, monkeypatch
+):
+    monkeypatch.setenv("PGSDK_PATCH_TORCH", "0")
+    with contextlib.ExitStack() as stack:
+        stack.callback((pg := ProcessGroup(TIMEOUT)).shutdown)
+        pg.configure(f"{address}/first", "0", 0, 1)
+        _ddp = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1), process_group=pg)
+        with pytest.raises(pgsdk.UsageError, match="PGSDK_PATCH_TORCH"):
+            pg.configure(f"{address}/second", "0", 0, 1)
+
+
 def test_exit_is_clean_with_work_in_flight_and_no_shutdown(address):
     script = f"""
 import torch

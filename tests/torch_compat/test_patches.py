@@ -163,6 +163,10 @@ def unpatched(store, rank, size):
     os.environ["PGSDK_PATCH_TORCH"] = "0"
     with pytest.warns(RuntimeWarning, match="PGSDK_PATCH_TORCH.*SyncBatchNorm"):
         pg = group(store, rank, size)
+    dist.all_reduce(tensor := torch.tensor(rank + 1), group=pg)
+    dist.broadcast(tensor.add_(rank), group=pg, group_src=1)
+    dist.barrier(pg)
+    assert tensor == 4
     ddp = DistributedDataParallel(torch.nn.Linear(1, 1, bias=False), process_group=pg)
     ddp(torch.tensor([float(rank)])).backward()
     assert ddp.module.weight.grad == 0.5
