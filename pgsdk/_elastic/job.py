@@ -80,7 +80,7 @@ class Elastic:
     later one has its `state` overwritten with the job's: the values are tensors, or objects with
     `state_dict` and `load_state_dict`. A worker that answers no heartbeat for `heartbeat_timeout`
     is voted out, and joins again if it wakes up. `timeout` bounds each operation, and each wait
-    for enough workers or for a place. `backend`, `secret` and `options` are those of
+    for enough workers or to be admitted. `backend`, `secret` and `options` are those of
     `ProcessGroup`. Use it from one thread.
     """
 

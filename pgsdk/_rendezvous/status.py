@@ -24,8 +24,8 @@ def ask_status(claim: Claim, member: Member, secret: bytes, deadline: Deadline) 
             try:
                 text = channel.receive(room)
             except BROKEN as error:
-                trouble = f"{member} gave no status at {member.where}: {error}."
-                raise PeerError(trouble, member.ranks) from None
+                reason = f"{member} gave no status at {member.where}: {error}."
+                raise PeerError(reason, member.ranks) from None
             if text == b"":
                 return texts
             if text is not None:

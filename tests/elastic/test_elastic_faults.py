@@ -12,7 +12,17 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.harness import CLAIM, TIMEOUT, background, descriptors, fails, freeze, meet, until
+from support.harness import (
+    CLAIM,
+    TIMEOUT,
+    background,
+    descriptors,
+    fails,
+    freeze,
+    meet,
+    running,
+    until,
+)
 from support.store_servers import Redis
 
 import pgsdk
@@ -99,6 +109,26 @@ def test_a_survivor_goes_on_if_the_record_was_lost_with_rank_0(hire, monkeypatch
     first.leave()
     second.reaches(1)
     assert hire(store).reaches(2).steps[0] > second.steps[0]
+
+
+def test_half_of_the_workers_take_no_step_until_the_store_says_that_they_may(hire):
+    class FailingStore(pgsdk.MemoryStore):
+        down = False
+
+        def _locked(self):
+            if self.down:
+                raise pgsdk.StoreError("the store is down.")
+            return super()._locked()
+
+    store = FailingStore()
+    first = hire(store).reaches(1)
+    second = hire(store).reaches(2)
+    store.down = True
+    first.leave()
+    until(lambda: second.size == 1 or running(RecordKeeper.remove))
+    assert second.size == 2
+    store.down = False
+    second.reaches(1)
 
 
 def test_of_two_jobs_on_a_prefix_the_younger_stops_and_keeps_its_state(hire, monkeypatch):

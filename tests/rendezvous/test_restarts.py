@@ -1,6 +1,7 @@
 """Under torchrun, a job forms again after a worker fails and after a host vanishes."""
 
 import contextlib
+import dataclasses
 import os
 import signal
 import sys
@@ -16,14 +17,19 @@ from support.harness import (
     claim_in,
     die,
     fails,
+    form,
     in_child,
     meet,
     started,
     until,
+    use_and_close,
 )
 from support.networks import ADDRESSES, cable, cut, enter, hosts_apart, ip, name_host
 
 import pgsdk
+from pgsdk._rendezvous.endpoint import Endpoint
+from pgsdk._rendezvous.records import Claim
+from pgsdk._rendezvous.restarts import SupervisedStore
 from pgsdk.stores import _tcp_server
 from pgsdk.testing import launch
 
@@ -120,6 +126,20 @@ def by_hand(_, rank, size, port):
 
 def test_a_prefix_of_the_users_own_on_the_agents_store_is_never_taken_over(tcp):
     launch(by_hand, 2, args=(tcp.port,))
+
+
+def test_only_the_successor_of_a_silent_leader_takes_its_claim_over(monkeypatch):
+    """Any other rank must assume that the leader is of its own run, and only slow."""
+    monkeypatch.setattr("pgsdk._rendezvous.follower._SECONDS_TO_DOUBT", 0.01)
+    monkeypatch.setattr("pgsdk._rendezvous._HANDOVER_SECONDS", 0.01)
+    store = SupervisedStore(pgsdk.MemoryStore().prefix("job"))
+    with contextlib.closing(Endpoint(0, 2, "native", ["127.0.0.1"], True)) as silent:
+        leader = dataclasses.replace(silent.member, pid=2**31 - 1)
+        store.set(CLAIM, record := Claim("forming", "0" * 32, (leader,)).encode(b""))
+        with fails(pgsdk.DeadlineError, "did not answer"):
+            pgsdk.ProcessGroup(store, 1, 2, timeout=0.5)
+        assert store.get(CLAIM) == record
+        use_and_close(form([store] * 2))
 
 
 AGENT = """
