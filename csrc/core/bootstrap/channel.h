@@ -24,7 +24,7 @@ class Channel {
   // The client's end. `candidates` are one server's addresses, best first, and the first that
   // accepts a connection is used.
   Channel(std::string key, std::deque<Contact> candidates, Purpose purpose);
-  Channel(Channel&&) = default;
+  Channel(Channel&&) noexcept = default;
   Channel(const Channel&) = delete;
 
   // Queues the message, and sends what it can. If the channel is broken, `receive` says so.
