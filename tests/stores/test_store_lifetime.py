@@ -124,6 +124,21 @@ sys.stdin.read()
 """
 
 
+def test_what_a_forked_child_leaks_is_never_destroyed(python):
+    script = python("""
+import functools, gc, os
+from pgsdk._common import fork
+
+def server(name):
+    return type("Server", (), {"__del__": functools.partial(os.write, 1, name)})()
+
+fork.leak(server(b"leaked"))
+kept = server(b"kept")
+gc.collect()
+""")
+    assert script.communicate(timeout=100) == ("kept", "")
+
+
 def test_a_forked_child_does_not_hide_the_servers_death(python):
     parent = python(ORPHAN)
     port = int(parent.stdout.readline())
