@@ -84,12 +84,12 @@ def within(deadline: Deadline, what: str, function: Callable[[], T], linger: flo
     """
     deadline, stop_at = deadline.with_grace(min(_GRACE_SECONDS, deadline.seconds)), [math.inf]
 
-    def call() -> T:
+    def run() -> T:
         _stop_at.set(stop_at)
         return function()
 
     try:
-        call = BackgroundCall(call)
+        call = BackgroundCall(run)
         while not call.wait(deadline.next_wait()):
             if deadline.expired():
                 raise DeadlineError(f"{what} did not answer within {deadline.seconds:g} s.")
