@@ -4,12 +4,12 @@ import fcntl
 import hashlib
 import os
 import platform
-import re
 import shlex
 import shutil
 import subprocess
 import sys
 import sysconfig
+import time
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -19,18 +19,10 @@ from pgsdk._common.errors import Error
 
 MODULE_NAME = "_pgsdk_native"
 _BUILDS_KEPT = 4
-# Parsing headers costs more than most files do, so sources are compiled in a few large units. A
-# file goes to the first that it matches. What no small call passes through is optimized less.
-_UNITS = (
-    (
-        "bindings.cpp",
-        "-O1",
-        r"torch/(backends/.*|.*/(backend_work|call_forms|group|module|observer|profiling|sparse))\.cpp",
-    ),
-    ("calls.cpp", "-O2", r"torch/.*\.cpp"),
-    ("kernels.cpp", "-O3", r"core/(reduce/.*|memory/copy)\.cpp"),
-    ("core.cpp", "-O3", r"core/.*\.cpp"),
-)
+_PROGRESS_SECONDS = 0.5
+# Parsing headers costs more than most files do, so each of these folders is compiled as one unit,
+# at its level. Parsing torch's headers a second time would cost more than a third core could save.
+_UNITS = {"torch": "-O2", "core": "-O3"}
 _PACKAGE = Path(__file__).resolve().parent
 _PREBUILT = _PACKAGE / "_prebuilt"
 _CACHE_ADVICE = "Set PGSDK_CACHE_DIR to a folder that can be written."
@@ -105,7 +97,7 @@ def _build(sources: dict[str, str], target: Path) -> None:
                 return
             print(
                 f"pgsdk: building its core for torch {torch.__version__}; "
-                "this happens once, and takes a minute or two.",
+                "this happens once, and takes about a minute.",
                 file=sys.stderr,
                 flush=True,
             )
@@ -200,18 +192,18 @@ def _ninja_file() -> str:
         "  depfile = $out.d",
         "rule link",
         f"  command = {words(compiler)} $in {words(link_flags)} -o $out",
-        *(f"build {unit}.o: compile {unit}\n  level = {level}" for unit, level, _ in _UNITS),
-        f"build extension.so: link {' '.join(f'{unit}.o' for unit, _, _ in _UNITS)}",
+        *(f"build {unit}.o: compile {unit}.cpp\n  level = {o}" for unit, o in _UNITS.items()),
+        f"build extension.so: link {' '.join(f'{unit}.o' for unit in _UNITS)}",
     ]
     return "\n".join(lines) + "\n"
 
 
 def _units(names: Iterable[str]) -> dict[str, str]:
-    texts = {unit: "" for unit, _, _ in _UNITS}
-    for name in names:
-        if unit := next((unit for unit, _, form in _UNITS if re.fullmatch(form, name)), None):
-            texts[unit] += f'#include "{name}"\n'
-    return texts
+    sources = [name for name in names if name.endswith(".cpp")]
+    return {
+        f"{unit}.cpp": "".join(f'#include "{n}"\n' for n in sources if n.startswith(f"{unit}/"))
+        for unit in _UNITS
+    }
 
 
 def _compile(sources: dict[str, str], work: Path, lock: int) -> Path:
@@ -226,13 +218,37 @@ def _compile(sources: dict[str, str], work: Path, lock: int) -> Path:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(text.encode())
     program = shutil.which("ninja", path=ninja.BIN_DIR) or "ninja"
+    started = time.monotonic()
     # ninja holds the lock too: if this process is killed, the next must not build beside it.
-    run = subprocess.run(
-        [program, "-C", work], capture_output=True, text=True, errors="replace", pass_fds=[lock]
-    )
-    if run.returncode != 0:
+    with subprocess.Popen(
+        [program, "-C", work], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, pass_fds=[lock]
+    ) as build:
+        try:
+            while True:
+                try:
+                    output, _ = build.communicate(timeout=_PROGRESS_SECONDS)
+                    break
+                except subprocess.TimeoutExpired as running:
+                    _show(_progress(running.output or b"", time.monotonic() - started))
+        finally:
+            build.terminate()
+            _show("")
+    if build.returncode != 0:
         raise Error(
             "pgsdk could not build its core. It needs a C++20 compiler, such as GCC 12.\n"
-            + (run.stdout + run.stderr)[-6000:]
+            + output.decode(errors="replace")[-6000:]
         )
     return work / "extension.so"
+
+
+def _progress(output: bytes, seconds: float) -> str:
+    """One line that says what ninja is still doing. It prints each command once that has ended."""
+    left = [unit for unit in _UNITS if f" -o {unit}.o".encode() not in output]
+    doing = f"compiling {' and '.join(f'csrc/{unit}' for unit in left)}" if left else "linking"
+    return f"[{len(_UNITS) - len(left)}/{len(_UNITS) + 1}] {seconds:.0f} s, {doing}"
+
+
+def _show(line: str) -> None:
+    """Replaces the terminal's last line. A log file gets nothing."""
+    if sys.stderr.isatty():
+        print(f"\r\x1b[K{line}", end="", file=sys.stderr, flush=True)

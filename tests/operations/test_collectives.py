@@ -73,20 +73,25 @@ class Case:
     def allreduce(self):
         pg, op = self.pg, self.op
         tensors, ours = self.fused(lambda terms: reduced(terms, op))
-        return self.one_of(
+        forms = [
             lambda: pg.allreduce(ours, op),
             lambda: pg.allreduce(tensor=ours, op=getattr(dist.ReduceOp, op.upper()), timeout=60),
-            lambda: pg.allreduce(tensors, options("Allreduce", op)),
-            lambda: (
-                pg.allreduce_coalesced(tensors, options("AllreduceCoalesced", op))
-                if len({tensor.dtype for tensor in tensors}) == 1
-                else pg.allreduce(tensors, opts=options("Allreduce", op))
-            ),
-        )
+        ]
+        if len({tensor.dtype for tensor in tensors}) == 1:
+            forms.append(lambda: pg.allreduce_coalesced(tensors, options("AllreduceCoalesced", op)))
+        if len(tensors) == 1:
+            forms.append(lambda: pg.allreduce(tensors, options("Allreduce", op)))
+            forms.append(lambda: pg.allreduce(tensors, opts=options("Allreduce", op)))
+        return self.one_of(*forms)
+
+    def ours_or_torchs(self, tensors, ours, torchs):
+        """With torch's options, a list of several tensors is not a fused call."""
+        return self.one_of(ours, torchs) if len(tensors) == 1 else ours()
 
     def broadcast(self):
         tensors, ours = self.fused(lambda terms: terms[self.root])
-        return self.one_of(
+        return self.ours_or_torchs(
+            tensors,
             lambda: self.pg.broadcast(ours, self.root),
             lambda: self.pg.broadcast(tensors, options("Broadcast", root=self.root)),
         )
@@ -94,7 +99,8 @@ class Case:
     def reduce(self):
         is_root = self.rank == self.root
         tensors, ours = self.fused(lambda terms: reduced(terms, self.op) if is_root else None)
-        return self.one_of(
+        return self.ours_or_torchs(
+            tensors,
             lambda: self.pg.reduce(ours, self.root, self.op),
             lambda: self.pg.reduce(tensors, options("Reduce", self.op, self.root)),
         )

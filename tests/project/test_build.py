@@ -1,6 +1,7 @@
 """The builder's cache and its errors, with a compiler that only makes empty files."""
 
 import importlib
+import io
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -31,6 +32,28 @@ def test_ranks_that_start_together_build_once(links, tmp_path, capsys):
         (path,) = set(pool.map(lambda _: built_extension(), range(8)))
     assert path.is_relative_to(tmp_path / "a cache") and path.exists()
     assert links() == len(capsys.readouterr().err.splitlines()) == 1
+
+
+def test_a_terminal_is_shown_what_is_still_compiling(links, tmp_path, monkeypatch):
+    """The compiler goes on with the slow unit only once the display has named it alone."""
+    wanted, shown = "s, compiling csrc/torch", tmp_path / "shown"
+    compiler = tmp_path / "c++"
+    wait = f'case "$*" in *torch.cpp*) until [ -e "{shown}" ]; do sleep 0.01; done;; esac\n'
+    compiler.write_text(compiler.read_text() + wait)
+
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+        def write(self, text):
+            if text.endswith(wanted):
+                shown.touch()
+            return super().write(text)
+
+    monkeypatch.setattr(sys, "stderr", terminal := Terminal())
+    built_extension()
+    *_, last, cleared = terminal.getvalue().split("\r\x1b[K")
+    assert last.startswith(("[1/3] ", "[2/3] ")) and cleared == ""
 
 
 def test_another_torch_gets_another_build(links, monkeypatch):

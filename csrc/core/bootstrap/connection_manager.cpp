@@ -11,7 +11,7 @@
 #include "core/common/limits.h"
 #include "core/common/thread.h"
 #include "core/memory/sealed_file.h"
-#include "core/transport/shm/shm_link.h"
+#include "core/transport/shm/shm_transport.h"
 
 namespace pgsdk {
 namespace {

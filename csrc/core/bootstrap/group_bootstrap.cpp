@@ -62,9 +62,9 @@ std::vector<std::pair<int, std::string>> GroupBootstrap::missing() {
   return missing;
 }
 
-std::shared_ptr<Communicator> GroupBootstrap::start(std::string name, bool crowded,
+std::shared_ptr<Communicator> GroupBootstrap::start(std::string name, bool oversubscribed,
                                                     Liveness liveness) {
-  const Place place{index_of(connections().rank()), connections_->size()};
+  const Membership membership{index_of(connections().rank()), connections_->size()};
   // Links that are made and then dropped are gone for good, so a failure after
   // that point must leave this object closed.
   const std::shared_ptr<GroupConnections> kept = connections_;
@@ -72,8 +72,8 @@ std::shared_ptr<Communicator> GroupBootstrap::start(std::string name, bool crowd
     connect_to_partners(Clock::now() + kPatience);
     return make_lazy_links(std::exchange(connections_, nullptr), partners_);
   };
-  auto communicator =
-      Communicator::create(std::move(name), place, make_links, crowded, liveness, hosts_);
+  auto communicator = Communicator::create(std::move(name), membership, make_links, oversubscribed,
+                                           liveness, hosts_);
   kept->set_status([weak = std::weak_ptr(communicator)] {
     const auto alive = weak.lock();
     return alive ? alive->status() : std::string();

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "core/bootstrap/group_connections.h"
-#include "core/engine/communicator.h"
+#include "core/runtime/communicator.h"
 
 namespace pgsdk {
 
@@ -25,7 +25,7 @@ class GroupBootstrap {
   int event_fd() const { return connections().event_fd(); }
 
   // It may be called again only if it failed for lack of a thread or a descriptor.
-  std::shared_ptr<Communicator> start(std::string name, bool crowded, Liveness liveness);
+  std::shared_ptr<Communicator> start(std::string name, bool oversubscribed, Liveness liveness);
   // Peers learn that the group has closed once the communicator, if any, has closed too.
   void close() { connections_.reset(); }
 

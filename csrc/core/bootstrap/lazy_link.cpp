@@ -7,8 +7,8 @@
 #include <stdexcept>
 
 #include "core/protocol/message.h"
-#include "core/transport/shm/shm_link.h"
-#include "core/transport/tcp/tcp_link.h"
+#include "core/transport/shm/shm_transport.h"
+#include "core/transport/tcp/tcp_transport.h"
 
 namespace pgsdk {
 namespace {
@@ -21,200 +21,146 @@ bool all_acknowledged(int socket) {
   return ioctl(socket, SIOCOUTQ, &bytes) == 0 && bytes == 0;
 }
 
-class LazyLink final : public Link {
+// Stands in for a connection that will never open. It delivers the given messages, last first.
+class EndedTransport final : public Transport {
  public:
-  LazyLink(std::shared_ptr<GroupConnections> line, InitialRank peer, bool needed)
-      : line_(std::move(line)),
-        peer_(peer),
-        present_rank_(index_of(peer)),
-        // It must be known before the link is. Shared memory's is the smaller, so it suits both.
-        max_body_((line_->shares_memory(peer) ? shm_max_body : tcp_max_body)(line_->size())),
-        needed_(needed),
-        dormant_(!needed) {
-    if (line_->stage(peer) == Stage::kArrived) connect();
-  }
-  LazyLink(const LazyLink&) = delete;
-  LazyLink& operator=(const LazyLink&) = delete;
-  ~LazyLink() override { line_->give_up(peer_); }
+  EndedTransport(int peer, std::vector<Head> messages)
+      : Transport(peer, 0), messages_(std::move(messages)) {}
 
-  size_t max_body() const override { return max_body_; }
-
-  bool can_send(Lane lane, size_t body_size) override {
-    return (real_ || ask()) && real_->can_send(lane, body_size);
-  }
-  void send(Lane lane, const Head& head, Bytes body) override { real_->send(lane, head, body); }
-
+  bool can_send(Lane /*lane*/, size_t /*body_size*/) override { return false; }
+  void send(Lane /*lane*/, const Head& /*head*/, Bytes /*body*/) override {}
   std::optional<Frame> peek(Lane lane) override {
-    if (real_ || (lane == Lane::kMessage ? look() : ask())) return real_->peek(lane);
-    if (lane != Lane::kMessage || farewells_.empty()) return std::nullopt;
-    return Frame{farewells_.back(), {}};
+    if (lane != Lane::kMessage || messages_.empty()) return std::nullopt;
+    return Frame{messages_.back(), {}};
+  }
+  void pop(Lane /*lane*/) override { messages_.pop_back(); }
+  bool flush() override { return false; }
+  bool ended(Lane /*lane*/) const override { return true; }
+  bool peer_is_dead() override { return false; }
+
+ private:
+  std::vector<Head> messages_;
+};
+
+class PeerConnector final : public Connector {
+ public:
+  PeerConnector(std::shared_ptr<GroupConnections> connections, InitialRank peer)
+      : connections_(std::move(connections)), peer_(peer) {}
+  PeerConnector(const PeerConnector&) = delete;
+  PeerConnector& operator=(const PeerConnector&) = delete;
+  ~PeerConnector() override { connections_->give_up(peer_); }
+
+  void connect() override { connections_->open(peer_, Clock::now()); }
+
+  std::unique_ptr<Transport> take(int peer, bool needed) override {
+    const Stage stage = connections_->stage(peer_);
+    if (stage == Stage::kArrived) {
+      try {
+        return make_transport(peer);
+      } catch (const std::exception& error) {
+        return unreachable(peer, describe_exception(error));
+      }
+    }
+    if (stage != Stage::kFailed) return nullptr;
+    if (!connections_->gone(peer_)) return unreachable(peer, connections_->error(peer_));
+    // If a peer that is not needed has died or left too early, its own partners will say so.
+    // Until then it counts as having closed the group in good order.
+    std::vector<Head> goodbye;
+    if (!needed) {
+      goodbye = {head_of(MessageKind::kGoodbye), head_of(MessageKind::kLeaving, UINT64_MAX)};
+    }
+    return std::make_unique<EndedTransport>(peer, std::move(goodbye));
   }
 
-  void pop(Lane lane) override {
-    heard_ = true;
-    real_ ? real_->pop(lane) : farewells_.pop_back();
+  std::unique_ptr<Transport> make_transport(int peer) {
+    auto [shared, first, second] = connections_->take(peer_);
+    const int messages = shared ? -1 : second.get();
+    const auto no_fork = hold_off_fork();
+    std::unique_ptr<Transport> transport =
+        shared
+            ? make_shm_transport(peer, connections_->rank() < peer_, connections_->size(),
+                                 std::move(first), second.get())
+            : make_tcp_transport(peer, connections_->size(), std::move(first), std::move(second));
+    tcp_messages_ = messages;
+    opened_ = true;
+    return transport;
   }
 
-  std::byte* reusable_body(Lane lane) override { return real_->reusable_body(lane); }
-  void send_back(Lane lane, const Head& head) override { real_->send_back(lane, head); }
-  bool lend(Lane lane, const Head& head, Bytes body, const Region* region) override {
-    return (real_ || ask()) && real_->lend(lane, head, body, region);
-  }
-  size_t unread(Lane lane) const override { return real_ ? real_->unread(lane) : 0; }
-  std::byte* room_for(Lane lane, size_t size) override { return real_->room_for(lane, size); }
-  void fetch(Lane lane, size_t offset, std::span<std::byte> out) override {
-    real_->fetch(lane, offset, out);
-  }
-  void aim(Lane lane, uint32_t kind, std::span<std::byte> target) override {
-    if (real_) real_->aim(lane, kind, target);
-  }
-  void recall() override {
-    if (real_) real_->recall();
-  }
-  bool recalled(Lane lane) const override { return real_ && real_->recalled(lane); }
-  bool flush() override { return real_ && real_->flush(); }
-  bool flushed(Lane lane) const override { return !real_ || real_->flushed(lane); }
-  Rivalry rivalry() const override {
-    return real_ ? real_->rivalry() : dormant_ ? Rivalry::kNone : Rivalry::kUnknown;
+  void arm(std::vector<pollfd>& events) override {
+    const int event_fd = connections_->event_fd();
+    if (std::ranges::find(events, event_fd, &pollfd::fd) != events.end()) return;
+    events.push_back({event_fd, POLLIN, 0});
   }
 
-  void refresh() override {
-    line_->clear_event();
-    if (real_) real_->refresh();
+  void refresh() override { connections_->clear_event(); }
+
+  bool may_close(const Transport* transport) override {
+    // A connection that has just arrived cannot be refused, as it is owed the last messages.
+    if (transport == nullptr) return connections_->seal(peer_);
+    // A late peer reads nothing yet, but its kernel keeps what it has received.
+    return tcp_messages_ >= 0 && peer_is_late() && transport->flushed(Lane::kMessage) &&
+           all_acknowledged(tcp_messages_);
   }
-  bool ended(Lane lane) const override { return real_ ? real_->ended(lane) : failed_; }
 
   bool peer_is_dead() override {
-    if (real_ && real_->peer_is_dead()) return true;
-    line_->probe(peer_);
-    return line_->gone(peer_);
-  }
-
-  bool finish() override {
-    // A link that has just arrived cannot be sealed, as it is owed the last messages.
-    if (!real_) return failed_ || line_->seal(peer_);
-    // A late peer reads nothing yet, but its kernel keeps what it has got.
-    const bool kept = tcp_messages_ >= 0 && peer_is_late() && real_->flushed(Lane::kMessage) &&
-                      all_acknowledged(tcp_messages_);
-    return kept || real_->finish();
-  }
-
-  void arm(bool collective, std::vector<pollfd>& events) override {
-    if (real_) return real_->arm(collective, events);
-    const int doorbell = line_->event_fd();
-    if (failed_ || std::ranges::find(events, doorbell, &pollfd::fd) != events.end()) return;
-    events.push_back({doorbell, POLLIN, 0});
-  }
-
-  void renumber(int peer) override {
-    present_rank_ = peer;
-    if (real_) real_->renumber(peer);
-  }
-
-  bool dormant() const override { return dormant_; }
-
-  void need() override {
-    needed_ = true;
-    wake_up();
+    connections_->probe(peer_);
+    return connections_->gone(peer_);
   }
 
   bool peer_is_late() override {
-    was_late_ |= line_->peer_state(peer_) == PeerState::kAbsent;
-    if (heard_ || !was_late_ || line_->peer_state(peer_) == PeerState::kPresent) return false;
-    line_->probe(peer_);
-    return line_->peer_state(peer_) == PeerState::kAbsent;
+    was_late_ |= connections_->peer_state(peer_) == PeerState::kAbsent;
+    if (heard || !was_late_ || connections_->peer_state(peer_) == PeerState::kPresent) return false;
+    connections_->probe(peer_);
+    return connections_->peer_state(peer_) == PeerState::kAbsent;
   }
 
-  std::string fate() const override {
-    if (!trouble_.empty()) return trouble_;
-    const PeerState standing = line_->peer_state(peer_);
-    if (real_ && (heard_ || (!was_late_ && standing != PeerState::kAbsent))) return Link::fate();
-    std::string unlinked = "closed the group before a link to it was open.";
-    if (!real_ && standing == PeerState::kClosed) return unlinked;
+  std::optional<std::string> fate() const override {
+    if (!error_.empty()) return error_;
+    const PeerState state = connections_->peer_state(peer_);
+    if (opened_ && (heard || (!was_late_ && state != PeerState::kAbsent))) return std::nullopt;
+    const std::string unlinked = "closed the group before a link to it was open.";
+    if (!opened_ && state == PeerState::kClosed) return unlinked;
     return "died, or " + unlinked + " Its own log should say which.";
   }
 
  private:
-  void wake_up() {
-    if (std::exchange(dormant_, false)) line_->open(peer_, Clock::now());
-  }
-
-  bool ask() {
-    wake_up();
-    return look();
-  }
-
-  // Whether the link has opened by now.
-  bool look() {
-    const Stage stage = line_->stage(peer_);
-    if (stage == Stage::kFailed && !failed_) fail();
-    if (stage != Stage::kArrived) return false;
-    try {
-      connect();
-    } catch (const std::exception& error) {
-      give_reason(describe_exception(error));
-      return false;
-    }
-    // A link only wakes a sleeper for what has been asked of it in vain.
-    real_->peek(Lane::kCollective);
-    real_->peek(Lane::kMessage);
-    return true;
-  }
-
-  void connect() {
-    dormant_ = false;
-    auto [shared, first, second] = line_->take(peer_);
-    if (!shared) tcp_messages_ = second.get();
-    const auto no_fork = hold_off_fork();
-    real_ = shared
-                ? make_shm_link(present_rank_, line_->rank() < peer_, line_->size(),
-                                std::move(first), second.get())
-                : make_tcp_link(present_rank_, line_->size(), std::move(first), std::move(second));
-  }
-
-  void fail() {
-    if (!line_->gone(peer_)) return give_reason(line_->error(peer_));
-    failed_ = true;
-    // If it has died, or has left too early, its partners know, and will tell.
-    if (!needed_)
-      farewells_ = {head_of(MessageKind::kGoodbye), head_of(MessageKind::kLeaving, UINT64_MAX)};
-  }
-
-  void give_reason(const std::string& reason) {
-    const Contact& contact = line_->contact(peer_);
-    // Each reason that comes of a limit names it, and then no address is to blame.
+  std::unique_ptr<Transport> unreachable(int peer, const std::string& reason) {
+    const Contact& contact = connections_->contact(peer_);
+    // A reason that comes of a limit names that limit, and then no address is to blame.
     const bool limited = reason.find("ulimit") != std::string::npos;
-    trouble_ =
+    error_ =
         "cannot be linked to, at port " + std::to_string(contact.port) + " of " + contact.address +
         ": " + reason + "." +
         (limited ? "" : " If that is the wrong address, set PGSDK_INTERFACE or PGSDK_HOST there.");
-    failed_ = true;
+    return std::make_unique<EndedTransport>(peer, std::vector<Head>());
   }
 
-  std::shared_ptr<GroupConnections> line_;
-  std::unique_ptr<Link> real_;
-  int tcp_messages_ = -1;  // the real link owns it
+  std::shared_ptr<GroupConnections> connections_;
   InitialRank peer_;
-  int present_rank_;
-  size_t max_body_;
-  bool needed_;
-  bool dormant_;
-  bool failed_ = false;
-  bool heard_ = false;
+  int tcp_messages_ = -1;  // The transport owns this socket.
+  bool opened_ = false;
   bool was_late_ = false;
-  std::vector<Head> farewells_;  // stand in for those of a peer that left before the link opened
-  std::string trouble_;
+  std::string error_;
 };
 
 }  // namespace
 
-Links make_lazy_links(const std::shared_ptr<GroupConnections>& line,
+Links make_lazy_links(const std::shared_ptr<GroupConnections>& connections,
                       const std::vector<int>& partners) {
-  Links links(line->size());
-  for (int peer = 0; peer < line->size(); ++peer) {
-    const bool needed = std::ranges::find(partners, peer) != partners.end();
+  Links links(connections->size());
+  for (int peer = 0; peer < connections->size(); ++peer) {
     const auto initial = static_cast<InitialRank>(peer);
-    if (initial != line->rank()) links[peer] = std::make_unique<LazyLink>(line, initial, needed);
+    if (initial == connections->rank()) continue;
+    auto connector = std::make_unique<PeerConnector>(connections, initial);
+    // If this throws, the call that makes the group fails, which is better than a later failure.
+    std::unique_ptr<Transport> transport;
+    if (connections->stage(initial) == Stage::kArrived) transport = connector->make_transport(peer);
+    // Shared memory's frames are the smaller, so they also suit a link that falls back to TCP.
+    const size_t max_body =
+        (connections->shares_memory(initial) ? shm_max_body : tcp_max_body)(connections->size());
+    links[peer] = std::make_unique<Link>(std::move(connector), peer, max_body);
+    if (transport) links[peer]->attach(std::move(transport));
+    if (std::ranges::find(partners, peer) != partners.end()) links[peer]->need();
   }
   return links;
 }

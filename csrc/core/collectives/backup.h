@@ -9,8 +9,9 @@
 
 namespace pgsdk {
 
-// A copy of a collective's outputs. It is taken when the collective's turn comes, since earlier
-// ones may still write to them, and in chunks, so that no call is held up for long.
+// A copy of a collective's outputs, which a failure restores. It is taken when the collective's
+// turn comes, because earlier ones may still write to them. It is taken in chunks, so that no call
+// is held up for long.
 class Backup {
  public:
   void add(const Arrays& arrays) {

@@ -20,7 +20,7 @@ uint64_t mix(uint64_t digest, uint64_t value) {
 }
 
 uint64_t mix(uint64_t digest, std::string_view text) {
-  for (const char message : text) digest = (digest * 257) + static_cast<uint8_t>(message);
+  for (const char each : text) digest = (digest * 257) + static_cast<uint8_t>(each);
   return mix(digest, text.size());
 }
 
@@ -29,19 +29,13 @@ uint64_t mix(uint64_t digest, std::span<const int64_t> shape) {
   return mix(digest, shape.size());
 }
 
-// Dimensions of one do not count, and all empty shapes are the same.
+// A whole array as one piece. Dimensions of one do not count, and all empty shapes are the same.
 Piece whole(const Array& array) {
   uint64_t digest = 2;
   for (const int64_t extent : array.shape) {
     if (extent != 1 && array.bytes > 0) digest = mix(digest, extent);
   }
   return {Cursor(array), array.bytes > 0 ? digest : 3};
-}
-
-Arrays only(Array&& array) {
-  Arrays arrays;
-  arrays.push_back(std::move(array));
-  return arrays;
 }
 
 std::string describe_all(const Arrays& arrays) {
@@ -107,38 +101,53 @@ std::vector<Piece> each_whole(const Arrays& arrays, int size) {
 
 }  // namespace
 
-void Collective::begin(const char* name, Pattern pattern, const Array* sample, int64_t root) {
-  name_ = name;
-  pattern_ = pattern;
-  root_ = root;
-  greeting_.digest = mix(mix(greeting_.digest, name), root);
-  if (sample != nullptr) greeting_.digest = mix(greeting_.digest, sample->dtype.name);
+template <typename Value>
+void Collective::hash(const Value& value) {
+  fingerprint_.digest = mix(fingerprint_.digest, value);
 }
 
-void Collective::set_op(ReduceOp op) {
-  op_ = op;
-  greeting_.digest = mix(greeting_.digest, static_cast<uint64_t>(op));
+Collective::Collective(Membership membership, const Signature& signature, const char* name)
+    : Operation(Type::kCollective, membership),
+      membership_(membership),
+      signature_(signature),
+      name_(name != nullptr ? name : name_of(signature.kind)) {
+  if (signature.peer) membership.check("root", *signature.peer);
+  hash(std::string_view(name_));
+  hash(root());
+  hash(static_cast<uint64_t>(signature.op));
+}
+
+void Collective::add(Arrays outputs, Arrays inputs, const std::optional<Splits>& splits) {
+  using enum CallKind;
+  const bool is_root = membership_.rank == root();
+  if (kind() == kBarrier) return;
+  if (kind() == kAllreduce) return add_in_place(std::move(outputs), true);
+  if (kind() == kReduce) return add_in_place(std::move(outputs), is_root);
+  if (kind() == kBroadcast) return add_in_place(std::move(outputs), !is_root);
+  Part& part = add_part(std::move(outputs), std::move(inputs));
+  if (kind() == kAllgather) return cut_allgather(part);
+  if (kind() == kReduceScatter) return cut_reduce_scatter(part);
+  if (kind() == kAlltoall) return cut_alltoall(part, splits);
+  cut_gather_or_scatter(part);
 }
 
 Collective::Part& Collective::add_part(Arrays outputs, Arrays inputs) {
   Part& part = parts_.emplace_back();
   part.outputs = std::move(outputs);
   part.inputs = std::move(inputs);
-  if (op_) part.reducer.emplace(part.outputs[0].dtype, *op_);
+  if (signature_.reduces()) part.reducer.emplace(part.outputs[0].dtype, signature_.op);
   return part;
 }
 
 // Adds a part for each dtype.
-void Collective::add_fused(Arrays arrays, bool written) {
+void Collective::add_in_place(Arrays arrays, bool written) {
   if (arrays.empty()) refuse("the list of tensors is empty.");
   if (written && overlaps(arrays)) refuse_overlap();
   writes_ = written;
   const DType* last = nullptr;
   for (const Array& array : arrays) {
-    if (last == nullptr || *last != array.dtype) {
-      greeting_.digest = mix(greeting_.digest, array.dtype.name);
-    }
-    greeting_.digest = mix(greeting_.digest, array.shape);
+    if (last == nullptr || *last != array.dtype) hash(array.dtype.name);
+    hash(std::span<const int64_t>(array.shape));
     last = &array.dtype;
   }
   while (!arrays.empty()) {
@@ -154,9 +163,10 @@ void Collective::add_fused(Arrays arrays, bool written) {
   }
 }
 
-// A rank's own piece may be the very memory that it would be copied or reduced to.
+// Refuses outputs that overlap inputs. As the one exception, a rank's own piece may be exactly the
+// memory that it would be copied or reduced to.
 void Collective::check_overlap(Part& part) {
-  const int rank = place_.rank;
+  const int rank = membership_.rank;
   const size_t length = part.own.remaining();
   const Array& input = part.inputs[part.inputs.size() > 1 ? rank : 0];
   const Array& output = part.outputs[part.outputs.size() > 1 ? rank : 0];
@@ -168,86 +178,62 @@ void Collective::check_overlap(Part& part) {
   if (in_place && !part.reducer) part.result = {};
 }
 
-void Collective::barrier() { announce("barrier"); }
-
-void Collective::announce(const char* name, int64_t root) {
-  begin(name, Pattern::kNothing, nullptr, root);
-}
-
-void Collective::announce_sparse(DType dtype, const std::string& shape, ReduceOp op) {
-  announce("sparse allreduce");
-  set_op(op);
+void Collective::describe_sparse(DType dtype, const std::string& shape) {
   sparse_dtype_ = dtype.name;
   sparse_shape_ = shape;
-  greeting_.digest = mix(mix(greeting_.digest, sparse_dtype_), shape);
+  hash(sparse_dtype_);
+  hash(shape);
 }
 
-void Collective::allreduce(Arrays arrays, ReduceOp op, Compression compression) {
-  begin("allreduce", Pattern::kAllreduce, nullptr);
-  set_op(op);
-  add_fused(std::move(arrays), true);
-  if (compression == Compression::kNone || (op != ReduceOp::kSum && op != ReduceOp::kAvg)) return;
+void Collective::compress(Compression compression) {
+  const bool adds = signature_.op == ReduceOp::kSum || signature_.op == ReduceOp::kAvg;
+  if (compression == Compression::kNone || kind() != CallKind::kAllreduce || !adds) return;
   for (Part& part : parts_) {
     if (part.outputs[0].dtype.element != Element::kFloat32) continue;
     part.wire = compression == Compression::kBf16 ? &kBf16Wire : &kInt8Wire;
     extras_ = ", compression=" + std::string(part.wire->name);
-    greeting_.digest = mix(greeting_.digest, part.wire->name);
+    hash(part.wire->name);
   }
 }
 
-void Collective::broadcast(Arrays arrays, int64_t root) {
-  place_.check("root", root);
-  begin("broadcast", Pattern::kBroadcast, nullptr, root);
-  add_fused(std::move(arrays), place_.rank != root);
-}
-
-void Collective::reduce(Arrays arrays, int64_t root, ReduceOp op) {
-  place_.check("root", root);
-  begin("reduce", Pattern::kReduce, nullptr, root);
-  set_op(op);
-  add_fused(std::move(arrays), place_.rank == root);
-}
-
+// `wide` has a piece for each rank, and `narrow` must fit this rank's.
 std::vector<Piece> Collective::cut_evenly(const Arrays& wide, const Array& narrow) const {
   check_one_dtype(wide, narrow);
   const Piece own = whole(narrow);
   if (wide.size() != 1) {
-    std::vector<Piece> pieces = each_whole(wide, place_.size);
-    if (pieces[place_.rank].digest != own.digest) {
-      refuse("this rank's entry of the list is " + wide[place_.rank].describe() +
+    std::vector<Piece> pieces = each_whole(wide, membership_.size);
+    if (pieces[membership_.rank].digest != own.digest) {
+      refuse("this rank's entry of the list is " + wide[membership_.rank].describe() +
              ", but its own tensor is " + narrow.describe() + ".");
     }
     return pieces;
   }
-  if (wide[0].bytes != narrow.bytes * place_.size) {
-    refuse(wide[0].describe() + " must have " + std::to_string(place_.size) +
+  if (wide[0].bytes != narrow.bytes * membership_.size) {
+    refuse(wide[0].describe() + " must have " + std::to_string(membership_.size) +
            " times the elements of " + narrow.describe() + ": a share for each rank.");
   }
-  std::vector<Piece> pieces(place_.size);
+  std::vector<Piece> pieces(membership_.size);
   for (size_t rank = 0; rank < pieces.size(); ++rank) {
     pieces[rank] = {Cursor(wide.data(), rank * narrow.bytes, narrow.bytes), own.digest};
   }
   return pieces;
 }
 
-void Collective::allgather(Arrays wide, Array input) {
-  begin("allgather", Pattern::kAllgather, &input);
-  Part& part = add_part(std::move(wide), only(std::move(input)));
+void Collective::cut_allgather(Part& part) {
+  hash(part.inputs[0].dtype.name);
   part.expected = cut_evenly(part.outputs, part.inputs[0]);
   part.own = Cursor(part.inputs[0]);
-  part.result = part.expected[place_.rank].bytes;
-  for (const Piece& piece : part.expected) greeting_.digest = mix(greeting_.digest, piece.digest);
+  part.result = part.expected[membership_.rank].bytes;
+  for (const Piece& piece : part.expected) hash(piece.digest);
   check_overlap(part);
 }
 
-void Collective::reduce_scatter(Array output, Arrays wide, ReduceOp op) {
-  begin("reduce_scatter", Pattern::kReduceScatter, &output);
-  set_op(op);
-  Part& part = add_part(only(std::move(output)), std::move(wide));
+void Collective::cut_reduce_scatter(Part& part) {
+  hash(part.outputs[0].dtype.name);
   part.sent = cut_evenly(part.inputs, part.outputs[0]);
-  part.own = part.sent[place_.rank].bytes;
+  part.own = part.sent[membership_.rank].bytes;
   part.result = Cursor(part.outputs[0]);
-  for (const Piece& piece : part.sent) greeting_.digest = mix(greeting_.digest, piece.digest);
+  for (const Piece& piece : part.sent) hash(piece.digest);
   check_overlap(part);
 }
 
@@ -258,7 +244,7 @@ void Collective::check_fused_overlap() const {
   for (const Part& part : parts_) {
     outputs.insert(outputs.end(), part.outputs.begin(), part.outputs.end());
     for (const Array& input : part.inputs) {
-      // Within one part, an overlap that was let through is an operation in place.
+      // Within one part, an overlap that has not been refused is an operation in place.
       if (!overlaps(part.outputs, {&input, 1})) inputs.push_back(input);
     }
   }
@@ -270,16 +256,16 @@ void Collective::restore_on_failure() {
   for (const Part& part : parts_) backup_->add(part.outputs);
 }
 
-// No digest can cover pieces that only two ranks know of, so they go into the balance.
-void Collective::weigh_pieces(Part& part) {
-  part.sent.resize(place_.size);
-  part.expected.resize(place_.size);
-  for (int peer = 0; peer < place_.size; ++peer) {
-    greeting_.balance += mix(mix(part.sent[peer].digest, place_.rank), peer);
-    greeting_.balance -= mix(mix(part.expected[peer].digest, peer), place_.rank);
+// The digest cannot cover pieces that only two ranks know of, so their hashes go into the balance.
+void Collective::balance_pieces(Part& part) {
+  part.sent.resize(membership_.size);
+  part.expected.resize(membership_.size);
+  for (int peer = 0; peer < membership_.size; ++peer) {
+    fingerprint_.balance += mix(mix(part.sent[peer].digest, membership_.rank), peer);
+    fingerprint_.balance -= mix(mix(part.expected[peer].digest, peer), membership_.rank);
   }
-  part.own = part.sent[place_.rank].bytes;
-  part.result = part.expected[place_.rank].bytes;
+  part.own = part.sent[membership_.rank].bytes;
+  part.result = part.expected[membership_.rank].bytes;
 }
 
 Collective::Pair Collective::pair_with(int peer) const {
@@ -287,75 +273,50 @@ Collective::Pair Collective::pair_with(int peer) const {
   return {parts_[0].sent[peer].digest, parts_[0].expected[peer].digest};
 }
 
-std::vector<Piece> Collective::only_for_root(const Array& array) const {
-  std::vector<Piece> pieces(place_.size);
-  pieces[root_] = whole(array);
-  return pieces;
-}
-
-void Collective::check_root_only(const Arrays& wide) const {
-  if (place_.rank == root_ && wide.empty()) refuse("the root must pass a list of tensors.");
-  if (place_.rank != root_ && !wide.empty()) {
+void Collective::cut_gather_or_scatter(Part& part) {
+  const bool gathers = kind() == CallKind::kGather;
+  const bool is_root = membership_.rank == root();
+  const Arrays& wide = gathers ? part.outputs : part.inputs;
+  const Array& narrow = (gathers ? part.inputs : part.outputs)[0];
+  if (is_root && wide.empty()) refuse("the root must pass a list of tensors.");
+  if (!is_root && !wide.empty()) {
     refuse("only the root passes a list of tensors; the other ranks pass None.");
   }
-}
-
-void Collective::gather(Arrays wide, Array input, int64_t root) {
-  place_.check("root", root);
-  begin("gather", Pattern::kPieces, &input, root);
-  check_root_only(wide);
-  Part& part = add_part(std::move(wide), only(std::move(input)));
-  part.sent = only_for_root(part.inputs[0]);
-  if (place_.rank == root) part.expected = cut_evenly(part.outputs, part.inputs[0]);
-  weigh_pieces(part);
-  if (place_.rank == root) check_overlap(part);
-}
-
-void Collective::scatter(Array output, Arrays wide, int64_t root) {
-  place_.check("root", root);
-  begin("scatter", Pattern::kPieces, &output, root);
-  check_root_only(wide);
-  Part& part = add_part(only(std::move(output)), std::move(wide));
-  part.expected = only_for_root(part.outputs[0]);
-  if (place_.rank == root) part.sent = cut_evenly(part.inputs, part.outputs[0]);
-  weigh_pieces(part);
-  if (place_.rank == root) return check_overlap(part);
+  hash(narrow.dtype.name);
+  part.sent.resize(membership_.size);
+  part.sent[root()] = whole(narrow);
+  if (is_root) part.expected = cut_evenly(wide, narrow);
+  if (!gathers) part.sent.swap(part.expected);
+  balance_pieces(part);
+  if (is_root) return check_overlap(part);
   if (overlaps(part.outputs)) refuse_overlap();
 }
 
-void Collective::trade(Part& part) {
-  begin("alltoall", Pattern::kPieces, part.inputs.data());
+void Collective::cut_alltoall(Part& part, const std::optional<Splits>& splits) {
+  if (!splits) {
+    part.expected = each_whole(part.outputs, membership_.size);
+    part.sent = each_whole(part.inputs, membership_.size);
+  } else {
+    for (const Array* array : {part.outputs.data(), part.inputs.data()}) {
+      const std::span<const int64_t> shape = array->shape;
+      hash(shape.subspan(shape.empty() ? 0 : 1));
+    }
+    if (!splits->output.empty() || !splits->input.empty()) {
+      extras_ = ", output_splits=" + format_shape(splits->output) +
+                ", input_splits=" + format_shape(splits->input);
+    }
+    part.expected = cut_rows(part.outputs[0], splits->output, membership_.size);
+    part.sent = cut_rows(part.inputs[0], splits->input, membership_.size);
+  }
+  hash(part.inputs[0].dtype.name);
   check_one_dtype(part.inputs, part.inputs[0]);
   check_one_dtype(part.outputs, part.inputs[0]);
-  if (part.expected[place_.rank].digest != part.sent[place_.rank].digest) {
+  if (part.expected[membership_.rank].digest != part.sent[membership_.rank].digest) {
     refuse("what this rank sends to itself does not fit what it expects from itself, in " +
            describe() + ".");
   }
-  weigh_pieces(part);
+  balance_pieces(part);
   check_overlap(part);
-}
-
-void Collective::alltoall(Arrays outputs, Arrays inputs) {
-  Part& part = add_part(std::move(outputs), std::move(inputs));
-  part.expected = each_whole(part.outputs, place_.size);
-  part.sent = each_whole(part.inputs, place_.size);
-  trade(part);
-}
-
-void Collective::alltoall(Array output, Array input, std::span<const int64_t> output_splits,
-                          std::span<const int64_t> input_splits) {
-  for (const Array* array : {&output, &input}) {
-    const std::span<const int64_t> shape = array->shape;
-    greeting_.digest = mix(greeting_.digest, shape.subspan(shape.empty() ? 0 : 1));
-  }
-  if (!output_splits.empty() || !input_splits.empty()) {
-    extras_ = ", output_splits=" + format_shape(output_splits) +
-              ", input_splits=" + format_shape(input_splits);
-  }
-  Part& part = add_part(only(std::move(output)), only(std::move(input)));
-  part.expected = cut_rows(part.outputs[0], output_splits, place_.size);
-  part.sent = cut_rows(part.inputs[0], input_splits, place_.size);
-  trade(part);
 }
 
 void Collective::list_own_accesses(Accesses& accesses) const {
@@ -363,11 +324,11 @@ void Collective::list_own_accesses(Accesses& accesses) const {
     add_accesses(part.outputs, writes_, accesses);
     add_accesses(part.inputs, false, accesses);
   }
-  if (delivery) add_accesses(delivery->own_arrays(), false, accesses);
+  if (objects) add_accesses(objects->own_arrays(), false, accesses);
 }
 
 Summary Collective::summary() const {
-  if (parts_.empty()) return {name_, nullptr, delivery ? delivery->bytes() : 0};
+  if (parts_.empty()) return {name_, nullptr, objects ? objects->bytes() : 0};
   size_t bytes = 0;
   for (const Part& part : parts_) bytes += std::max(bytes_in(part.inputs), bytes_in(part.outputs));
   const Part& first = parts_[0];
@@ -383,14 +344,14 @@ std::string Collective::describe() const {
     if (!parts_[i].outputs.empty()) add(describe_all(parts_[i].outputs));
     if (!parts_[i].inputs.empty()) add(describe_all(parts_[i].inputs));
   }
-  if (root_ >= 0) add("root=" + std::to_string(root_));
-  if (op_) add("op=" + std::string(name_of(*op_)));
+  if (root() >= 0) add("root=" + std::to_string(root()));
+  if (signature_.reduces()) add("op=" + std::string(name_of(signature_.op)));
   return std::string(name_) + "(" + arguments + extras_ + ")";
 }
 
 Collective::Aspects Collective::aspects() const {
-  Aspects aspects{name_, sparse_dtype_, op_ ? std::string(name_of(*op_)) : "",
-                  std::to_string(root_)};
+  Aspects aspects{name_, sparse_dtype_, std::string(name_of(signature_.op)),
+                  std::to_string(root())};
   for (const Part& part : parts_) {
     if (part.wire != nullptr) aspects.op += part.wire->name;
     const Arrays& arrays = part.outputs.empty() ? part.inputs : part.outputs;

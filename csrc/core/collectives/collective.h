@@ -1,79 +1,72 @@
 #pragma once
 
+#include <memory>
+#include <optional>
 #include <span>
-#include <string>
 #include <vector>
 
 #include "core/collectives/backup.h"
-#include "core/collectives/delivery.h"
+#include "core/collectives/object_exchange.h"
 #include "core/collectives/plan.h"
 #include "core/protocol/operation.h"
+#include "core/protocol/signature.h"
 
 namespace pgsdk {
 
-// One rank's piece of the wide side of a collective.
+// The part of a tensor that goes to one rank, or comes from it.
 struct Piece {
   Cursor bytes;
-  uint64_t digest = 0;  // of what both ends must agree on
+  uint64_t digest = 0;  // Covers what its sender and its receiver must agree on.
 };
 
-// The form in which float32 sums may cross between hosts.
+// The form in which float32 sums may travel between hosts.
 enum class Compression : uint8_t { kNone, kBf16, kInt8 };
 
-// Checks a collective's arguments, refusing bad ones, and says which bytes go where. Call one of
-// the eight methods once; `allgather` and `reduce_scatter` may be repeated, to fuse several. The
-// wide side is one array for each rank, or a single array that is cut into equal parts.
+// How an alltoall of two tensors cuts their first dimension. An empty list means even cuts.
+struct Splits {
+  std::span<const int64_t> output;
+  std::span<const int64_t> input;
+};
+
+// One call of a collective. It refuses bad arguments, hashes the rest into the call's fingerprint,
+// and cuts the tensors into the pieces that the algorithms move.
 class Collective final : public Operation {
  public:
-  enum class Pattern : uint8_t {
-    kNothing,
-    kAllreduce,
-    kBroadcast,
-    kReduce,
-    kAllgather,
-    kReduceScatter,
-    kPieces,
-  };
-  // The arrays of one dtype, or one of several fused calls.
+  // The tensors of one dtype, or one of several fused calls. Each part is planned by itself.
   struct Part {
-    Arrays inputs;  // the cursors point into these two
+    Arrays inputs;  // The cursors below point into these two.
     Arrays outputs;
-    // What this rank gives itself, and where that goes. With no wide side, `result` is all of it.
+    // What this rank contributes to its own result, and where that result goes. For an operation in
+    // place, `result` is all of the data.
     Cursor own;
     Cursor result;
-    std::vector<Piece> sent;  // by rank; if empty, each gets `own`
+    // Both are by rank. If `sent` is empty, every rank gets `own`.
+    std::vector<Piece> sent;
     std::vector<Piece> expected;
     std::optional<Reducer> reducer;
-    const DType* wire = nullptr;  // if it may be compressed
+    const DType* wire = nullptr;  // The shorter form that it may travel in.
   };
 
-  explicit Collective(Place place) : Operation(Type::kCollective, place), place_(place) {}
+  // Until tensors are added, the ranks only compare the call, as in a barrier. `name` replaces the
+  // name of the kind in that comparison and in messages, and must be a literal.
+  Collective(Membership membership, const Signature& signature, const char* name = nullptr);
 
-  void barrier();
-  // A barrier under another name, which must outlive it, with a root or else -1.
-  void announce(const char* name, int64_t root = -1);
-  // The same for an allreduce whose terms travel as objects. `shape` is compared as text.
-  void announce_sparse(DType dtype, const std::string& shape, ReduceOp op);
-  void allreduce(Arrays arrays, ReduceOp op, Compression compression = Compression::kNone);
-  void broadcast(Arrays arrays, int64_t root);
-  void reduce(Arrays arrays, int64_t root, ReduceOp op);
-  void allgather(Arrays wide, Array input);
-  void reduce_scatter(Array output, Arrays wide, ReduceOp op);
-  // After repeated calls of those two: refuses an output that overlaps another call's arrays.
+  // Adds the call's tensors. An operation in place has only outputs. A side with a piece for each
+  // rank is a list, or one array that is cut into equal parts, or else empty off the root.
+  // An allgather or a reduce_scatter may be given several pairs, which are then fused.
+  void add(Arrays outputs, Arrays inputs, const std::optional<Splits>& splits = std::nullopt);
+  // After several calls of `add`: refuses an output that overlaps another pair's arrays.
   void check_fused_overlap() const;
-  // `wide` is empty off the root.
-  void gather(Arrays wide, Array input, int64_t root);
-  void scatter(Array output, Arrays wide, int64_t root);
-  void alltoall(Arrays outputs, Arrays inputs);
-  // Cuts the first dimension, evenly where there are no splits.
-  void alltoall(Array output, Array input, std::span<const int64_t> output_splits,
-                std::span<const int64_t> input_splits);
+  // After `add`: lets the float32 sums of an allreduce travel in a shorter form.
+  void compress(Compression compression);
+  // Describes a sparse tensor, which travels as an object. The ranks compare `shape` as text.
+  void describe_sparse(DType dtype, const std::string& shape);
 
-  // After the call: the ranks only compare it, and no data is read or written.
-  void check_only() { pattern_ = Pattern::kNothing; }
+  // After `add`: the ranks only compare the call, and no data is read or written.
+  void check_only() { moves_data_ = false; }
   // Asks that a failure leave the outputs as they were, at the cost of a copy of them.
   void restore_on_failure();
-  // Copies a chunk of the outputs aside. False once there is none left to copy.
+  // Makes one chunk of that copy. Returns false once there is none left.
   bool save_some() { return backup_ && backup_->save_some(); }
   // Ends the operation, and frees the copy.
   void conclude(SharedFailure failure) noexcept {
@@ -88,17 +81,21 @@ class Collective final : public Operation {
     if (parts_.size() != 1 || in_place_) return {};
     return {parts_[0].outputs, parts_[0].inputs};
   }
-  // What the ranks differ in, if these are the words for two of their calls.
+  // The arguments as text, so that a mismatch can say which of them differs.
   struct Aspects {
     std::string name, dtypes, op, root;
   };
   Aspects aspects() const;
 
-  Pattern pattern() const { return pattern_; }
-  int root() const { return static_cast<int>(root_); }
-  const std::vector<Part>& parts() const { return parts_; }
-  Greeting greeting() const { return greeting_; }
-  // Digests of the pieces that go to a peer and come from it; zero where only the digest counts.
+  CallKind kind() const { return signature_.kind; }
+  int root() const { return static_cast<int>(signature_.peer.value_or(-1)); }
+  // The parts that have data to move.
+  std::span<const Part> parts() const {
+    return std::span(parts_).first(moves_data_ ? parts_.size() : 0);
+  }
+  Fingerprint fingerprint() const { return fingerprint_; }
+  // The digests of the pieces that go to a peer and come from it. They are zero if the call's own
+  // digest covers those.
   struct Pair {
     uint64_t sent = 0;
     uint64_t expected = 0;
@@ -106,34 +103,34 @@ class Collective final : public Operation {
   Pair pair_with(int peer) const;
 
   uint64_t sequence = 0;
-  std::unique_ptr<Delivery> delivery;  // if objects go with it
-  bool silent = false;                 // it only takes its number, and no peer hears of it
+  std::unique_ptr<ObjectExchange> objects;  // Set if objects travel with the call.
+  bool silent = false;  // It only takes a sequence number, and no peer hears of it.
 
  private:
   void list_own_accesses(Accesses& accesses) const override;
-  void begin(const char* name, Pattern pattern, const Array* sample, int64_t root = -1);
-  void set_op(ReduceOp op);
+  template <typename Value>
+  void hash(const Value& value);
   Part& add_part(Arrays outputs, Arrays inputs);
-  void add_fused(Arrays arrays, bool written);
+  void add_in_place(Arrays arrays, bool written);
+  void cut_allgather(Part& part);
+  void cut_reduce_scatter(Part& part);
+  void cut_gather_or_scatter(Part& part);
+  void cut_alltoall(Part& part, const std::optional<Splits>& splits);
   std::vector<Piece> cut_evenly(const Arrays& wide, const Array& narrow) const;
-  std::vector<Piece> only_for_root(const Array& array) const;
-  void check_root_only(const Arrays& wide) const;
-  void weigh_pieces(Part& part);
+  void balance_pieces(Part& part);
   void check_overlap(Part& part);
-  void trade(Part& part);
 
-  Place place_;
-  Pattern pattern_ = Pattern::kNothing;
-  const char* name_ = "";
-  std::optional<ReduceOp> op_;
-  int64_t root_ = -1;
-  bool writes_ = true;     // its outputs, which a broadcast's root only reads
-  bool in_place_ = false;  // an input is the memory of an output
+  const Membership membership_;
+  const Signature signature_;
+  const char* name_;
+  bool moves_data_ = true;
+  bool writes_ = true;     // Whether it writes its outputs. A broadcast's root only reads them.
+  bool in_place_ = false;  // Whether an input is the memory of an output.
   std::string sparse_dtype_;
   std::string sparse_shape_;
-  std::string extras_;  // further arguments, as `describe` shows them
+  std::string extras_;  // Further arguments, as `describe` shows them.
   std::vector<Part> parts_;
-  Greeting greeting_;
+  Fingerprint fingerprint_;
   std::unique_ptr<Backup> backup_;
 };
 

@@ -8,110 +8,116 @@
 namespace pgsdk {
 namespace {
 
+// From this size on, data is received straight into the output.
 // Set by `python -m pgsdk bench --ops allreduce`.
-constexpr size_t kLeastAim = 32 * kKiB;
+constexpr size_t kMinDirectReceive = 32 * kKiB;
 
 }  // namespace
 
-// Starts after this rank, so that the ranks do not all turn to the same peer at once.
+// It starts after this rank, so that the ranks do not all send to the same peer at once.
 template <typename Visit>
 void Exchange::each_peer(const Visit& visit) {
-  const size_t count = plan_->routes.size();
+  const size_t count = plan_->edges.size();
   for (size_t index = plan_->self + 1; index < plan_->self + count; ++index) {
-    Route& route = plan_->routes[index < count ? index : index - count];
-    visit(route, *links_[route.peer]);
+    Edge& edge = plan_->edges[index < count ? index : index - count];
+    visit(edge, *links_[edge.peer]);
   }
 }
 
-void Exchange::start(Plan& plan, Greeting greeting) {
+void Exchange::start(Plan& plan, Fingerprint fingerprint) {
   plan_ = &plan;
-  greeting_ = greeting;
-  balance_ = plan.is_told_balance ? 0 : greeting.balance;
-  unheard_ = 0;
+  fingerprint_ = fingerprint;
+  balance_ = plan.is_told_balance ? 0 : fingerprint.balance;
+  fingerprints_missing_ = 0;
   size_t written = plan.result.remaining();
-  each_peer([&](Route& route, Link&) {
-    unheard_ += route.heard ? 0 : 1;
-    const size_t bytes = route.data.remaining();
-    route.fetches = !plan.reducer && bytes >= kLeastFetch && bytes <= kLargestFetchedPiece &&
-                    route.landing.remaining() >= bytes / 2 && !shares_core();
-    written += route.landing.remaining();
+  each_peer([&](Edge& edge, Link&) {
+    fingerprints_missing_ += edge.fingerprint_received ? 0 : 1;
+    const size_t bytes = edge.data.remaining();
+    edge.fetches = !plan.reducer && bytes >= kMinFetchedBytes && bytes <= kMaxFetchedPiece &&
+                   edge.destination.remaining() >= bytes / 2 && !shares_core();
+    written += edge.destination.remaining();
   });
-  // A reduction has just read what it writes.
-  cold_ = !plan.reducer && written >= kLeastCold;
-  mismatch_ = spoiled_ = false;
+  // A reduction has just read what it writes, so that is in the cache.
+  cold_ = !plan.reducer && written >= kMinColdBytes;
+  mismatch_ = revoked_ = false;
 }
 
-// A lender must then be switched in once more, to see its loan come back.
+// On a shared core a zero-copy read is slow, as its sender must run again to see it end.
 bool Exchange::shares_core() {
   bool shares = false;
-  each_peer([&](Route&, const Link& link) { shares |= link.rivalry() == Rivalry::kSameCore; });
+  each_peer(
+      [&](Edge&, const Link& link) { shares |= link.core_sharing() == CoreSharing::kSameCore; });
   return shares;
 }
 
-Exchange::Step Exchange::step() {
-  if (spoiled_) return Step::kBlocked;
+Progress Exchange::step() {
+  if (revoked_) return Progress::kBlocked;
   moved_ = fetched_ = false;
-  each_peer([&](Route& route, Link& link) { send(route, link); });
-  if (unheard_ > 0) each_peer([&](Route& route, Link& link) { hear(route, link); });
-  if (mismatch_) return Step::kMismatch;
-  if (unheard_ == 0 && plan_->hears_all && balance_ != 0) {
+  each_peer([&](Edge& edge, Link& link) { send(edge, link); });
+  if (fingerprints_missing_ > 0)
+    each_peer([&](Edge& edge, Link& link) { take_fingerprint(edge, link); });
+  if (mismatch_) return Progress::kMismatch;
+  if (fingerprints_missing_ == 0 && plan_->knows_total_balance && balance_ != 0) {
     // Only the two ranks whose pieces do not fit can tell, so every rank must learn of it.
     bool all_told = true;
-    each_peer([&](const Route& route, Link&) { all_told = all_told && route.greeted; });
-    return all_told ? Step::kMismatch : Step::kBlocked;
+    each_peer([&](const Edge& edge, Link&) { all_told = all_told && edge.fingerprint_sent; });
+    return all_told ? Progress::kMismatch : Progress::kBlocked;
   }
-  if (unheard_ == 0) {
-    each_peer([&](Route& route, Link& link) { land(route, link); });
+  if (fingerprints_missing_ == 0) {
+    each_peer([&](Edge& edge, Link& link) { receive_data(edge, link); });
     if (plan_->result.remaining() > 0) plan_->reducer ? reduce(*plan_->reducer) : copy_own();
-    if (!spoiled_ && finished()) return Step::kDone;
+    if (!revoked_ && finished()) return Progress::kDone;
   }
-  return moved_ ? Step::kMoved : Step::kBlocked;
+  return moved_ ? Progress::kMoved : Progress::kBlocked;
 }
 
-void Exchange::send(Route& route, Link& link) {
+void Exchange::send(Edge& edge, Link& link) {
   const size_t unreduced = plan_->reducer ? plan_->result.remaining() : 0;
-  if (route.data.remaining() > unreduced &&
-      !send_some(kData, route.data, route.data.remaining() - unreduced, route, link)) {
+  if (edge.data.remaining() > unreduced &&
+      !send_some(kData, edge.data, edge.data.remaining() - unreduced, edge, link)) {
     return;
   }
-  if (route.terms.remaining() > 0 || !route.greeted) {
-    send_some(kTerms, route.terms, route.terms.remaining(), route, link);
+  if (edge.operands.remaining() > 0 || !edge.fingerprint_sent) {
+    send_some(kOperands, edge.operands, edge.operands.remaining(), edge, link);
   }
 }
 
-bool Exchange::send_some(uint32_t kind, Cursor& source, size_t available, Route& route,
-                         Link& link) {
-  const Head head{kind, route.greeted ? 0 : kGreets, greeting_.digest, greeting_.balance};
-  Lending lending = kind == kData && route.fetches ? Lending::kFromAnywhere : Lending::kFromRegions;
-  if (plan_->result_overwrites_terms) lending = Lending::kNever;
-  const Sent sent = send_chunk(link, Lane::kCollective, head, source, available, lending, scratch_);
+bool Exchange::send_some(uint32_t kind, Cursor& source, size_t available, Edge& edge, Link& link) {
+  const Head head{kind, edge.fingerprint_sent ? 0 : kHasFingerprint, fingerprint_.digest,
+                  fingerprint_.balance};
+  Exposure exposure =
+      kind == kData && edge.fetches ? Exposure::kFromAnywhere : Exposure::kFromRegions;
+  if (plan_->result_overwrites_operands) exposure = Exposure::kNever;
+  const Sent sent =
+      send_chunk(link, Lane::kCollective, head, source, available, exposure, scratch_);
   if (sent == Sent::kNothing) return false;
-  route.greeted = moved_ = true;
+  edge.fingerprint_sent = moved_ = true;
   return true;
 }
 
-void Exchange::hear(Route& route, Link& link) {
-  if (route.heard) return;
+void Exchange::take_fingerprint(Edge& edge, Link& link) {
+  if (edge.fingerprint_received) return;
   const std::optional<Frame> frame = link.peek(Lane::kCollective);
   if (!frame) return;
-  const Greeting theirs = greeting_in(*frame, route.peer);
-  mismatch_ |= theirs.digest != greeting_.digest;
+  const Fingerprint theirs = fingerprint_in(*frame, edge.peer);
+  mismatch_ |= theirs.digest != fingerprint_.digest;
   balance_ += theirs.balance;
-  if (frame->body.empty() && !frame->borrowed) link.pop(Lane::kCollective);
-  route.heard = moved_ = true;
-  --unheard_;
+  if (frame->body.empty() && !frame->exposed) link.pop(Lane::kCollective);
+  edge.fingerprint_received = moved_ = true;
+  --fingerprints_missing_;
 }
 
-void Exchange::land(Route& route, Link& link) {
-  if (route.landing.remaining() == 0) return;
-  if (const size_t run = route.landing.run(); run >= kLeastAim) {
-    link.aim(Lane::kCollective, kData, {route.landing.direct(run), run});
+void Exchange::receive_data(Edge& edge, Link& link) {
+  if (edge.destination.remaining() == 0) return;
+  if (const size_t run = edge.destination.run(); run >= kMinDirectReceive) {
+    if (link.open())
+      link.transport()->receive_into(Lane::kCollective, kData, {edge.destination.direct(run), run});
   }
   const std::optional<Frame> frame = link.peek(Lane::kCollective);
   if (!frame || frame->head.kind != kData) return;
   if (frame->unfetched > 0 && std::exchange(fetched_, true)) return;
-  spoiled_ |=
-      !take_chunk(link, Lane::kCollective, route.peer, *frame, route.landing, cold_, scratch_);
+  revoked_ |=
+      !take_chunk(link, Lane::kCollective, edge.peer, *frame, edge.destination, cold_, scratch_);
   link.pop(Lane::kCollective);
   moved_ = true;
 }
@@ -136,94 +142,95 @@ void Exchange::convert(const Codec& codec) {
                      [&](std::byte* out) { function(out, in, floats); });
 }
 
-// Points `terms_` at the other contributors' next bytes, and says how many all of them have.
-size_t Exchange::collect_terms() {
+// Points `operands_` at each contributing peer's next bytes, and returns how many all of them have.
+size_t Exchange::collect_operands() {
   const size_t remaining = plan_->result.remaining();
   size_t length = std::min(remaining, kMaxChunk);
-  terms_.clear();
-  for (Route& route : plan_->routes) {
-    if (&route == &plan_->routes[plan_->self]) {
-      own_term_ = terms_.size();
-      terms_.push_back(nullptr);
+  operands_.clear();
+  for (Edge& edge : plan_->edges) {
+    if (&edge == &plan_->edges[plan_->self]) {
+      own_operand_ = operands_.size();
+      operands_.push_back(nullptr);
       continue;
     }
-    if (plan_->result_overwrites_terms && route.terms.remaining() > 0) {
-      length = std::min(length, remaining - route.terms.remaining());
+    if (plan_->result_overwrites_operands && edge.operands.remaining() > 0) {
+      length = std::min(length, remaining - edge.operands.remaining());
     }
-    if (!route.contributes) continue;
-    // Even if another peer already holds this chunk up: a link only wakes for what was asked for.
-    Link& link = *links_[route.peer];
+    if (!edge.contributes) continue;
+    // Every link is peeked at, because a link wakes a sleeping thread only for what it was asked.
+    Link& link = *links_[edge.peer];
     const std::optional<Frame> frame = link.peek(Lane::kCollective);
-    if (!frame || frame->head.kind != kTerms ||
-        (frame->borrowed && link.recalled(Lane::kCollective))) {
+    if (!frame || frame->head.kind != kOperands || is_revoked(link, Lane::kCollective, *frame)) {
       length = 0;
       continue;
     }
-    check_chunk(route.peer, frame->body.size(), remaining + route.term_bytes_used);
-    terms_.push_back(frame->body.data() + route.term_bytes_used);
-    route.term_bytes = frame->body.size();
-    route.borrowed = frame->borrowed;
-    length = std::min(length, route.term_bytes - route.term_bytes_used);
+    check_chunk(edge.peer, frame->body.size(), remaining + edge.operand_bytes_used);
+    operands_.push_back(frame->body.data() + edge.operand_bytes_used);
+    edge.operand_bytes = frame->body.size();
+    edge.exposed = frame->exposed;
+    length = std::min(length, edge.operand_bytes - edge.operand_bytes_used);
   }
   return length;
 }
 
 [[gnu::flatten]] void Exchange::reduce(const Reducer& reducer) {
-  const size_t length = collect_terms();
+  const size_t length = collect_operands();
   if (length == 0) return;
   moved_ = true;
-  const bool replying = !plan_->result_overwrites_terms && can_reply_in_place(length);
-  // Piece by piece, so that tensors that lie apart need no packing.
+  const bool replying = !plan_->result_overwrites_operands && can_reply_in_place(length);
+  // It goes piece by piece, so that fused tensors need no packing.
   for (size_t at = 0; at < length;) {
     const size_t run = std::min(plan_->own.run(), plan_->result.run());
     const size_t piece = run > 0 ? std::min(run, length - at) : length - at;
-    terms_[own_term_] = plan_->own.read(piece, scratch_).data();
+    operands_[own_operand_] = plan_->own.read(piece, scratch_).data();
     plan_->result.fill(piece, scratch_ + kMaxChunk, [&](std::byte* out) {
-      reducer(out, terms_, piece);
+      reducer(out, operands_, piece);
       if (!replying) return;
-      each_peer([&](const Route& route, Link&) { copy_chunk(route.reply + at, out, piece); });
+      each_peer([&](const Edge& edge, Link&) { copy_chunk(edge.reply + at, out, piece); });
     });
-    for (const std::byte*& term : terms_) term += piece;
+    for (const std::byte*& operand : operands_) operand += piece;
     at += piece;
   }
-  each_peer([&](Route& route, Link& link) {
-    if (!route.contributes) return;
-    spoiled_ |= route.borrowed && link.recalled(Lane::kCollective);
-    route.term_bytes_used += length;
-    if (route.term_bytes_used < route.term_bytes) return;
-    route.term_bytes_used = 0;
+  each_peer([&](Edge& edge, Link& link) {
+    if (!edge.contributes) return;
+    revoked_ |= edge.exposed && link.shared_memory()->revoked(Lane::kCollective);
+    edge.operand_bytes_used += length;
+    if (edge.operand_bytes_used < edge.operand_bytes) return;
+    edge.operand_bytes_used = 0;
     if (!replying) return link.pop(Lane::kCollective);
-    route.data.skip(length);
-    link.send_back(Lane::kCollective, Head{kData});
+    edge.data.skip(length);
+    link.shared_memory()->send_back(Lane::kCollective, Head{kData});
   });
 }
 
-// Whether each peer's terms can be overwritten with the result, and sent back as they lie.
+// Whether each peer's frame of operands can be overwritten with the result, and sent back.
 bool Exchange::can_reply_in_place(size_t length) {
-  bool possible = plan_->routes.size() > 1;
-  each_peer([&](Route& route, Link& link) {
-    possible = possible && route.greeted && route.data.remaining() == plan_->result.remaining() &&
-               route.term_bytes == length &&
-               (route.reply = link.reusable_body(Lane::kCollective)) != nullptr;
+  bool possible = plan_->edges.size() > 1;
+  each_peer([&](Edge& edge, Link& link) {
+    possible = possible && edge.fingerprint_sent &&
+               edge.data.remaining() == plan_->result.remaining() && edge.operand_bytes == length &&
+               link.shared_memory() != nullptr &&
+               (edge.reply = link.shared_memory()->reusable_body(Lane::kCollective)) != nullptr;
   });
   return possible;
 }
 
 bool Exchange::finished() {
   bool finished = plan_->result.remaining() == 0;
-  each_peer([&](const Route& route, const Link& link) {
-    finished = finished && route.greeted &&
-               route.terms.remaining() + route.data.remaining() + route.landing.remaining() == 0 &&
-               link.flushed(Lane::kCollective);
+  each_peer([&](const Edge& edge, const Link& link) {
+    finished =
+        finished && edge.fingerprint_sent &&
+        edge.operands.remaining() + edge.data.remaining() + edge.destination.remaining() == 0 &&
+        link.flushed(Lane::kCollective);
   });
   return finished;
 }
 
 void Exchange::add_awaited(std::vector<int>& peers) const {
-  const bool needs_terms = plan_->reducer && plan_->result.remaining() > 0;
-  for (const Route& route : plan_->routes) {
-    const bool owes = !route.heard || (needs_terms && route.contributes);
-    if (links_[route.peer] && (owes || route.landing.remaining() > 0)) peers.push_back(route.peer);
+  const bool needs_operands = plan_->reducer && plan_->result.remaining() > 0;
+  for (const Edge& edge : plan_->edges) {
+    const bool owes = !edge.fingerprint_received || (needs_operands && edge.contributes);
+    if (links_[edge.peer] && (owes || edge.destination.remaining() > 0)) peers.push_back(edge.peer);
   }
 }
 

@@ -1,5 +1,6 @@
-// The short way for a small collective in a flat group: one frame to each peer, one from each, and
-// no plan. The frames are those that `Exchange` would send, so each rank may take either way.
+// One-shot algorithm for small collectives in a flat group: every rank sends one frame to each peer
+// and receives one from each, with no plan. The frames are the same as those of the direct
+// algorithms, so each rank may choose either way for itself.
 #pragma once
 
 #include <span>
@@ -15,35 +16,35 @@ class OneShot {
  public:
   OneShot(int rank, const Links& links);
 
-  // False if a piece takes more than a frame, or does not lie side by side.
-  bool start(const Collective& collective, Greeting greeting);
+  // Returns false if a piece needs more than one frame, or is not contiguous.
+  bool start(const Collective& collective, Fingerprint fingerprint);
   // Throws ProtocolError.
-  Exchange::Step step();
-  // The peers that have not been heard.
+  Progress step();
+  // The peers whose frames have not arrived.
   std::vector<int> awaited() const;
 
  private:
-  struct Leg {
-    int peer;
+  struct Peer {
+    int rank;
     Bytes sent{};
-    std::span<std::byte> landing{};  // of terms, only the size counts
-    bool greeted = false;
+    std::span<std::byte> destination{};  // In a reduction, only its size is used.
+    bool fingerprint_sent = false;
     std::optional<Frame> frame = std::nullopt;
   };
 
   bool lay_out(const Collective& collective, const Collective::Part& part);
-  void hear(Leg& leg);
+  void take_fingerprint(Peer& peer);
   void write_outputs();
 
   int rank_;
   const Links& links_;
-  std::vector<Leg> legs_;
-  std::vector<const std::byte*> terms_;  // by rank
+  std::vector<Peer> peers_;
+  std::vector<const std::byte*> operands_;  // By rank.
 
   const Reducer* reducer_ = nullptr;
   Bytes own_;
   std::span<std::byte> result_;
-  Greeting greeting_;
+  Fingerprint fingerprint_;
   uint64_t balance_ = 0;
   bool mismatch_ = false;
   bool written_ = false;

@@ -7,62 +7,68 @@
 #include "core/memory/array.h"
 #include "core/reduce/codec.h"
 #include "core/reduce/reducer.h"
-#include "core/transport/link.h"
+#include "core/transport/transport.h"
 
 namespace pgsdk {
 
-// What passes between this rank and one peer.
-struct Route {
+// What passes between this rank and one peer in a round.
+struct Edge {
   int peer = 0;
-  Cursor terms;    // sent for the peer to reduce
-  Cursor data;     // sent for the peer to keep
-  Cursor landing;  // where the peer's data goes
-  bool contributes = true;
-  // A plan that starts with these set does without that greeting.
-  bool greeted = false;
-  bool heard = false;
+  Cursor operands;          // Sent for the peer to reduce.
+  Cursor data;              // Sent for the peer to keep.
+  Cursor destination;       // Where the peer's data goes.
+  bool contributes = true;  // Whether the peer sends operands, if this rank reduces.
+  // A round that starts with one of these set skips the fingerprint in that direction.
+  bool fingerprint_sent = false;
+  bool fingerprint_received = false;
 
-  bool fetches = false;  // the peer may take the data out of this process
-  // Of the peer's oldest frame of terms.
-  size_t term_bytes = 0;
-  size_t term_bytes_used = 0;
-  bool borrowed = false;
+  // The rest is the working state of the `Exchange` that runs the round.
+  bool fetches = false;  // The peer may have the kernel read the data from this process.
+  // These describe the peer's oldest frame of operands.
+  size_t operand_bytes = 0;
+  size_t operand_bytes_used = 0;
+  bool exposed = false;
   std::byte* reply = nullptr;
 };
 
 struct Plan {
-  std::vector<Route> routes;  // in the order that terms are combined in, with this rank's place
-  size_t self = 0;
-  // `own` is copied to `result`; with a reducer, it is reduced with the contributors' terms
-  // instead, and the routes' data is this result, sent on as it appears.
+  // One for each rank in the round, this one included, in the order that operands are combined.
+  std::vector<Edge> edges;
+  size_t self = 0;  // The index of this rank's own edge.
+  // Without a reducer, `own` is copied to `result`. With one, it is reduced with the peers'
+  // operands, and any data on the edges is that result, which is sent as it is produced.
   Cursor own;
   Cursor result;
   std::optional<Reducer> reducer;
-  bool result_overwrites_terms = false;
-  // With a codec, the copy goes from float32 to the short form, or else back.
+  bool result_overwrites_operands = false;
+  // With a codec, the copy converts float32 to the short form if it `encodes`, and else back.
   std::optional<Codec> codec;
   bool encodes = false;
-  // Whether this rank knows the sum of all ranks' balances once it has heard this round's
-  // greetings, and whether it is told that sum instead of adding it up.
-  bool hears_all = false;
+  // Whether this round's fingerprints complete the sum of all ranks' balances, and whether a peer
+  // sends this rank that sum instead of a part of it.
+  bool knows_total_balance = false;
   bool is_told_balance = false;
 };
 
-// Rides on the first frame to a peer. No output is written until the ranks' digests are all
-// equal and their balances add up to zero.
-struct Greeting {
-  uint64_t digest = 0;   // of what every rank must pass alike
-  uint64_t balance = 0;  // what this rank sends, less what it expects, hashed by pair of ranks
+// A hash of a call's arguments, which travels in the head of the first frame to each peer. No
+// output is written until all ranks' digests are equal and their balances add up to zero.
+struct Fingerprint {
+  uint64_t digest = 0;  // Covers what every rank must pass alike.
+  // Covers the sizes that only two ranks know, as in an alltoall: a hash of each piece that this
+  // rank sends, less a hash of each that it expects.
+  uint64_t balance = 0;
 };
 
 // The kinds of a collective's frames.
-inline constexpr uint32_t kTerms = 1;
+inline constexpr uint32_t kOperands = 1;
 inline constexpr uint32_t kData = 2;
-// The tag of one whose `first` and `second` hold a greeting.
-inline constexpr int32_t kGreets = 1;
+// The tag of a frame whose `first` and `second` hold a fingerprint.
+inline constexpr int32_t kHasFingerprint = 1;
 
-inline Greeting greeting_in(const Frame& frame, int peer) {
-  if (frame.head.tag != kGreets) throw ProtocolError(peer, "data before an operation's header");
+inline Fingerprint fingerprint_in(const Frame& frame, int peer) {
+  if (frame.head.tag != kHasFingerprint) {
+    throw ProtocolError(peer, "data before an operation's header");
+  }
   return {frame.head.first, frame.head.second};
 }
 

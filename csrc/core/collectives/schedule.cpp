@@ -2,19 +2,42 @@
 
 #include <algorithm>
 
+#include "core/collectives/algorithms/algorithms.h"
+
 namespace pgsdk {
 
 void Schedule::start(const Collective& collective) {
-  greeting_ = collective.greeting();
-  greeting_.digest += collective.sequence;
-  in_one_shot_ = one_shot_ && one_shot_->start(collective, greeting_) ? &*one_shot_ : nullptr;
+  fingerprint_ = collective.fingerprint();
+  fingerprint_.digest += collective.sequence;
+  in_one_shot_ = one_shot_ && one_shot_->start(collective, fingerprint_) ? &*one_shot_ : nullptr;
   if (in_one_shot_ != nullptr) return;
-  planner_.start(collective);
+  kind_ = collective.kind();
+  unplanned_ = collective.parts();
+  planner_.root = collective.root();
+  planner_.planned = 0;
+  planner_.checked = false;
   start_stage();
 }
 
+// The first stage always compares the ranks' calls, in a barrier if the algorithm cannot.
+void Schedule::plan_stage() {
+  if (unplanned_.empty()) return algorithms::barrier(planner_);
+  const algorithms::Choice choice = algorithms::select(planner_, kind_, unplanned_.front());
+  if (!planner_.checked && !choice.carries_fingerprints)
+    return algorithms::add_tree_rounds(planner_, {}, nullptr);
+  if (!choice.plan(planner_, unplanned_.front())) return;
+  unplanned_ = unplanned_.subspan(1);
+  planner_.planned = 0;
+}
+
+// Returns false if no stage is left.
 bool Schedule::start_stage() {
-  if (!planner_.next_stage()) return false;
+  planner_.clear_rounds();
+  while (!planner_.has_round(Track::kMain) && !planner_.has_round(Track::kSide)) {
+    if (planner_.checked && unplanned_.empty()) return false;
+    plan_stage();
+    planner_.checked = true;
+  }
   start_round(main_, Track::kMain);
   start_round(side_, Track::kSide);
   return true;
@@ -22,24 +45,24 @@ bool Schedule::start_stage() {
 
 void Schedule::start_round(Runner& runner, Track track) {
   runner.running = planner_.has_round(track);
-  if (runner.running) runner.exchange.start(planner_.next_round(track), greeting_);
+  if (runner.running) runner.exchange.start(planner_.next_round(track), fingerprint_);
 }
 
-// Done once the track has no rounds left in this stage.
-Exchange::Step Schedule::step(Runner& runner, Track track) {
-  if (!runner.running) return Exchange::Step::kDone;
-  const Exchange::Step step = runner.exchange.step();
-  if (step != Exchange::Step::kDone) return step;
-  greeting_.balance = runner.exchange.balance();
+// Returns kDone once the track has no rounds left in this stage.
+Progress Schedule::step(Runner& runner, Track track) {
+  if (!runner.running) return Progress::kDone;
+  const Progress step = runner.exchange.step();
+  if (step != Progress::kDone) return step;
+  fingerprint_.balance = runner.exchange.balance();
   start_round(runner, track);
-  return runner.running ? Exchange::Step::kMoved : step;
+  return runner.running ? Progress::kMoved : step;
 }
 
-Exchange::Step Schedule::step_rounds() {
-  using enum Exchange::Step;
-  Exchange::Step both = step(main_, Track::kMain);
-  // Its rounds come after the check, and so find no mismatch.
-  const Exchange::Step side = step(side_, Track::kSide);
+Progress Schedule::step_rounds() {
+  using enum Progress;
+  Progress both = step(main_, Track::kMain);
+  // The side track runs only after the calls have been compared, so it finds no mismatch.
+  const Progress side = step(side_, Track::kSide);
   if (both == kDone || (both == kBlocked && side == kMoved)) both = side;
   return both == kDone && start_stage() ? kMoved : both;
 }

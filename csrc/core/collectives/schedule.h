@@ -2,7 +2,6 @@
 
 #include <memory>
 #include <optional>
-#include <vector>
 
 #include "core/collectives/collective.h"
 #include "core/collectives/exchange.h"
@@ -11,22 +10,23 @@
 
 namespace pgsdk {
 
-// Runs one collective at a time, stage after stage. Not thread-safe.
+// Runs one collective at a time. It has the collective's algorithm plan a stage, runs that stage's
+// rounds, and repeats this until the algorithm is done. Not thread-safe.
 class Schedule {
  public:
   Schedule(int rank, Topology topology, const Links& links)
       : planner_(rank, std::move(topology)),
         main_{{links, scratch_.get()}},
         side_{{links, scratch_.get()}} {
-    if (planner_.topology().flat()) one_shot_.emplace(rank, links);
+    if (planner_.flat()) one_shot_.emplace(rank, links);
   }
 
   const Topology& topology() const { return planner_.topology(); }
-  // `collective` must live until it is done, or another is started.
+  // `collective` must live until it is done, or until another one is started.
   void start(const Collective& collective);
-  // Moves a chunk or so for each peer. Throws ProtocolError.
-  Exchange::Step step() { return in_one_shot_ != nullptr ? in_one_shot_->step() : step_rounds(); }
-  // The peers that the present rounds wait for.
+  // Moves about one chunk for each peer. Throws ProtocolError.
+  Progress step() { return in_one_shot_ != nullptr ? in_one_shot_->step() : step_rounds(); }
+  // The peers that the running rounds wait for.
   std::vector<int> awaited() const;
 
  private:
@@ -35,10 +35,11 @@ class Schedule {
     bool running = false;
   };
 
-  Exchange::Step step_rounds();
+  Progress step_rounds();
   bool start_stage();
+  void plan_stage();
   void start_round(Runner& runner, Track track);
-  Exchange::Step step(Runner& runner, Track track);
+  Progress step(Runner& runner, Track track);
 
   Planner planner_;
   std::unique_ptr<std::byte[]> scratch_ =
@@ -46,8 +47,10 @@ class Schedule {
   Runner main_;
   Runner side_;
   std::optional<OneShot> one_shot_;
-  OneShot* in_one_shot_ = nullptr;  // if the present collective takes it
-  Greeting greeting_;
+  OneShot* in_one_shot_ = nullptr;  // Set if the running collective is small enough for it.
+  CallKind kind_ = CallKind::kBarrier;
+  std::span<const Collective::Part> unplanned_;
+  Fingerprint fingerprint_;
 };
 
 }  // namespace pgsdk

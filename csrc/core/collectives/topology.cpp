@@ -8,7 +8,7 @@ namespace {
 
 // A rank has a link to each member of each of its teams: at most 7 for each factor of 8 in size.
 constexpr size_t kMaxTeam = 8;
-// Through shared memory a message costs so little that one trip beats two for longer.
+// Through shared memory a frame costs so little that one round beats two up to this many ranks.
 constexpr size_t kMaxFlatHost = 16;
 
 }  // namespace
@@ -18,10 +18,10 @@ Topology::Topology(int size, const std::vector<int>& hosts) {
   for (int rank = 0; rank < size; ++rank) {
     const int label = hosts.empty() ? 0 : hosts.at(rank);
     const auto [entry, added] = numbers.emplace(label, numbers.size());
-    if (added) residents_.emplace_back();
+    if (added) ranks_by_host_.emplace_back();
     hosts_.push_back(entry->second);
-    seats_.push_back(residents_[entry->second].size());
-    residents_[entry->second].push_back(rank);
+    local_indexes_.push_back(ranks_by_host_[entry->second].size());
+    ranks_by_host_[entry->second].push_back(rank);
   }
 }
 
@@ -32,15 +32,26 @@ Topology Topology::among(const std::vector<int>& ranks) const {
   return {static_cast<int>(ranks.size()), hosts};
 }
 
+size_t Topology::largest_host() const {
+  return std::ranges::max_element(ranks_by_host_, {}, &std::vector<int>::size)->size();
+}
+
 bool Topology::flat() const {
-  return !layered() && hosts_.size() <= (residents_.size() == 1 ? kMaxFlatHost : kMaxTeam);
+  return !hierarchical() && hosts_.size() <= (ranks_by_host_.size() == 1 ? kMaxFlatHost : kMaxTeam);
 }
 
 int Topology::relay(int host, int rank) const {
-  return residents_[host][seats_[rank] % residents_[host].size()];
+  return ranks_by_host_[host][local_indexes_[rank] % ranks_by_host_[host].size()];
 }
 
-// Cuts `ranks`, or else each host's run of them, into teams of nearly one size.
+std::vector<int> Topology::relays(int rank) const {
+  std::vector<int> ranks(ranks_by_host_.size());
+  for (size_t host = 0; host < ranks.size(); ++host)
+    ranks[host] = relay(static_cast<int>(host), rank);
+  return ranks;
+}
+
+// Cuts `ranks` into teams of nearly equal size. With `by_host`, no team spans two hosts.
 std::vector<std::vector<int>> Topology::form_teams(const std::vector<int>& ranks,
                                                    bool by_host) const {
   std::vector<std::vector<int>> teams;
@@ -59,7 +70,7 @@ std::vector<std::vector<int>> Topology::form_teams(const std::vector<int>& ranks
 
 std::vector<Level> Topology::levels(int rank, bool sliced) const {
   std::vector<int> ranks;
-  for (const std::vector<int>& host : residents_)
+  for (const std::vector<int>& host : ranks_by_host_)
     ranks.insert(ranks.end(), host.begin(), host.end());
   std::vector<Level> levels;
   do {
@@ -69,10 +80,10 @@ std::vector<Level> Topology::levels(int rank, bool sliced) const {
     Level& level = levels.emplace_back();
     level.top = teams.size() == 1;
     level.crosses_hosts = !by_host && ranks.size() > 1;
-    level.carriers = by_host && !sliced && residents_.size() > 1 ? 1 : ranks.size();
+    level.owners = by_host && !sliced && ranks_by_host_.size() > 1 ? 1 : ranks.size();
     for (const std::vector<int>& team : teams) {
-      level.carriers = std::min(level.carriers, team.size());
-      level.widest = std::max(level.widest, team.size());
+      level.owners = std::min(level.owners, team.size());
+      level.largest_team = std::max(level.largest_team, team.size());
       const auto found = std::ranges::find(team, rank);
       if (found == team.end()) continue;
       level.team = team;
@@ -80,9 +91,9 @@ std::vector<Level> Topology::levels(int rank, bool sliced) const {
     }
     ranks.clear();
     for (const std::vector<int>& team : teams) {
-      if (level.carries()) ranks.push_back(team[level.self]);
+      if (level.is_owner()) ranks.push_back(team[level.self]);
     }
-  } while (!levels.back().top && levels.back().carries());
+  } while (!levels.back().top && levels.back().is_owner());
   return levels;
 }
 
@@ -90,8 +101,8 @@ std::vector<int> Topology::partners(int rank) const {
   std::vector<int> partners;
   for (const Level& level : levels(rank, false)) {
     for (size_t index = 0; index < level.team.size(); ++index) {
-      const bool trades = level.carries() || index < level.carriers;
-      if (trades && index != level.self) partners.push_back(level.team[index]);
+      const bool talks = level.is_owner() || index < level.owners;
+      if (talks && index != level.self) partners.push_back(level.team[index]);
     }
   }
   std::ranges::sort(partners);

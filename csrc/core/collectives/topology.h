@@ -1,4 +1,4 @@
-// Which ranks share a host, and the teams that follow from it. It is the same on every rank.
+// Which ranks share a host, and the teams that follow from that. It is the same on every rank.
 #pragma once
 
 #include <cstddef>
@@ -6,17 +6,18 @@
 
 namespace pgsdk {
 
-// One step of a reduction that goes by teams. Each team reduces onto its first `carriers` members,
-// and the members at one index of all teams make up the next level. The top level has one team.
+// One level of a reduction tree. The ranks are cut into teams, and each team reduces onto its first
+// `owners` members. The owners with the same index in each team make up the next level. The top
+// level has only one team.
 struct Level {
   std::vector<int> team;
-  size_t self = 0;  // this rank's index in the team
-  size_t carriers = 0;
-  size_t widest = 0;  // the largest team of this level
+  size_t self = 0;  // This rank's index in the team.
+  size_t owners = 0;
+  size_t largest_team = 0;
   bool crosses_hosts = false;
   bool top = false;
 
-  bool carries() const { return self < carriers; }
+  bool is_owner() const { return self < owners; }
 };
 
 class Topology {
@@ -24,34 +25,39 @@ class Topology {
   // `hosts` has a number for each rank, equal for ranks that share memory. Empty means one host.
   Topology(int size, const std::vector<int>& hosts);
 
-  // That of some of these ranks, in the given order.
+  // The topology of some of these ranks, in the given order.
   Topology among(const std::vector<int>& ranks) const;
 
   int size() const { return static_cast<int>(hosts_.size()); }
-  // By rank. Hosts are numbered from 0, in the order of their first ranks.
+  // The host of each rank. Hosts are numbered from 0, in the order of their first ranks.
   const std::vector<int>& hosts() const { return hosts_; }
-  // By host.
-  const std::vector<std::vector<int>>& residents() const { return residents_; }
+  const std::vector<std::vector<int>>& ranks_by_host() const { return ranks_by_host_; }
+  // The most ranks that any host has.
+  size_t largest_host() const;
+  bool spans_hosts() const { return ranks_by_host_.size() > 1; }
   // Whether there are several hosts, and one of them has several ranks.
-  bool layered() const { return residents_.size() > 1 && residents_.size() < hosts_.size(); }
-  // Whether the group is one team, so that each rank trades with each other directly.
+  bool hierarchical() const { return spans_hosts() && ranks_by_host_.size() < hosts_.size(); }
+  // Whether the group is a single team, so that every rank talks to every other directly.
   bool flat() const;
 
-  // The levels that `rank` takes part in. If `sliced`, each carrier takes a slice of the data.
-  // Otherwise each takes all of it, and a host has one carrier, so that it leaves the host once.
+  // The levels that `rank` takes part in. If `sliced`, each owner takes a slice of the data.
+  // Otherwise each takes all of it, and a host has one owner, so that the data leaves it once.
   std::vector<Level> levels(int rank, bool sliced) const;
-  // The ranks that `rank` trades with in a barrier. They are mutual, and join all ranks up.
+  // The ranks that `rank` talks to in a barrier. This is mutual, and connects all ranks.
   std::vector<int> partners(int rank) const;
 
-  // The rank of `host` that handles what is bound for `rank`, or comes from it.
+  // The rank on `host` that forwards data between that host and `rank`. On its own host, a rank is
+  // its own relay. Different ranks have different relays, which spreads the load.
   int relay(int host, int rank) const;
+  // The relay of `rank` on each host.
+  std::vector<int> relays(int rank) const;
 
  private:
   std::vector<std::vector<int>> form_teams(const std::vector<int>& ranks, bool by_host) const;
 
   std::vector<int> hosts_;
-  std::vector<std::vector<int>> residents_;
-  std::vector<size_t> seats_;  // by rank, its index among its host's residents
+  std::vector<std::vector<int>> ranks_by_host_;
+  std::vector<size_t> local_indexes_;  // Each rank's index among the ranks of its host.
 };
 
 }  // namespace pgsdk

@@ -13,11 +13,11 @@
 namespace pgsdk {
 namespace {
 
-// Fork is a matter of the whole process, so this is the one thing that groups have in common.
+// A fork copies the whole process, so this list is the one thing that all groups share.
 struct OpenDescriptors {
   std::recursive_mutex mutex;
   std::unordered_set<int> fds;
-  uint32_t generation = 0;  // written only in a new child, which has one thread
+  uint32_t generation = 0;  // Only a new child writes this, and it has just one thread.
 };
 
 OpenDescriptors& open_descriptors();
@@ -32,7 +32,7 @@ void drop_in_child() {
 }
 
 OpenDescriptors& open_descriptors() {
-  // Never destroyed: threads may outlive the static destructors.
+  // It is never destroyed, as threads may outlive the static destructors.
   static OpenDescriptors& open = []() -> OpenDescriptors& {
     pthread_atfork([] { open_descriptors().mutex.lock(); },
                    [] { open_descriptors().mutex.unlock(); }, drop_in_child);

@@ -11,10 +11,12 @@
 
 namespace pgsdk {
 
-// Changes in a forked child, so that objects can tell that they belong to another process.
+// A number that changes in a forked child, so that an object can tell that it belongs to the
+// parent.
 uint32_t fork_generation();
 
-// While it is held, no thread forks. For making what a child must lose, until that is arranged.
+// No thread can fork while this is held. Hold it from making something that a child must not
+// inherit until that has been arranged.
 std::unique_lock<std::recursive_mutex> hold_off_fork();
 
 // Owns a file descriptor. A forked child loses it at once: otherwise the child would keep a
@@ -36,7 +38,7 @@ class Descriptor {
   uint32_t generation_;
 };
 
-// One that never blocks.
+// The eventfd does not block.
 Descriptor make_eventfd();
 // Waits for one of `events`, but no longer than `until`.
 void sleep_on(std::span<pollfd> events, TimePoint until);

@@ -8,7 +8,7 @@
 
 namespace pgsdk {
 
-// A shape, or strides. Most have few dimensions, and then cost no allocation.
+// A shape or a list of strides. Most have few dimensions, and then need no allocation.
 class Extents {
  public:
   Extents() = default;

@@ -8,7 +8,8 @@
 
 namespace pgsdk {
 
-// One for each Python error class that the core raises. The values travel between ranks.
+// There is one of these for each Python error class that the core raises. They travel between
+// ranks.
 enum class Cause : uint8_t { kUsage, kMismatch, kPeer, kDeadline, kAborted, kClosed };
 
 class Failure : public std::runtime_error {

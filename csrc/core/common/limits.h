@@ -15,9 +15,9 @@ inline constexpr size_t kMaxDimensions = 64;
 inline constexpr size_t kMaxMessageBytes = 256 * kKiB;
 
 // A rank's staging memory for one group is the sum of these, and under 16 MiB.
-inline constexpr size_t kLinkBudget = 12 * kMiB;  // rings and socket buffers
-inline constexpr size_t kEagerBudget = 2 * kMiB;  // small sends that arrive before their recv
-inline constexpr size_t kMaxChunk = 256 * kKiB;   // two of these pack strided tensors
+inline constexpr size_t kLinkBudget = 12 * kMiB;  // For rings and socket buffers.
+inline constexpr size_t kEagerBudget = 2 * kMiB;  // For small sends that arrive before their recv.
+inline constexpr size_t kMaxChunk = 256 * kKiB;   // Two buffers of this size pack strided tensors.
 
 // The most of a peer's ordinary memory that one system call reads. Each call costs microseconds.
 inline constexpr size_t kMaxFetch = 2 * kMiB;

@@ -3,21 +3,13 @@
 #include <algorithm>
 #include <vector>
 
-#include "core/protocol/message.h"
-
 namespace pgsdk {
 
-// Some of a group's ranks.
+// A subset of a group's ranks.
 class RankSet {
  public:
   RankSet() = default;
   explicit RankSet(int size, bool full = false) : has_(size, full) {}
-
-  static RankSet read(MessageReader& reader, int size) {
-    RankSet set(size);
-    for (const int rank : reader.numbers<int>(size, size - 1)) set.add(rank);
-    return set;
-  }
 
   bool has(int rank) const { return has_[rank]; }
   void add(int rank) { has_[rank] = true; }

@@ -1,4 +1,4 @@
-// Errors of the system. One that comes of a limit names that limit.
+// Errors from system calls. If a resource limit caused one, its message names that limit.
 #pragma once
 
 #include <exception>
@@ -15,16 +15,16 @@ class SystemError : public std::system_error {
   const char* what() const noexcept override { return text_.what(); }
 
  private:
-  std::runtime_error text_;  // not a string, as copying an exception must not throw
+  std::runtime_error text_;  // It is not a string, as copying an exception must not throw.
 };
 
 // Throws SystemError from errno if `result` is negative.
 int checked(int result, const char* doing);
 // Whether `error` says that descriptors, memory or threads have run out.
 bool is_exhaustion(int error);
-// The words for `error`, with the limit to look at if it is one of those.
+// The message for `error`. If a resource has run out, it also names the limit to look at.
 std::string describe_errno(int error);
-// What any exception says. A failed allocation gets the words of ENOMEM.
+// The message of any exception. A failed allocation gets that of ENOMEM.
 std::string describe_exception(const std::exception& error);
 
 }  // namespace pgsdk

@@ -1,4 +1,4 @@
-// Pieces of error messages.
+// Formatting for error messages.
 #pragma once
 
 #include <cstdint>

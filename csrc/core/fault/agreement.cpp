@@ -10,24 +10,26 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// How long a rank leaves the lead to each lower rank that it can reach, and to a rival's ballot.
-constexpr Duration kDeference = 250ms;
+// A rank waits this long for each reachable lower rank to lead a ballot, before it leads one
+// itself.
+constexpr Duration kHeadStart = 250ms;
 constexpr Duration kBackoff = 10ms;
 
 }  // namespace
 
-Agreement::Agreement(Place place, uint64_t round, const Links& links, MessageQueue& messages,
-                     const Heartbeat& heartbeat, Operations& ended)
-    : place_(place),
+Agreement::Agreement(Membership membership, uint64_t round, const Links& links,
+                     MessageQueue& messages, const Heartbeat& heartbeat, Operations& ended)
+    : membership_(membership),
       round_(round),
       links_(links),
       messages_(messages),
       heartbeat_(heartbeat),
       ended_(ended),
-      electorate_{RankSet(place.size, true), RankSet(place.size), RankSet(place.size)},
-      lost_(place.size),
-      consensus_(place, round, messages),
-      stances_(place.size) {}
+      electorate_{RankSet(membership.size, true), RankSet(membership.size),
+                  RankSet(membership.size)},
+      lost_(membership.size),
+      consensus_(membership, round, messages),
+      casts_(membership.size) {}
 
 void Agreement::submit(const std::shared_ptr<Vote>& vote) {
   if (!queue_.empty() && queue_.back().shrink) {
@@ -44,12 +46,11 @@ void Agreement::receive(int peer, const Frame& frame) {
   MessageReader reader(peer, frame.body);
   switch (static_cast<MessageKind>(frame.head.kind)) {
     case MessageKind::kVote:
-      stances_[peer] = {reader.number(1) == 1, reader.number(1) == 1,
-                        static_cast<int>(reader.number(kMaxRanks)),
-                        RankSet::read(reader, place_.size)};
+      casts_[peer] = {reader.number(1) == 1, reader.number(1) == 1,
+                      static_cast<int>(reader.number(kMaxRanks)), reader.ranks(membership_.size)};
       return;
     case MessageKind::kDecided:
-      decision_ = Decision::read(reader, place_.size);
+      decision_ = Decision::read(reader, membership_.size);
       return;
     default:
       consensus_.receive(peer, frame, electorate_.dead);
@@ -57,10 +58,10 @@ void Agreement::receive(int peer, const Frame& frame) {
   }
 }
 
-void Agreement::look_around() {
+void Agreement::update_suspects() {
   RankSet suspects = lost_;
   for (const int peer : members().ranks()) {
-    if (peer == place_.rank) continue;
+    if (peer == membership_.rank) continue;
     if (lost_.has(peer) && links_[peer]->peer_is_dead()) electorate_.dead.add(peer);
     if (heartbeat_.silent(peer)) suspects.add(peer);
   }
@@ -68,9 +69,9 @@ void Agreement::look_around() {
   electorate_.minimum = queue_.front().minimum;
 }
 
-// Sends this rank's stance, and again whenever its suspects or its minimum change.
-void Agreement::cast() {
-  std::optional<Stance>& own = stances_[place_.rank];
+// Sends this rank's vote, and sends it again whenever its suspects or its minimum change.
+void Agreement::send_vote() {
+  std::optional<CastVote>& own = casts_[membership_.rank];
   const Entry& entry = queue_.front();
   if (own && own->suspects == electorate_.suspects && own->minimum == entry.minimum) return;
   own = {entry.shrink, entry.flag, entry.minimum, electorate_.suspects};
@@ -80,36 +81,36 @@ void Agreement::cast() {
                         writer.numbers(electorate_.suspects.ranks()).take());
 }
 
-// Once all who can be reached have voted: as many of them as can all reach each other, if that is
-// enough for each of them.
+// The decision to propose, once all reachable ranks have voted. It keeps as many of them as can all
+// reach each other. There is none if that is too few for one of them.
 std::optional<Decision> Agreement::proposal() const {
   Decision value{electorate_.reachable(), true, true};
-  std::vector<const Stance*> stances(place_.size);
+  std::vector<const CastVote*> casts(membership_.size);
   for (const int rank : value.members.ranks()) {
-    const std::optional<Stance>& stance = stances_[rank];
-    if (!stance) return std::nullopt;
-    stances[rank] = &*stance;
+    const std::optional<CastVote>& cast = casts_[rank];
+    if (!cast) return std::nullopt;
+    casts[rank] = &*cast;
   }
   while (true) {
-    std::vector<int> quarrels(place_.size);
+    std::vector<int> conflicts(membership_.size);
     for (const int rank : value.members.ranks()) {
-      for (const int suspect : stances[rank]->suspects.ranks()) {
+      for (const int suspect : casts[rank]->suspects.ranks()) {
         if (!value.members.has(suspect)) continue;
-        ++quarrels[rank];
-        ++quarrels[suspect];
+        ++conflicts[rank];
+        ++conflicts[suspect];
       }
     }
-    const auto worst = std::max_element(quarrels.rbegin(), quarrels.rend());
+    const auto worst = std::max_element(conflicts.rbegin(), conflicts.rend());
     if (*worst == 0) break;
-    value.members.remove(static_cast<int>(quarrels.rend() - worst) - 1);
+    value.members.remove(static_cast<int>(conflicts.rend() - worst) - 1);
   }
   const int count = value.members.count();
   const bool safe = electorate_.is_safe(value.members, electorate_.dead);
   for (const int rank : value.members.ranks()) {
-    const Stance& stance = *stances[rank];
-    if (stance.minimum > 0 ? count < stance.minimum : !safe) return std::nullopt;
-    value.flag &= stance.flag;
-    value.regroup &= stance.shrink;
+    const CastVote& cast = *casts[rank];
+    if (cast.minimum > 0 ? count < cast.minimum : !safe) return std::nullopt;
+    value.flag &= cast.flag;
+    value.regroup &= cast.shrink;
   }
   return value;
 }
@@ -122,10 +123,10 @@ void Agreement::lead_in_turn(TimePoint now) {
   }
   ready_since_ = std::min(ready_since_, now);
   const std::vector<int> reachable = electorate_.reachable().ranks();
-  const auto lower = std::ranges::find(reachable, place_.rank) - reachable.begin();
-  // Rivals wait for different, growing times, so that one of them gets through.
-  const Duration backoff = kBackoff * ballots_led_ * ballots_led_ * (1 + (place_.rank % 8));
-  if (now - ready_since_ < (kDeference * lower * pace()) + backoff) return;
+  const auto lower = std::ranges::find(reachable, membership_.rank) - reachable.begin();
+  // Competing leaders wait for different and growing times, so that one of them succeeds.
+  const Duration backoff = kBackoff * ballots_led_ * ballots_led_ * (1 + (membership_.rank % 8));
+  if (now - ready_since_ < (kHeadStart * lower * pace()) + backoff) return;
   ++ballots_led_;
   ready_since_ = kNever;
   consensus_.lead(std::move(*value), electorate_);
@@ -133,8 +134,8 @@ void Agreement::lead_in_turn(TimePoint now) {
 
 std::optional<Decision> Agreement::advance(TimePoint now) {
   if (!decision_ && active()) {
-    look_around();
-    cast();
+    update_suspects();
+    send_vote();
     if (!consensus_.leading()) lead_in_turn(now);
     decision_ = consensus_.advance(electorate_);
   }
@@ -144,15 +145,15 @@ std::optional<Decision> Agreement::advance(TimePoint now) {
   decision->write(writer);
   messages_.post_to_all(head_of(MessageKind::kDecided, round_), writer.take());
   electorate_.members = decision->members;
-  consensus_ = Consensus(place_, ++round_, messages_);
-  std::ranges::fill(stances_, std::nullopt);
+  consensus_ = Consensus(membership_, ++round_, messages_);
+  std::ranges::fill(casts_, std::nullopt);
   ready_since_ = kNever;
   ballots_led_ = 0;
   return decision;
 }
 
 void Agreement::settle(const Decision& decision) {
-  if (!decision.members.has(place_.rank)) return queue_.clear();
+  if (!decision.members.has(membership_.rank)) return queue_.clear();
   if (queue_.empty() || (queue_.front().shrink && !decision.regroup)) return;
   if (queue_.front().call) queue_.front().call->agreed = decision.flag;
   end(queue_.front(), nullptr);
@@ -184,7 +185,7 @@ std::vector<Vote*> Agreement::waiting() const {
   return votes;
 }
 
-Vote* Agreement::hopeless() const {
+Vote* Agreement::unattainable() const {
   if (!active() || (members() - lost_ - electorate_.dead).count() >= queue_.front().minimum) {
     return nullptr;
   }
@@ -193,7 +194,7 @@ Vote* Agreement::hopeless() const {
 
 Failure Agreement::explain_delay(const Operation& vote, Duration waited) const {
   const std::vector<int> out_of_reach = (members() - electorate_.reachable()).ranks();
-  if (&vote == hopeless()) {
+  if (&vote == unattainable()) {
     return {Cause::kPeer,
             "cannot shrink to min_size=" + std::to_string(electorate_.minimum) + " or more, with " +
                 name_ranks(out_of_reach) + " gone.",
@@ -202,7 +203,7 @@ Failure Agreement::explain_delay(const Operation& vote, Duration waited) const {
   const std::string start = vote.describe() + " did not finish " + within_timeout(waited);
   std::vector<int> late;
   for (const int rank : electorate_.reachable().ranks()) {
-    if (!stances_[rank]) late.push_back(rank);
+    if (!casts_[rank]) late.push_back(rank);
   }
   if (late.empty() && proposal()) {
     return {Cause::kDeadline, start +

@@ -9,7 +9,7 @@ void Decision::write(MessageWriter& writer) const {
 }
 
 Decision Decision::read(MessageReader& reader, int size) {
-  return {RankSet::read(reader, size), reader.number(1) == 1, reader.number(1) == 1};
+  return {reader.ranks(size), reader.number(1) == 1, reader.number(1) == 1};
 }
 
 bool Electorate::is_safe(const RankSet& ranks, const RankSet& known_dead) const {
@@ -21,9 +21,9 @@ bool Electorate::is_quorum(const RankSet& ranks, const RankSet& known_dead) cons
 }
 
 void Consensus::lead(Decision value, const Electorate& electorate) {
-  // No ballot can come before the first rank's first, so that one needs no promises.
-  const bool first = promised_ == 0 && electorate.members.ranks().front() == place_.rank;
-  promised_ = first ? 1 : round_down(promised_, kMaxRanks) + kMaxRanks + place_.rank;
+  // No ballot can come before the lowest rank's first one, so that one skips the prepare phase.
+  const bool first = promised_ == 0 && electorate.members.ranks().front() == membership_.rank;
+  promised_ = first ? 1 : round_down(promised_, kMaxRanks) + kMaxRanks + membership_.rank;
   ballot_ = {.number = promised_,
              .dead = electorate.dead,
              .answered = {},
@@ -44,8 +44,8 @@ void Consensus::ask(MessageKind kind, const Electorate& electorate) {
     accepted_ = ballot.value;
     accepted_in_ = ballot.number;
   }
-  ballot.answered = RankSet(place_.size);
-  ballot.answered.add(place_.rank);
+  ballot.answered = RankSet(membership_.size);
+  ballot.answered.add(membership_.rank);
   const std::string body = writer.take();
   for (const int peer : (electorate.members - ballot.answered).ranks()) {
     post(peer, kind, ballot.number, body);
@@ -62,10 +62,10 @@ void Consensus::receive(int peer, const Frame& frame, RankSet& dead) {
   }
   if (kind == MessageKind::kPrepare || kind == MessageKind::kPropose) {
     if (number < promised_) return post(peer, MessageKind::kRefuse, promised_);
-    dead = dead | RankSet::read(reader, place_.size);
-    dead.remove(place_.rank);
+    dead = dead | reader.ranks(membership_.size);
+    dead.remove(membership_.rank);
     if (kind == MessageKind::kPropose) {
-      accepted_ = Decision::read(reader, place_.size);
+      accepted_ = Decision::read(reader, membership_.size);
       accepted_in_ = number;
       return post(peer, MessageKind::kAccepted, number);
     }
@@ -78,16 +78,17 @@ void Consensus::receive(int peer, const Frame& frame, RankSet& dead) {
   ballot_->answered.add(peer);
   if (kind == MessageKind::kAccepted) return;
   if (const uint64_t accepted_in = reader.number(); accepted_in > ballot_->value_accepted_in) {
-    ballot_->value = Decision::read(reader, place_.size);
+    ballot_->value = Decision::read(reader, membership_.size);
     ballot_->value_accepted_in = accepted_in;
   }
 }
 
 std::optional<Decision> Consensus::advance(const Electorate& electorate) {
-  // Waiting for all who can be reached keeps a lowered minimum from splitting them.
+  // It waits for all reachable ranks, so that a low minimum cannot split them into two groups.
   while (ballot_ && (electorate.reachable() - ballot_->answered).empty()) {
     if (!electorate.is_quorum(ballot_->answered, ballot_->dead)) {
-      if (electorate.dead != ballot_->dead) ballot_.reset();  // a new ballot can count them
+      // A new ballot can name the newly dead.
+      if (electorate.dead != ballot_->dead) ballot_.reset();
       break;
     }
     if (ballot_->proposed) return ballot_->value;

@@ -1,8 +1,10 @@
-// One round of agreement among ranks that may die, freeze or be cut off: Paxos, with one change.
+// One round of consensus among ranks that may die, freeze or be cut off. It is Paxos, with one
+// change.
 //
-// A quorum is a majority, or else all ranks that are not known to be dead. The second kind need
-// not meet an earlier majority that has died since, whose last messages may still be under way. So
-// each ballot names the dead, and whoever answers it ignores them from then on.
+// A quorum is a majority, or else all ranks that are not known to be dead. A quorum of the second
+// kind may share no rank with an earlier majority that has since died, whose last messages may
+// still be under way. So each ballot names the dead, and a rank that answers it ignores them from
+// then on.
 #pragma once
 
 #include <optional>
@@ -15,20 +17,20 @@
 namespace pgsdk {
 
 struct Decision {
-  RankSet members;       // those who took part; the others are out for good
-  bool flag = false;     // the AND of their flags
-  bool regroup = false;  // they all asked to shrink
+  RankSet members;       // The ranks that took part. The others are out for good.
+  bool flag = false;     // The AND of their flags.
+  bool regroup = false;  // Whether all of them asked to shrink.
 
   void write(MessageWriter& writer) const;
   static Decision read(MessageReader& reader, int size);
 };
 
-// Who counts, as one rank sees it.
+// The ranks that may vote, as one rank sees them.
 struct Electorate {
   RankSet members;
   RankSet dead;
-  RankSet suspects;  // the dead, the silent and the cut-off
-  int minimum = 0;   // if set, this many are a quorum too, at the risk of two groups going on
+  RankSet suspects;  // The ranks that are dead, silent or cut off.
+  int minimum = 0;   // If set, this many ranks are a quorum too, at the risk of a split group.
 
   RankSet reachable() const { return members - suspects; }
   bool is_safe(const RankSet& ranks, const RankSet& known_dead) const;
@@ -37,10 +39,10 @@ struct Electorate {
 
 class Consensus {
  public:
-  Consensus(Place place, uint64_t round, MessageQueue& messages)
-      : place_(place), round_(round), messages_(&messages) {}
+  Consensus(Membership membership, uint64_t round, MessageQueue& messages)
+      : membership_(membership), round_(round), messages_(&messages) {}
 
-  // Opens a ballot for `value`, or for whatever may have been chosen before.
+  // Starts a ballot for `value`, or for a value that an earlier ballot may have chosen.
   void lead(Decision value, const Electorate& electorate);
   bool leading() const { return ballot_.has_value(); }
   // Takes a message of a kind from kPrepare to kRefuse, and adds to `dead` those that it names.
@@ -61,7 +63,7 @@ class Consensus {
   void ask(MessageKind kind, const Electorate& electorate);
   void post(int peer, MessageKind kind, uint64_t ballot, std::string body = {});
 
-  Place place_;
+  Membership membership_;
   uint64_t round_;
   MessageQueue* messages_;
   uint64_t promised_ = 0;

@@ -12,14 +12,16 @@ using namespace std::chrono_literals;
 
 // A live rank answers without the GIL within milliseconds, even on a loaded host.
 constexpr Duration kTimeToAnswer = 500ms;
-// Ranks reach a call at different times. This is short enough for a mismatch to show at once.
+// Ranks reach a call at different times, so a mismatch waits this long for the late ones. It is
+// short enough that the error still comes promptly.
 constexpr Duration kTimeToCall = 400ms;
-// If all have answered and none is late, the link between two others may be dead. They find that
-// out only after kTimeToAnswer, and their error says more.
+// If all ranks have answered and none is late, the link between two other ranks may be dead. They
+// find that out only after kTimeToAnswer, and their error is more useful, so this rank waits for
+// it.
 constexpr Duration kTimeToHearMore = 250ms;
 // Links may have to be opened for the answers, by all ranks at once.
 constexpr Duration kTimeForEachLink = 25ms;
-constexpr Duration kMostTimeForLinks = 2s;
+constexpr Duration kMaxTimeForLinks = 2s;
 constexpr size_t kMaxCallLength = 600;
 constexpr size_t kSidesShown = 8;
 
@@ -27,7 +29,7 @@ constexpr size_t kSidesShown = 8;
 
 void Report::describe(const Collective& collective, int asker) {
   called = true;
-  digest = collective.greeting().digest;
+  digest = collective.fingerprint().digest;
   pair = collective.pair_with(asker);
   aspects = collective.aspects();
   aspects.dtypes.resize(std::min(aspects.dtypes.size(), kMaxCallLength));
@@ -56,24 +58,26 @@ Report Report::decode(int peer, Bytes body) {
           text()};
 }
 
-Diagnosis::Diagnosis(Place place, const Links& links, const Collective* collective, TimePoint now)
-    : place_(place),
+Diagnosis::Diagnosis(Membership membership, const Links& links, const Collective* collective,
+                     TimePoint now)
+    : membership_(membership),
       links_(links),
       collective_(collective),
       due_(now + kTimeToAnswer),
       calls_due_(now + kTimeToCall),
-      reports_(place.size),
-      unanswered_(place.size) {
+      reports_(membership.size),
+      unanswered_(membership.size) {
   Duration opening{};
   for (const auto& link : links) {
     if (link && link->dormant()) opening += kTimeForEachLink;
-    if (link) link->peer_is_late();  // so that the answer is fresh when it is needed
+    // This asks now, so that the answer is there when it is needed.
+    if (link) link->peer_is_late();
   }
-  due_ += std::min(opening, kMostTimeForLinks);
+  due_ += std::min(opening, kMaxTimeForLinks);
   Report own;
   own.issued = UINT64_MAX;
-  if (collective != nullptr) own.describe(*collective, place.rank);
-  add(place.rank, own);
+  if (collective != nullptr) own.describe(*collective, membership.rank);
+  add(membership.rank, own);
 }
 
 void Diagnosis::about_deadline(const Operation& operation, Duration waited,
@@ -98,7 +102,7 @@ void Diagnosis::excuse(int peer) {
 template <typename Test>
 std::vector<int> Diagnosis::ranks_where(const Test& test) const {
   std::vector<int> ranks;
-  for (int rank = 0; rank < place_.size; ++rank) {
+  for (int rank = 0; rank < membership_.size; ++rank) {
     const std::optional<Report>& report = reports_[rank];
     if (report && test(rank, *report)) ranks.push_back(rank);
   }
@@ -121,9 +125,9 @@ std::optional<Failure> Diagnosis::conclude(TimePoint now) const {
   const bool time_left = now < due_;
   if ((time_left && unanswered_ > 0) || awaits_calls(now)) return std::nullopt;
   if (overdue_) return explain_deadline(*overdue_, now);
-  std::vector<int> ranks = dissenters();
+  std::vector<int> ranks = mismatched_ranks();
   if (ranks.empty()) {
-    // The quarrel is between two other ranks, whose error will say more.
+    // The mismatch is between two other ranks, whose error will say more.
     if (time_left) return std::nullopt;
     ranks = ranks_where([](int, const Report& report) { return report.called; });
   }
@@ -132,7 +136,7 @@ std::optional<Failure> Diagnosis::conclude(TimePoint now) const {
 
 std::optional<Failure> Diagnosis::proven_mismatch() const {
   if (overdue_ || unanswered_ > 0) return std::nullopt;
-  const std::vector<int> ranks = dissenters();
+  const std::vector<int> ranks = mismatched_ranks();
   return ranks.empty() ? std::nullopt : std::optional(mismatch(ranks));
 }
 
@@ -145,8 +149,8 @@ Failure Diagnosis::mismatch(const std::vector<int>& ranks) const {
           ranks};
 }
 
-// Those outside the majority, or both ends of each piece that does not fit.
-std::vector<int> Diagnosis::dissenters() const {
+// The ranks outside the majority, or else both ends of each piece that does not fit.
+std::vector<int> Diagnosis::mismatched_ranks() const {
   std::map<uint64_t, size_t> votes;
   size_t voters = 0;
   for (const std::optional<Report>& report : reports_) {
@@ -163,7 +167,8 @@ std::vector<int> Diagnosis::dissenters() const {
     const Collective::Pair own = collective_->pair_with(rank);
     return report.called && (own.sent != report.pair.expected || own.expected != report.pair.sent);
   });
-  if (!ranks.empty()) ranks.insert(std::ranges::lower_bound(ranks, place_.rank), place_.rank);
+  if (!ranks.empty())
+    ranks.insert(std::ranges::lower_bound(ranks, membership_.rank), membership_.rank);
   return ranks;
 }
 
@@ -184,7 +189,7 @@ std::string Diagnosis::difference() const {
 
 std::string Diagnosis::sides() const {
   std::vector<std::pair<std::string, std::vector<int>>> sides;
-  for (int rank = 0; rank < place_.size; ++rank) {
+  for (int rank = 0; rank < membership_.size; ++rank) {
     const std::optional<Report>& report = reports_[rank];
     const std::string call = !report ? "no answer" : report->called ? report->call : "no call yet";
     auto side = std::ranges::find(sides, call, &decltype(sides)::value_type::first);
@@ -204,13 +209,13 @@ std::optional<Failure> Diagnosis::explain_deadline(const Overdue& overdue, TimeP
     const std::string number =
         overdue.collective ? "operation " + std::to_string(collective_->sequence) + ": " : "";
     return Failure(Cause::kDeadline,
-                   number + overdue.what + " on " + name_rank(place_.rank) + ": " +
+                   number + overdue.what + " on " + name_rank(membership_.rank) + ": " +
                        (ranks.empty() ? "no rank" : name_ranks(ranks)) + " " + finding,
                    ranks);
   };
   std::vector<int> silent;
   std::vector<int> absent;
-  for (int rank = 0; rank < place_.size; ++rank) {
+  for (int rank = 0; rank < membership_.size; ++rank) {
     if (!reports_[rank]) (links_[rank]->peer_is_late() ? absent : silent).push_back(rank);
   }
   if (!silent.empty()) {

@@ -1,5 +1,5 @@
-// After a mismatch or a deadline, a rank asks all others how they stand, so that the error can
-// show each side, or name the rank that is really missing.
+// After a mismatch or a deadline, a rank asks all others about its oldest collective. The error can
+// then show each rank's call, or name the rank that is really missing.
 #pragma once
 
 #include <optional>
@@ -13,11 +13,11 @@ namespace pgsdk {
 
 // A rank's answer about one collective.
 struct Report {
-  uint64_t issued = 0;        // collectives so far
-  bool transferring = false;  // it has a send or recv pending
-  bool called = false;        // it has that collective pending, and the rest describes it
+  uint64_t issued = 0;        // How many collectives it has issued.
+  bool transferring = false;  // Whether it has a send or a recv pending.
+  bool called = false;  // Whether it has that collective pending. If so, the rest describes it.
   uint64_t digest = 0;
-  Collective::Pair pair;  // with the rank that asked
+  Collective::Pair pair;  // The pieces that it exchanges with the rank that asked.
   Collective::Aspects aspects;
   std::string call;
 
@@ -29,18 +29,19 @@ struct Report {
 class Diagnosis {
  public:
   // `collective` is the oldest pending, or null. It and `links` must outlive the diagnosis.
-  Diagnosis(Place place, const Links& links, const Collective* collective, TimePoint now);
+  Diagnosis(Membership membership, const Links& links, const Collective* collective, TimePoint now);
 
-  // Makes it a diagnosis into why `operation` ran out of time while waiting for `awaited`.
+  // Says that `operation` ran out of time while it waited for `awaited`. Otherwise the diagnosis is
+  // of a mismatch.
   void about_deadline(const Operation& operation, Duration waited, std::vector<int> awaited);
   // A peer that had not made the call reports again when it does.
   void add(int peer, Report report);
-  // For a peer that has closed the group, and so cannot answer.
+  // Stops waiting for a peer that has closed the group, and so cannot answer.
   void excuse(int peer);
 
   TimePoint due(TimePoint now) const;
   // The error, once every peer has answered or the time for that is over. A mismatch also waits a
-  // moment for calls that are yet to be made, as they show who the odd rank is.
+  // moment for calls that are yet to be made, because they show which ranks are in the minority.
   std::optional<Failure> conclude(TimePoint now) const;
   // A mismatch that all answers show already, for when the group cannot wait for further calls.
   std::optional<Failure> proven_mismatch() const;
@@ -55,13 +56,13 @@ class Diagnosis {
   template <typename Test>
   std::vector<int> ranks_where(const Test& test) const;
   bool awaits_calls(TimePoint now) const;
-  std::vector<int> dissenters() const;
+  std::vector<int> mismatched_ranks() const;
   Failure mismatch(const std::vector<int>& ranks) const;
   std::string difference() const;
   std::string sides() const;
   std::optional<Failure> explain_deadline(const Overdue& overdue, TimePoint now) const;
 
-  Place place_;
+  Membership membership_;
   const Links& links_;
   const Collective* collective_;
   TimePoint due_;

@@ -5,7 +5,7 @@
 namespace pgsdk {
 namespace {
 
-// The kind of no collective's frame.
+// No frame of a collective has this kind.
 constexpr uint32_t kMarker = 0;
 
 std::vector<int> count_up(size_t count) {
@@ -16,7 +16,7 @@ std::vector<int> count_up(size_t count) {
 
 }  // namespace
 
-void LaneSweeper::regroup(const std::vector<int>& survivors, int new_rank) {
+void LaneDrainer::regroup(const std::vector<int>& survivors, int new_rank) {
   std::vector<Markers> kept;
   kept.reserve(survivors.size());
   for (const int rank : survivors) {
@@ -27,7 +27,7 @@ void LaneSweeper::regroup(const std::vector<int>& survivors, int new_rank) {
   clean_ = false;
 }
 
-bool LaneSweeper::sweep(const Links& links) {
+bool LaneDrainer::drain(const Links& links) {
   bool moved = false;
   clean_ = true;
   for (size_t peer = 0; peer < links.size(); ++peer) {
@@ -46,10 +46,10 @@ bool LaneSweeper::sweep(const Links& links) {
   return moved;
 }
 
-Outcasts::Outcasts(Links links, MessageQueue& messages)
+ExcludedPeers::ExcludedPeers(Links links, MessageQueue& messages)
     : links_(std::move(links)), messages_(links_, messages, count_up(links_.size())) {}
 
-bool Outcasts::tend() {
+bool ExcludedPeers::flush() {
   messages_.flush();
   bool any_left = false;
   for (std::unique_ptr<Link>& link : links_) {

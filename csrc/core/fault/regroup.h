@@ -1,4 +1,4 @@
-// What lets a shrunken group go on over the links that it had.
+// The two parts that let a group keep its links when it shrinks.
 #pragma once
 
 #include <memory>
@@ -8,17 +8,17 @@
 
 namespace pgsdk {
 
-// Clears the collective lanes of a failed operation's frames: each side sends a marker, and drops
-// all that comes before the other's.
-class LaneSweeper {
+// Removes a failed collective's frames from the collective lanes. Each side sends a marker, and
+// drops all that arrives before the other side's marker.
+class LaneDrainer {
  public:
-  explicit LaneSweeper(size_t size) : markers_(size) {}
+  explicit LaneDrainer(size_t size) : markers_(size) {}
 
-  // `survivors` are the old ranks of the new ones.
+  // `survivors` are the ranks that the new members had before.
   void regroup(const std::vector<int>& survivors, int new_rank);
   bool clean() const { return clean_; }
-  // True if anything moved.
-  bool sweep(const Links& links);
+  // Returns true if anything moved.
+  bool drain(const Links& links);
 
  private:
   struct Markers {
@@ -30,16 +30,15 @@ class LaneSweeper {
   bool clean_ = true;
 };
 
-// The links to ranks that were voted out. They stay open, as their end would tell such a rank that
-// the others are dead, and it might go on alone. Nothing that comes over them is looked at.
-class Outcasts {
+// The links to ranks that were voted out. They stay open, because their end would tell such a rank
+// that the others are dead, and it might then go on alone. Whatever arrives on them is dropped.
+class ExcludedPeers {
  public:
-  // Takes the links that are left in `links`, with the messages that `message queue` holds for
-  // them.
-  Outcasts(Links links, MessageQueue& messages);
+  // Takes the links that are left in `links`, with the messages that `messages` holds for them.
+  ExcludedPeers(Links links, MessageQueue& messages);
 
-  // Delivers the last messages. False once all of these ranks have closed their ends.
-  bool tend();
+  // Delivers the last messages. Returns false once all of these ranks have closed their ends.
+  bool flush();
 
  private:
   Links links_;

@@ -70,14 +70,15 @@ void move_strided(const Array& array, size_t position, std::byte* packed, size_t
   }
 }
 
-// Some elements of an array, in the one form that all views of them share.
+// Some elements of an array, in a canonical form that is equal for all views of them.
 struct Box {
   const std::byte* first;
-  std::vector<std::pair<int64_t, int64_t>> dimensions{};  // extent and stride, the innermost first
+  // Extent and stride, the innermost first.
+  std::vector<std::pair<int64_t, int64_t>> dimensions{};
   bool operator==(const Box&) const = default;
 };
 
-// Nothing, unless `count` elements from the one at `index` on could be a view of their own.
+// The box of `count` elements from `index` on, if a strided view could hold just those.
 std::optional<Box> box_in(const Array& array, int64_t index, int64_t count) {
   std::vector<std::pair<int64_t, int64_t>> merged;
   if (array.contiguous()) merged.emplace_back(array.count(), 1);

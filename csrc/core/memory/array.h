@@ -1,4 +1,4 @@
-// The core's picture of a tensor, and a cursor that walks tensors as plain bytes.
+// The core's view of a tensor, and a cursor that walks tensors as plain bytes.
 #pragma once
 
 #include <algorithm>
@@ -36,13 +36,13 @@ enum class Element : uint8_t {
   kComplex32,
   kComplex64,
   kComplex128,
-  kScaledInt8,  // only on the wire
+  kScaledInt8,  // This is used only between hosts.
 };
 
 struct DType {
   Element element = Element::kOpaque;
   uint8_t size = 1;
-  std::string_view name;  // what ranks compare; must outlive every Array
+  std::string_view name;  // Ranks compare this name, which must outlive every Array.
 
   bool operator==(const DType& other) const {
     return name.data() == other.name.data() || name == other.name;
@@ -51,7 +51,8 @@ struct DType {
 
 class Region;
 
-// Borrowed memory. Its bytes are its elements in row-major order, whatever the strides.
+// A tensor's memory, which it does not own. Its bytes are its elements in row-major order, whatever
+// the strides.
 struct Array {
   Array(void* data, DType dtype, std::span<const int64_t> shape,
         std::span<const int64_t> strides = {});
@@ -65,8 +66,8 @@ struct Array {
   DType dtype;
   size_t bytes;
   Extents shape;
-  Extents strides;                 // in elements; empty if contiguous
-  const Region* region = nullptr;  // if peers can read it where it lies
+  Extents strides;                 // In elements. It is empty if the array is contiguous.
+  const Region* region = nullptr;  // Set if it lies in memory that peers can map.
 };
 
 using Arrays = std::vector<Array>;
@@ -90,13 +91,13 @@ class Cursor {
   explicit Cursor(const Arrays& arrays) : Cursor(arrays.data(), 0, bytes_in(arrays)) {}
 
   size_t remaining() const { return remaining_; }
-  // The address of the next `length` bytes, or null unless they lie side by side.
+  // The address of the next `length` bytes, or null if they are not contiguous.
   std::byte* direct(size_t length) const {
     const bool whole =
         remaining_ > 0 && array_->contiguous() && position_ + length <= array_->bytes;
     return whole ? array_->data + position_ : nullptr;
   }
-  // How many of the next bytes lie side by side. Zero in a strided array.
+  // How many of the next bytes are contiguous. In a strided array, it is zero.
   size_t run() const {
     return remaining_ > 0 && array_->contiguous() ? std::min(remaining_, array_->bytes - position_)
                                                   : 0;
@@ -108,7 +109,7 @@ class Cursor {
   // Up to `length` of the bytes from `offset` on.
   Cursor slice(size_t offset, size_t length) const;
   void skip(size_t length);
-  // Takes the next bytes, packed into `scratch` only if they must be.
+  // Takes the next bytes. They are packed into `scratch` only if they are not contiguous.
   Bytes read(size_t length, std::byte* scratch);
   void write(Bytes bytes);
   // Has `make` write the next bytes, in place or else by way of `scratch`.

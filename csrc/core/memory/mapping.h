@@ -12,7 +12,7 @@ namespace pgsdk {
 // Owns a shared mapping of a file.
 class Mapping {
  public:
-  // Only what holds tensors reaches a forked child.
+  // A forked child inherits only the mappings that hold this rank's own tensors.
   enum class Use : uint8_t { kLink, kOwnTensors, kPeersTensors };
 
   Mapping(int fd, size_t bytes, Use use)

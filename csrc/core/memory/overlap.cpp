@@ -22,7 +22,7 @@ Extent extent_of(const Array& array, bool written) {
   return {begin, begin + bytes_spanned(array), &array, written};
 }
 
-// The array's widest step, in bytes. Zero if it is contiguous.
+// The array's largest stride, in bytes. It is zero if the array is contiguous.
 size_t pitch_of(const Array& array) {
   size_t pitch = 0;
   for (size_t d = 0; d < array.strides.size(); ++d) {

@@ -18,7 +18,7 @@ iovec remote(uint64_t address, size_t length) {
 
 }  // namespace
 
-PeerMemory::PeerMemory(int socket, Landmark& own, const Landmark& peers)
+PeerMemory::PeerMemory(int socket, ProcessToken& own, const ProcessToken& peers)
     : own_(own), peers_(peers) {
   ucred credentials{};
   socklen_t size = sizeof(credentials);

@@ -11,20 +11,20 @@
 
 namespace pgsdk {
 
-// Never zero.
+// The result is never zero.
 uint64_t random_id();
 
 // The first page of a region's file.
 struct RegionHeader {
   uint64_t id;
-  std::atomic<bool> retired;  // no tensor lies in it any more, so peers may unmap it
+  std::atomic<bool> retired;  // Set once it holds no tensor, so that peers may unmap it.
 };
 
 class Region : public std::enable_shared_from_this<Region> {
  public:
   static constexpr size_t kHeaderBytes = 4096;
 
-  // `bytes` counts the header. Pages are taken only when they are touched.
+  // `bytes` includes the header. A page takes memory only once it is touched.
   explicit Region(size_t bytes);
   Region(const Region&) = delete;
   Region& operator=(const Region&) = delete;

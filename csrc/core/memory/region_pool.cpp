@@ -8,7 +8,7 @@ namespace pgsdk {
 namespace {
 
 // Each region takes a descriptor, so they are large, and grow with the pool.
-constexpr size_t kLeastRegionBytes = 64 * kMiB;
+constexpr size_t kMinRegionBytes = 64 * kMiB;
 constexpr size_t kPage = Region::kHeaderBytes;
 
 }  // namespace
@@ -42,7 +42,7 @@ std::unique_ptr<RegionPool::Block> RegionPool::allocate(size_t bytes) {
     slabs_.remove_if([](const Slab& each) { return each.blocks == 0; });
     size_t held = 0;
     for (const Slab& each : slabs_) held += each.region->bytes();
-    const size_t room = std::max({bytes, kLeastRegionBytes, round_down(held / 2, kPage)});
+    const size_t room = std::max({bytes, kMinRegionBytes, round_down(held / 2, kPage)});
     slab = slabs_.insert(slabs_.end(), {std::make_shared<Region>(kPage + room)});
     slab->add_gap(kPage, room);
   }

@@ -10,8 +10,8 @@
 
 namespace pgsdk {
 
-// Hands out memory from regions. Freed memory is used again, since its pages are in place and
-// peers have it mapped; of the regions that are wholly free, one is kept. Thread-safe.
+// Allocates memory from regions. Freed memory is used again, because its pages are in place and
+// peers have it mapped. Of the regions that are wholly free, one is kept. Thread-safe.
 class RegionPool : public std::enable_shared_from_this<RegionPool> {
  public:
   // Owns a piece of a region, and may outlive the pool.
@@ -37,14 +37,14 @@ class RegionPool : public std::enable_shared_from_this<RegionPool> {
     size_t bytes_;
   };
 
-  // Throws std::system_error. Only in the process that made the pool.
+  // Throws std::system_error. A forked child must not call it.
   std::unique_ptr<Block> allocate(size_t bytes);
 
  private:
   struct Slab {
     std::shared_ptr<Region> region;
-    std::map<size_t, size_t> gaps{};                  // from offset to length
-    std::set<std::pair<size_t, size_t>> by_length{};  // the same gaps, as length and offset
+    std::map<size_t, size_t> gaps{};                  // From offset to length.
+    std::set<std::pair<size_t, size_t>> by_length{};  // The same gaps, as length and offset.
     size_t blocks = 0;
 
     void add_gap(size_t offset, size_t length);

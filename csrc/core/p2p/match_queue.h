@@ -23,8 +23,8 @@ class MatchQueue {
   void push_front(int32_t tag, int peer, Entry entry) {
     entries_.emplace(Key{tag, peer, --first_}, std::move(entry));
   }
-  bool erase(int32_t tag, int peer, int64_t place) {
-    return entries_.erase({tag, peer, place}) > 0;
+  bool erase(int32_t tag, int peer, int64_t position) {
+    return entries_.erase({tag, peer, position}) > 0;
   }
   void clear() { entries_.clear(); }
 
@@ -36,7 +36,7 @@ class MatchQueue {
       const int other = next->first.peer;
       if (peer != kAnyPeer && other > peer) break;
       const bool matches = peer == kAnyPeer || other == kAnyPeer || other == peer;
-      if (matches && (oldest == entries_.end() || next->first.place < oldest->first.place)) {
+      if (matches && (oldest == entries_.end() || next->first.position < oldest->first.position)) {
         oldest = next;
       }
       if (other == peer && peer != kAnyPeer) break;
@@ -56,7 +56,7 @@ class MatchQueue {
   struct Key {
     int32_t tag;
     int peer;
-    int64_t place;
+    int64_t position;
     auto operator<=>(const Key&) const = default;
   };
 

@@ -12,11 +12,12 @@ namespace {
 // Set by `python -m pgsdk bench --ops sendrecv`.
 constexpr size_t kMaxEagerBytes = 32 * kKiB;
 constexpr size_t kMaxWindow = 512 * kKiB;
-// Bounds how long other messages, such as the answer to a diagnosis, waits behind a send's loans.
-constexpr size_t kMostLentAtOnce = 8 * kMiB;
+// This bounds how long other messages, such as the answer to a query, wait behind a send's
+// zero-copy reads.
+constexpr size_t kMaxExposedAtOnce = 8 * kMiB;
 // What keeping an eager send costs beyond its bytes.
 constexpr size_t kEagerOverhead = 256;
-// The index of a recv that is the P2P engine's own, and keeps a message that was put back.
+// The index of a recv that this class makes itself, to keep a message that was put back.
 constexpr size_t kNotPending = SIZE_MAX;
 
 Failure peer_left(int peer, const Transfer& transfer) {
@@ -61,7 +62,7 @@ void P2PEngine::start(Transfer& transfer) {
   transfer.type == Operation::Type::kSend ? send(transfer) : recv(transfer);
 }
 
-// False once it is prepared.
+// Does a chunk of the transfer's local copies. Returns false once none is left.
 bool P2PEngine::prepare_some(Transfer& transfer) {
   if (transfer.prepare_some() && !transfer.before->finished()) return true;
   if (transfer.copied_aside) transfer.use->release();
@@ -108,7 +109,7 @@ void P2PEngine::send(Transfer& send) {
   const size_t cost = bytes + kEagerOverhead;
   if (bytes > std::min(kMaxEagerBytes, link.max_body()) || cost > peer.credit || peer.leaving ||
       link.ended(Lane::kMessage)) {
-    send.in_company = pending_.size() > 1;
+    send.concurrent = pending_.size() > 1;
     send.offered = true;
     peer.offered.emplace(peer.next_id, &send);
     messages_.post(send.peer, head_of(MessageKind::kOffer, peer.next_id++, send.tag));
@@ -128,7 +129,7 @@ void P2PEngine::send(Transfer& send) {
 void P2PEngine::recv(Transfer& recv) {
   const std::optional<Arrival> arrival = arrivals_.take(recv.tag, recv.peer);
   if (!arrival) {
-    recv.place_in_queue = recvs_.push_back(recv.tag, recv.peer, &recv);
+    recv.queue_position = recvs_.push_back(recv.tag, recv.peer, &recv);
     return check_can_arrive(recv);
   }
   if (arrival->put_back) return resume(recv, *arrival);
@@ -160,7 +161,8 @@ void P2PEngine::receive(int peer, const Frame& frame) {
       state.sending.emplace_back(first, &take_offered(peer, first));
       state.sending.back().second->accepted = true;
       ++sending_;
-      advance();  // before the peer's own loans are read, so that it has something to read too
+      // Exposing our own data first lets the peer read it while this rank reads the peer's.
+      advance();
       return;
     case MessageKind::kDecline:
       throw peer_left(peer, take_offered(peer, first));
@@ -177,7 +179,7 @@ void P2PEngine::arrive(int peer, const Frame& frame, std::optional<uint64_t> off
   if (const std::optional<Transfer*> recv = recvs_.take(frame.head.tag, peer)) {
     return match(**recv, peer, layout.get(), offer, frame.body);
   }
-  if (offer && leaving_ && !Transfer::is_leg(frame.head.tag)) {
+  if (offer && leaving_ && !Transfer::is_hop(frame.head.tag)) {
     return messages_.post(peer, head_of(MessageKind::kDecline, *offer));
   }
   Arrival arrival{peer, layout, offer, {}};
@@ -236,14 +238,14 @@ void P2PEngine::receive_chunk(int peer, const Frame& frame) {
   if (found == receiving.end()) throw ProtocolError(peer, "data that no recv has accepted");
   Transfer& recv = *found->second;
   if (recv.object) {
-    if (frame.borrowed) throw ProtocolError(peer, "a loan in place of an object");
+    if (frame.exposed) throw ProtocolError(peer, "exposed memory in place of an object");
     if (!recv.take(frame.body)) return;
   } else {
     Link& link = *links_[peer];
-    const bool cold = recv.array.bytes >= kLeastCold;
-    recv.spoiled = recv.spoiled || !take_chunk(link, Lane::kMessage, peer, frame, recv.cursor, cold,
+    const bool cold = recv.array.bytes >= kMinColdBytes;
+    recv.revoked = recv.revoked || !take_chunk(link, Lane::kMessage, peer, frame, recv.cursor, cold,
                                                scratch_.get());
-    if (recv.spoiled || recv.cursor.remaining() > 0) return;
+    if (recv.revoked || recv.cursor.remaining() > 0) return;
   }
   receiving.erase(found);
   if (recv.pending_index != kNotPending) end(recv);
@@ -251,24 +253,25 @@ void P2PEngine::receive_chunk(int peer, const Frame& frame) {
 
 bool P2PEngine::send_some(Transfer& send, uint64_t id) {
   Link& link = *links_[send.peer];
-  const size_t loan_bytes = send.array.region != nullptr ? kMaxChunk : kMaxFetch;
-  const auto may_lend_more = [&] {
-    return link.unread(Lane::kMessage) * loan_bytes < kMostLentAtOnce;
+  const size_t frame_bytes = send.array.region != nullptr ? kMaxChunk : kMaxFetch;
+  const auto may_expose_more = [&] {
+    return link.shared_memory()->unread(Lane::kMessage) * frame_bytes < kMaxExposedAtOnce;
   };
-  if (!messages_.clear_for(send.peer, 0) || (send.lent && !may_lend_more())) return false;
-  // With nothing else pending, this rank's core is better spent on half of the copying.
-  const bool fetched = send.array.bytes >= kLeastFetch && (send.in_company || pending_.size() > 1);
-  const Lending lending = fetched ? Lending::kFromAnywhere : Lending::kFromRegions;
+  if (!messages_.clear_for(send.peer, 0) || (send.exposed && !may_expose_more())) return false;
+  // If nothing else is pending, a plain copy is faster, as both ranks' cores then share the work.
+  const bool fetched =
+      send.array.bytes >= kMinFetchedBytes && (send.concurrent || pending_.size() > 1);
+  const Exposure exposure = fetched ? Exposure::kFromAnywhere : Exposure::kFromRegions;
   const auto next = [&] {
     return send_chunk(link, Lane::kMessage, head_of(MessageKind::kChunk, id), send.cursor,
-                      send.cursor.remaining(), send.object ? Lending::kNever : lending,
+                      send.cursor.remaining(), send.object ? Exposure::kNever : exposure,
                       scratch_.get());
   };
   const Sent first = next();
-  send.lent |= first == Sent::kLoan;
-  // A loan takes no time, so there is no need to give other peers their turn between two.
+  send.exposed |= first == Sent::kExposed;
+  // Exposing a chunk takes no time, so other peers need no turn between two of them.
   Sent sent = first;
-  while (sent == Sent::kLoan && send.cursor.remaining() > 0 && may_lend_more()) sent = next();
+  while (sent == Sent::kExposed && send.cursor.remaining() > 0 && may_expose_more()) sent = next();
   return first != Sent::kNothing;
 }
 
@@ -287,11 +290,11 @@ bool P2PEngine::advance() {
     if (sending.empty()) continue;
     const auto [id, send] = sending.front();
     if (send->before && !send->before->finished()) continue;
-    if (!send->lent || send->cursor.remaining() > 0) {
+    if (!send->exposed || send->cursor.remaining() > 0) {
       if (!send_some(*send, id)) continue;
       moved = true;
     }
-    if (send->cursor.remaining() > 0 || (send->lent && !links_[peer]->flushed(Lane::kMessage)))
+    if (send->cursor.remaining() > 0 || (send->exposed && !links_[peer]->flushed(Lane::kMessage)))
       continue;
     moved = true;
     sending.pop_front();
@@ -303,7 +306,7 @@ bool P2PEngine::advance() {
 
 bool P2PEngine::withdraw(Transfer& recv, const SharedFailure& failure) {
   if (recv.type != Operation::Type::kRecv) return false;
-  if (!recvs_.erase(recv.tag, recv.peer, recv.place_in_queue)) {
+  if (!recvs_.erase(recv.tag, recv.peer, recv.queue_position)) {
     const auto queue = held_back_.find(queue_of(recv));
     if (queue == held_back_.end()) return false;
     const auto found = std::ranges::find(queue->second, &recv);
@@ -316,15 +319,16 @@ bool P2PEngine::withdraw(Transfer& recv, const SharedFailure& failure) {
 }
 
 void P2PEngine::put_back(Transfer& recv, const SharedFailure& failure) {
-  const Place place{rank_, static_cast<int>(peers_.size())};
+  const Membership membership{rank_, static_cast<int>(peers_.size())};
   Arrival arrival{recv.peer, nullptr, std::nullopt, {}};
   if (recv.object) {
     arrival.put_back =
-        std::make_shared<Transfer>(recv.type, place, recv.object, recv.peer, recv.tag);
+        std::make_shared<Transfer>(recv.type, membership, recv.object, recv.peer, recv.tag);
   } else {
     auto memory = std::make_unique<LocalWork>();
     const Array& array = memory->allocate(recv.array.dtype, recv.array.shape);
-    arrival.put_back = std::make_shared<Transfer>(recv.type, place, array, recv.peer, recv.tag);
+    arrival.put_back =
+        std::make_shared<Transfer>(recv.type, membership, array, recv.peer, recv.tag);
     arrival.put_back->before = std::move(memory);
     arrival.layout = std::make_shared<const Layout>(
         Layout{std::string(array.dtype.name), array.shape.to_vector()});
@@ -368,7 +372,7 @@ void P2PEngine::fail_all(const SharedFailure& failure) noexcept {
 void P2PEngine::leave() {
   leaving_ = true;
   arrivals_.each([&](int32_t tag, const Arrival& arrival) {
-    if (Transfer::is_leg(tag) || !arrival.offer) return;
+    if (Transfer::is_hop(tag) || !arrival.offer) return;
     messages_.post(arrival.peer, head_of(MessageKind::kDecline, *arrival.offer));
   });
 }
@@ -386,7 +390,7 @@ void P2PEngine::peer_has_left(int peer) {
 }
 
 void P2PEngine::check_can_arrive(const Transfer& recv) const {
-  if (Transfer::is_leg(recv.tag)) {
+  if (Transfer::is_hop(recv.tag)) {
     if (peers_[recv.peer].left) throw peer_left(recv.peer, recv);
   } else if (recv.peer != Transfer::kAnyPeer) {
     if (peers_[recv.peer].leaving) throw peer_left(recv.peer, recv);
@@ -401,7 +405,7 @@ void P2PEngine::end(Transfer& transfer, SharedFailure failure) noexcept {
   pending_.back().swap(pending_[transfer.pending_index]);
   Pointer owner = std::move(pending_.back());
   pending_.pop_back();
-  if (!Transfer::is_leg(transfer.tag)) ended_.push_back(std::move(owner));
+  if (!Transfer::is_hop(transfer.tag)) ended_.push_back(std::move(owner));
 }
 
 }  // namespace pgsdk

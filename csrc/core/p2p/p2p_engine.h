@@ -12,38 +12,41 @@
 
 namespace pgsdk {
 
-// Matches sends with recvs, and carries their bytes as messages. A small send goes at once, as long
-// as the receiver has room for it; any other is offered, and goes when a recv has accepted it. So
-// memory stays bounded, and no order of tags can block the lane. Not thread-safe.
+// Matches sends with recvs, and carries their bytes as messages. Not thread-safe.
 //
-// A mismatch, or a peer that has left, is thrown as a Failure that is fatal to the group.
+// A small send is eager: it goes at once, as long as the receiver has credit for it. Any other send
+// is first offered, and its bytes go when a recv has accepted it. So memory stays bounded, and no
+// order of tags can block the lane.
+//
+// A mismatch, or a peer that has left, is thrown as a Failure, which fails the group.
 class P2PEngine {
  public:
   using Pointer = std::shared_ptr<Transfer>;
 
-  // Ended transfers are appended to `ended`, except for the legs of deliveries.
+  // Transfers that have ended are appended to `ended`, except for the hops of an `ObjectExchange`.
   P2PEngine(int rank, const Links& links, MessageQueue& messages, Operations& ended);
 
-  // Makes it pending, or else throws and changes nothing.
+  // Makes the transfer pending, or else throws and changes nothing.
   void add(Pointer transfer);
   // Starts one that was just added. If it must wait for its memory it is held back, and so are
   // those that would overtake it.
   void begin(Transfer& transfer);
-  // Has a pending send let go of its tensors soon, even if its recv is long in coming.
+  // Copies a pending send's data, so that a later operation may write its tensor even if its recv
+  // is slow to come.
   void copy_aside(Transfer& send);
   // Takes a message of one of the kinds from kLayout to kCredit.
   void receive(int peer, const Frame& frame);
-  // Accepts the offers that were matched, and sends a chunk to each peer that is owed one. True if
-  // anything went.
+  // Accepts the offers that were matched, and sends a chunk to each peer that is owed one. Returns
+  // true if anything was sent.
   bool advance();
 
-  // Ends a recv that nothing has matched. False if something has.
+  // Ends a recv that no send has matched. Returns false if one has.
   bool withdraw(Transfer& recv, const SharedFailure& failure);
   // Keeps the message that `recv` has matched for the next recv, and ends `recv` if it is pending.
   void put_back(Transfer& recv, const SharedFailure& failure);
   void fail_all(const SharedFailure& failure) noexcept;
-  // No more recvs will come from this rank, or no more sends from that peer. Legs are
-  // exempt, as the collectives that were issued still run.
+  // These two say that this rank will issue no more recvs, or that peer no more sends. The hops of
+  // an `ObjectExchange` are exempt, as the collectives that were issued still run.
   void leave();
   void peer_is_leaving(int peer);
   // Nothing at all will come from that peer.
@@ -63,16 +66,16 @@ class P2PEngine {
     std::shared_ptr<const Layout> layout;
     std::optional<uint64_t> offer;
     std::vector<std::byte> body;
-    Pointer put_back = nullptr;  // if set, this has the message or is still getting it
+    Pointer put_back = nullptr;  // If set, this recv has the message or is still getting it.
   };
   // Transfers that could match the same partner share one of these, and start in order.
   using Queue = std::tuple<Operation::Type, int32_t, int>;
   struct Peer {
     Layout layout_sent;
     std::shared_ptr<const Layout> layout_heard;
-    size_t credit = 0;    // room for our eager sends
-    size_t held = 0;      // room that the peer's have taken up
-    size_t released = 0;  // of which free again, but not yet given back
+    size_t credit = 0;    // The room that is left for our eager sends.
+    size_t held = 0;      // The room that the peer's eager sends have taken up.
+    size_t released = 0;  // How much of that is free again, but not yet given back.
     size_t offers_held = 0;
     uint64_t next_id = 0;
     std::unordered_map<uint64_t, Transfer*> offered;
@@ -80,7 +83,7 @@ class P2PEngine {
     std::unordered_map<uint64_t, Transfer*> receiving;
     bool leaving = false;
     bool left =
-        false;  // not the same as an ended link, whose unread messages may tell of a failure
+        false;  // This differs from an ended link, whose unread messages may tell of a failure.
   };
 
   static Queue queue_of(const Transfer& transfer);
@@ -111,9 +114,9 @@ class P2PEngine {
   MatchQueue<Arrival> arrivals_;
   std::vector<Pointer> pending_;
   std::map<Queue, std::list<Transfer*>> held_back_;
-  std::list<Transfer*> copying_;  // sends that were offered before they were copied aside
-  // Held back until `advance`, so that a send which follows its recv is offered first. Both ranks
-  // of a swap then lend before either starts to copy, and they do not take turns.
+  std::list<Transfer*> copying_;  // Sends that were offered before they were copied aside.
+  // Accepts wait here until `advance`, so that a send which follows its recv is offered first. Two
+  // ranks that swap tensors then both expose theirs before either starts to copy.
   std::vector<std::pair<int, uint64_t>> accepts_;
   size_t sending_ = 0;
   size_t peers_leaving_ = 0;

@@ -23,40 +23,41 @@ int32_t Transfer::object_tag(int64_t tag) {
   return kFirstObjectTag - static_cast<int32_t>(tag);
 }
 
-Transfer::Transfer(Type type, Place place, Array array, std::optional<int64_t> peer, int64_t tag)
-    : Operation(type, place),
+Transfer::Transfer(Type type, Membership membership, Array array, std::optional<int64_t> peer,
+                   int64_t tag)
+    : Operation(type, membership),
       array(std::move(array)),
       tag(static_cast<int32_t>(tag)),
       peer(static_cast<int>(peer.value_or(kAnyPeer))),
       cursor(this->array) {
-  check_peer(place, peer);
+  check_peer(membership, peer);
   check_tag(tag, INT32_MAX);
   if (type == Type::kRecv && overlaps({&this->array, 1})) {
     refuse("the output overlaps itself, so the result would be undefined. Pass a copy.");
   }
 }
 
-Transfer::Transfer(Type type, Place place, std::shared_ptr<SerializedObject> object,
+Transfer::Transfer(Type type, Membership membership, std::shared_ptr<SerializedObject> object,
                    std::optional<int64_t> peer, int32_t tag)
-    : Operation(type, place),
+    : Operation(type, membership),
       array(nullptr, DType{Element::kOpaque, 1, "object"}, std::array<int64_t, 1>{}),
       object(std::move(object)),
       tag(tag),
       peer(static_cast<int>(peer.value_or(kAnyPeer))),
       cursor(type == Type::kSend ? this->object->wire() : Cursor()) {
-  check_peer(place, peer);
+  check_peer(membership, peer);
 }
 
-void Transfer::check_peer(Place place, std::optional<int64_t> other) const {
+void Transfer::check_peer(Membership membership, std::optional<int64_t> other) const {
   const char* role = type == Type::kSend ? "dst" : "src";
-  if (other) place.check(role, *other);
-  if (other == place.rank || place.size == 1) {
+  if (other) membership.check(role, *other);
+  if (other == membership.rank || membership.size == 1) {
     refuse(std::string(role) + " must be another rank: a rank cannot send to itself.");
   }
 }
 
 std::string Transfer::describe() const {
-  if (is_leg(tag)) return "the delivery of an object";
+  if (is_hop(tag)) return "the transfer of an object";
   const std::string name = type == Type::kSend ? "send" : "recv";
   const std::string other = std::string(type == Type::kSend ? "dst=" : "src=") +
                             (peer == kAnyPeer ? "None" : std::to_string(peer));
@@ -86,7 +87,7 @@ void Transfer::renew() {
   Operation::renew();
   peer = asked_peer_;
   cursor = Cursor(array);
-  offered = accepted = copied_aside = in_company = lent = false;
+  offered = accepted = copied_aside = concurrent = exposed = false;
 }
 
 bool Transfer::take(Bytes bytes) {
@@ -103,7 +104,7 @@ void Transfer::take_over(const Transfer& other) {
   object = other.object;
   peer = other.peer;
   offer = other.offer;
-  spoiled = other.spoiled;
+  revoked = other.revoked;
 }
 
 }  // namespace pgsdk

@@ -48,7 +48,8 @@ std::shared_ptr<Hazards::Use> Hazards::add(Operation& operation, std::span<const
     const Key key{static_cast<uint8_t>(type + (access.written ? kWrites : 0)),
                   static_cast<uint8_t>(std::bit_width(access.end - access.begin)), access.begin,
                   access.end, layout_of(*access.array)};
-    Users added{{use.get(), access}};  // first, so that no view is left without a user
+    // This is allocated first, so that no view is left without a user.
+    Users added{{use.get(), access}};
     const auto view = views_.try_emplace(key).first;
     use->entries_.emplace_back(view, added.begin());
     view->second.splice(view->second.end(), added);

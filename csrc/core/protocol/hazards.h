@@ -37,7 +37,7 @@ inline void add_accesses(std::span<const Array> arrays, bool written, Accesses& 
 bool conflict(const Access& first, const Access& second);
 
 // An index of the memory that pending operations use. A search costs about the logarithm of their
-// number, plus its matches. Not thread-safe, and it must outlive the uses that are not released.
+// number, plus its matches. It must outlive the uses that are not released. Not thread-safe.
 class Hazards {
  public:
   class Use;
@@ -46,10 +46,10 @@ class Hazards {
   bool empty() const { return uses_ == 0; }
   // The arrays must stay where they are until the use is released.
   std::shared_ptr<Use> add(Operation& operation, std::span<const Access> accesses);
-  // The uses that conflict with `accesses`. Operations that have one view of memory in common are
-  // in order already, unless they are sends, so only the latest of those is listed.
+  // The uses that conflict with `accesses`. Operations on exactly the same view of memory already
+  // wait for each other, unless they are sends, so only the latest of those is listed.
   Uses conflicts(std::span<const Access> accesses, bool with_collectives) const;
-  // Leaves out from now on the sends that read nothing but what `accesses` overwrite.
+  // From now on, leaves out the sends that read only what `accesses` overwrite.
   void forget_overwritten(std::span<const Access> accesses);
 
  private:
@@ -60,7 +60,7 @@ class Hazards {
     uint8_t length_bits;
     uintptr_t begin;
     uintptr_t end;
-    uint64_t layout;  // tells strided views with the same ends apart
+    uint64_t layout;  // Tells strided views with the same ends apart.
     auto operator<=>(const Key&) const = default;
   };
   struct User {
@@ -76,7 +76,8 @@ class Hazards {
   void each_view_near(const Access& access, uint8_t kind, const Visit& visit) const;
 
   Views views_;
-  std::array<uint64_t, 4> length_bits_{};  // by kind: a bit for each that may be in use
+  // For each kind, a bit for each length that may be in use.
+  std::array<uint64_t, 4> length_bits_{};
   size_t uses_ = 0;
 };
 
@@ -90,7 +91,7 @@ class Hazards::Use : public std::enable_shared_from_this<Use> {
   Use& operator=(const Use&) = delete;
   ~Use() { release(); }
 
-  // Only until it is released.
+  // This is valid only until the use is released.
   Operation& operation() const { return *operation_; }
   // Says that the operation no longer touches that memory.
   void release() noexcept;
@@ -104,7 +105,7 @@ class Hazards::Use : public std::enable_shared_from_this<Use> {
 
   void leave_index() noexcept;
 
-  Hazards* index_;  // null once released
+  Hazards* index_;  // Null once released.
   Operation* operation_;
   std::vector<std::pair<Views::iterator, Users::iterator>> entries_;
 };

@@ -12,9 +12,9 @@
 
 namespace pgsdk {
 
-// Copies within one rank that belong to an operation. They run in its turn, because earlier
-// operations may still write their sources, and in chunks, so that no call is held up for long.
-// Not thread-safe.
+// Local copies that belong to an operation. They run when it is that operation's turn, because
+// earlier operations may still write their sources. They run in chunks, so that no call is held up
+// for long. Not thread-safe.
 class LocalWork {
  public:
   // Makes `bytes` of the target from as many of each source. It must not block or throw.
@@ -29,7 +29,7 @@ class LocalWork {
   Cursor add_copy_of(const Cursor& source);
 
   bool finished() const { return next_ == steps_.size(); }
-  // Does one chunk. False if it was finished already.
+  // Does one chunk. Returns false if it was finished already.
   bool advance();
 
   // Adds the arrays that `add` was given.

@@ -1,4 +1,4 @@
-// What travels on the message lane, and the encoding of its longer messages.
+// What travels on the message lane, and how the bodies of messages are encoded.
 #pragma once
 
 #include <cstdint>
@@ -8,35 +8,37 @@
 #include <vector>
 
 #include "core/common/failure.h"
-#include "core/transport/link.h"
+#include "core/common/rank_set.h"
+#include "core/transport/transport.h"
 
 namespace pgsdk {
 
-// A frame's kind, with the meaning of its head's fields and its body.
+// The kinds of messages. Each comment says what the head's fields and the body hold.
 enum class MessageKind : uint8_t {
-  kFragment = 1,  // body: the start of the next message's body
-  kLayout,        // body: dtype and shape of this peer's sends from now on
-  kEager,         // tag, below zero for a serialized object; body: a whole small send
+  kFragment = 1,  // body: the start of a message that is longer than a frame
+  kLayout,        // body: the dtype and shape of this peer's sends from now on
+  kEager,         // tag: below zero for an object; body: a whole small send
   kOffer,         // tag; first: the send's id
   kAccept,        // first: the id of an offer that a recv has matched
   kDecline,       // first: the id of an offer that no recv will ever match
   kChunk,         // first: the id of an accepted send; body: its next bytes
-  kCredit,        // first: room given back for eager sends
+  kCredit,        // first: room that is given back for eager sends
   kQuery,         // first: the collective that the sender asks about
   kReport,        // body: the answer
   kPing,
   kPong,
-  // In these seven, first is the round of consensus. In the middle five, second is the ballot.
-  kVote,     // body: whether to shrink, the flag, the minimum, and who is out of reach
-  kPrepare,  // body: the dead
+  // From here to kDecided, first is the round of consensus. From kPrepare to kRefuse, second is the
+  // number of the ballot.
+  kVote,     // body: whether to shrink, the flag, the minimum, and the unreachable ranks
+  kPrepare,  // body: the dead ranks
   kPromise,  // body: the last ballot that the sender accepted, and its value
-  kPropose,  // body: the dead, and the value
+  kPropose,  // body: the dead ranks, and the value
   kAccepted,
   kRefuse,
-  kDecided,  // body: the decision; if that shrinks the group, later messages are of the new one
+  kDecided,  // body: the decision; if it shrinks the group, later messages are of the new epoch
   kFailure,  // first: how many collectives the sender completed; body: the failure
   kLeaving,  // first: how many collectives the sender has issued, and ever will
-  kGoodbye,  // the end of the connection that follows is not a death
+  kGoodbye,  // It says that the end of the connection, which follows, is not a death.
 };
 
 inline Head head_of(MessageKind kind, uint64_t first = 0, int32_t tag = 0) {
@@ -94,6 +96,12 @@ class MessageReader {
     std::vector<T> values(number(count_limit));
     for (T& value : values) value = static_cast<T>(number(value_limit));
     return values;
+  }
+
+  RankSet ranks(int size) {
+    RankSet set(size);
+    for (const int rank : numbers<int>(size, size - 1)) set.add(rank);
+    return set;
   }
 
  private:

@@ -10,8 +10,8 @@
 
 namespace pgsdk {
 
-// The message lanes of all links. It keeps messages in order while a lane is full, and cuts up and
-// rejoins those that are longer than a frame. Not thread-safe.
+// Sends and receives messages on all links. It keeps them in order while a lane is full, and cuts
+// up and rejoins those that are longer than a frame. Not thread-safe.
 class MessageQueue {
  public:
   explicit MessageQueue(const Links& links) : links_(links), boxes_(links.size()) {}
@@ -24,7 +24,7 @@ class MessageQueue {
   void announce(const Head& head, std::string body = {});
   // Whether a frame could go straight to the link, with no message waiting ahead of it.
   bool clear_for(int peer, size_t body_size);
-  // Sends what was waiting, as far as the lanes allow. True if anything went.
+  // Sends what was waiting, as far as the lanes allow. Returns true if anything was sent.
   bool flush();
   bool empty() const { return waiting_ == 0; }
 

@@ -3,7 +3,7 @@
 namespace pgsdk {
 namespace {
 
-// Made ahead, as ending an operation must not fail.
+// It is made ahead, as ending an operation must not fail.
 // NOLINTNEXTLINE(bugprone-throwing-static-initialization): the module could not load at all then
 const SharedFailure& kFreedMemory = *new SharedFailure(std::make_shared<const Failure>(
     Cause::kUsage,

@@ -11,27 +11,9 @@
 #include "core/memory/array.h"
 #include "core/protocol/hazards.h"
 #include "core/protocol/local_work.h"
+#include "core/protocol/membership.h"
 
 namespace pgsdk {
-
-struct Place {
-  int rank;
-  int size;
-  uint64_t epoch = 0;  // how often the group has shrunk
-
-  // Refuses a rank outside the group. `role` is the argument's name.
-  void check(const char* role, int64_t other) const {
-    if (other >= 0 && other < size) return;
-    refuse(std::string(role) + " is " + std::to_string(other) + ", but the ranks are 0 to " +
-           std::to_string(size - 1) + ".");
-  }
-};
-
-inline void check_one_for_each_rank(const char* what, size_t count, int size) {
-  if (count == static_cast<size_t>(size)) return;
-  refuse(std::string(what) + " must have one entry for each of the " + std::to_string(size) +
-         " ranks, but has " + std::to_string(count) + ".");
-}
 
 [[noreturn]] inline void refuse_more_operations() {
   refuse("too many operations are pending; the limit is " + std::to_string(kMaxPendingOperations) +
@@ -50,13 +32,14 @@ class Attachment {
   virtual ~Attachment() = default;
   // Called once the operation has ended, if it is watched.
   virtual void notify(const SharedFailure& failure) = 0;
-  // Keeps the memory from being freed while the operation is pending. Neither may block. `unpin`
-  // says whether the program tried to free some.
+  // These keep the memory from being freed while the operation is pending, and must not block.
+  // `unpin` returns whether the program tried to free some.
   virtual void pin() {}
   virtual bool unpin() noexcept { return false; }
 };
 
-// An operation in brief, cheap enough to take each time. The shape lives as long as the operation.
+// What the flight recorder and the profiler keep of an operation. The shape lives as long as the
+// operation does.
 struct Summary {
   Summary(const char* name, const Array* first = nullptr, size_t bytes = 0)
       : name(name), bytes(bytes) {
@@ -66,8 +49,8 @@ struct Summary {
   }
 
   const char* name;
-  size_t bytes;            // of its inputs or its outputs, whichever are more
-  std::string_view dtype;  // and shape: of its first tensor
+  size_t bytes;            // The size of its inputs or of its outputs, whichever is larger.
+  std::string_view dtype;  // This and the shape are those of its first tensor.
   std::span<const int64_t> shape;
 };
 
@@ -83,7 +66,7 @@ class Operation {
   // What the timeout counts from. The last two are how torch's backends count.
   enum class Countdown : uint8_t { kFromCall, kFromTurn, kFromWait };
 
-  Operation(Type type, Place place) : type(type), epoch(place.epoch) {}
+  Operation(Type type, Membership membership) : type(type), epoch(membership.epoch) {}
   Operation(const Operation&) = delete;
   Operation& operator=(const Operation&) = delete;
   virtual ~Operation() = default;
@@ -91,43 +74,43 @@ class Operation {
   // The call as its user would write it.
   virtual std::string describe() const = 0;
   virtual Summary summary() const = 0;
-  // Adds the memory of the program's that it reads or writes.
+  // Adds the program's memory that the operation reads or writes.
   void list_accesses(Accesses& accesses) const;
   // Whether the earlier operations on its memory are out of the way.
   bool is_free_to_start() const { return !use || use->is_free_to_start(); }
-  // Does a chunk of `before`. False once there is none left.
+  // Does a chunk of `before`. Returns false once there is none left.
   bool prepare_some() const { return before && before->advance(); }
-  // Its arrays, if it can run again once they point at other memory that does not overlap.
+  // Its arrays, if it can run again after they are pointed at other memory that does not overlap.
   virtual Sides sides() { return {}; }
-  // Lets one that has succeeded be submitted again. Only for its sole owner.
+  // Lets an operation that has succeeded be submitted again. Only its sole owner may call this.
   virtual void renew() {
-    done_.store(false, std::memory_order_relaxed);  // submitting it publishes this
+    done_.store(false, std::memory_order_relaxed);  // Relaxed: submitting it publishes this.
     deadline = kNever;
   }
 
   // Acquire: pairs with `end`, and makes the outputs and the failure visible.
   bool done() const { return done_.load(std::memory_order_acquire); }
-  // Null after success. Only once done.
+  // It is null after success, and valid only once the operation is done.
   const SharedFailure& failure() const { return failure_; }
   void end(SharedFailure failure) noexcept {
     failure_ = std::move(failure);
     if (std::exchange(pinned, false) && attachment->unpin()) blame_freed_memory();
     if (use || before || after) drop_extras();
-    done_.store(true, std::memory_order_release);  // pairs with `done`
+    done_.store(true, std::memory_order_release);  // Release: pairs with `done`.
   }
 
   const Type type;
-  const uint64_t epoch;  // of the membership that it was made for
+  const uint64_t epoch;  // The epoch of the membership that it was made for.
   Duration timeout{};
   Countdown countdown = Countdown::kFromCall;
   TimePoint deadline = kNever;
   std::unique_ptr<Attachment> attachment;
   bool pinned = false;
-  std::unique_ptr<LocalWork> before;  // stages its inputs
-  std::unique_ptr<LocalWork> after;   // of a collective that has succeeded
-  std::shared_ptr<Hazards::Use> use;  // null while few operations are pending, and none conflict
-  uint64_t serial = 0;  // of its record in the flight recorder, until that has its end
-  int watcher = -1;     // which callback executor thread reports the end, if any
+  std::unique_ptr<LocalWork> before;  // Copies that prepare its inputs.
+  std::unique_ptr<LocalWork> after;   // Copies that follow a collective's success.
+  std::shared_ptr<Hazards::Use> use;  // Null while few operations are pending and none conflict.
+  uint64_t serial = 0;  // The number of its record in the flight recorder, until it has ended.
+  int watcher = -1;     // Which thread of the callback executor reports its end, if any.
 
  private:
   virtual void list_own_accesses(Accesses& /*accesses*/) const {}

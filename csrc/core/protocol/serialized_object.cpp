@@ -19,7 +19,7 @@ constexpr size_t kHugePage = 2 * kMiB;
 constexpr DType kByte{Element::kUint8, 1, "uint8"};
 constexpr std::array<std::byte, kAlignment> kPadding{};
 
-// Says what is past its limit, or nothing.
+// Returns what is past its limit, or an empty string.
 std::string excess(size_t manifest_bytes, size_t segment_count, size_t segment_bytes) {
   const auto past = [](size_t count, const char* what, size_t limit) {
     return std::to_string(count) + what + ", where the limit is " + std::to_string(limit);
@@ -71,7 +71,7 @@ void SerializedObject::add_to_wire(void* data, size_t bytes) {
 
 std::span<std::byte> SerializedObject::allocate(Segment& segment, size_t bytes) {
   const size_t padded = round_up(bytes, kAlignment);
-  // Faults on fresh small pages would cost more than the transfer does.
+  // Page faults on fresh small pages would cost more than the transfer does.
   const size_t unit = bytes >= 2 * kHugePage ? kHugePage : kCacheLine;
   void* memory = nullptr;
   if (posix_memalign(&memory, unit, std::max(padded, kAlignment)) != 0) throw std::bad_alloc();

@@ -14,22 +14,23 @@ inline constexpr size_t kMaxManifestBytes = size_t{4} << 30U;
 inline constexpr size_t kMaxSegments = size_t{1} << 20U;
 inline constexpr size_t kMaxObjectBytes = size_t{1} << 40U;
 
-// A message whose size only its sender knows: a manifest, and segments that are sent from where
-// they lie. The receiver allocates each segment as its first byte arrives. Not thread-safe.
+// A Python object as bytes, whose size only its sender knows. It has a manifest of plain values,
+// and a segment for each tensor, which is sent from where it lies. The receiver allocates each
+// segment when its first byte arrives. Not thread-safe.
 //
-// On the wire: the manifest's size, the number of segments, their sizes, the manifest, and then
-// the segments. Each of these last starts at a multiple of 16, so no chunk ends inside an element.
+// The wire format is the manifest's size, the number of segments, their sizes, the manifest, and
+// then the segments. Each segment starts at a multiple of 16, so that no chunk ends inside an
+// element.
 class SerializedObject {
  public:
   struct Segment {
-    std::shared_ptr<std::byte>
-        memory;  // shared, as a recv that is cancelled passes its serialized object on
+    std::shared_ptr<std::byte> memory;  // It is shared, as a cancelled recv passes its object on.
     size_t bytes = 0;
   };
 
-  // One that is yet to arrive.
+  // Makes an object that is yet to arrive.
   SerializedObject() = default;
-  // Copies the manifest, and borrows the segments. Refuses what is past a limit.
+  // Copies the manifest, but only refers to the segments. Refuses what is past a limit.
   SerializedObject(std::string_view manifest, Arrays segments);
   SerializedObject(const SerializedObject&) = delete;
   SerializedObject& operator=(const SerializedObject&) = delete;
@@ -39,8 +40,7 @@ class SerializedObject {
   bool complete() const { return complete_; }
   size_t bytes() const { return wire_bytes_; }
 
-  // These are for a complete serialized object. Only a copy, or one that has arrived, owns its
-  // segments.
+  // These need a complete object. Only a copy, or an object that has arrived, owns its segments.
   std::shared_ptr<SerializedObject> copy() const;
   Cursor wire() const { return {wire_.data(), 0, wire_bytes_}; }
   std::span<const Array> arrays() const { return wire_; }
@@ -60,7 +60,7 @@ class SerializedObject {
   void open_next(int peer);
 
   Prefix prefix_;
-  Segment front_;  // the segments' sizes, and the manifest
+  Segment front_;  // The segments' sizes, and the manifest.
   std::vector<Segment> segments_;
   Arrays wire_;
   size_t wire_bytes_ = 0;

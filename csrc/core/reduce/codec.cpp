@@ -23,7 +23,8 @@ struct EncodeBlocks {
       std::array<float, kCacheLine> values{};
       const size_t count = std::min(kBlockFloats, floats - at);
       std::memcpy(values.data(), in + (at * sizeof(float)), count * sizeof(float));
-      uint32_t largest = 0;  // as bits, which put infinity and NaN above all numbers
+      // It is compared as bits, which puts infinity and NaN above all numbers.
+      uint32_t largest = 0;
       for (const float value : values) {
         largest = std::max(largest, std::bit_cast<uint32_t>(value) & 0x7fffffffU);
       }

@@ -13,7 +13,7 @@ class Codec {
  public:
   using Function = void (*)(std::byte* out, const std::byte* in, size_t floats);
 
-  // Nothing, if `element` is no short form of float32.
+  // There is none if `element` is not a short form of float32.
   static std::optional<Codec> of(Element element, InstructionSet set = best_instruction_set());
 
   size_t bytes_for(size_t floats) const {

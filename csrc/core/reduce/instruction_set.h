@@ -12,7 +12,8 @@ inline InstructionSet best_instruction_set() {
       __builtin_cpu_supports("avx512dq")) {
     return InstructionSet::kAvx512;
   }
-  if (__builtin_cpu_supports("avx2")) return InstructionSet::kAvx2;  // each such CPU has F16C
+  // Each such CPU also has F16C.
+  if (__builtin_cpu_supports("avx2")) return InstructionSet::kAvx2;
 #endif
   return InstructionSet::kBaseline;
 }

@@ -74,14 +74,14 @@ struct Combine {
   }
 };
 
-// Terms come from another core or from memory, sooner if they are asked for this far ahead. The
-// distance is that of a bare loop between two processes.
-[[gnu::always_inline]] inline void ask_ahead(const std::byte* a, const std::byte* b) {
+// Operands come from another core or from memory, so they are prefetched. The distance was set by a
+// bare loop between two processes.
+[[gnu::always_inline]] inline void prefetch(const std::byte* a, const std::byte* b) {
   __builtin_prefetch(a + kKiB);
   __builtin_prefetch(b + kKiB);
 }
 
-// A combining loop that asks ahead. It doubles the code, so only the common sums have one.
+// A combining loop that prefetches. It doubles the code, so only the common sums have one.
 template <typename Loop>
 struct Ahead {
   [[gnu::always_inline]] static void run(std::byte* out, const std::byte* a, const std::byte* b,
@@ -91,7 +91,7 @@ struct Ahead {
     size_t at = 0;
     for (; at + kBlock <= bytes; at += kBlock) {
       for (size_t line = 0; line < kBlock; line += kCacheLine)
-        ask_ahead(a + at + line, b + at + line);
+        prefetch(a + at + line, b + at + line);
       Loop::run(out + at, a + at, b + at, kBlock);
     }
     Loop::run(out + at, a + at, b + at, bytes - at);
@@ -201,7 +201,7 @@ template <typename Loop, typename... Args>
                                                   const std::byte* b, size_t bytes) {
   size_t at = 0;
   for (; at + 16 <= bytes; at += 16) {
-    if (at % kCacheLine == 0) ask_ahead(a + at, b + at);
+    if (at % kCacheLine == 0) prefetch(a + at, b + at);
     const __m256 sum = _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(a + at))) +
                        _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(b + at)));
     _mm_storeu_si128(reinterpret_cast<__m128i*>(out + at),
@@ -218,7 +218,7 @@ template <typename Loop, typename... Args>
                                                                 const std::byte* b, size_t bytes) {
   size_t at = 0;
   for (; at + 32 <= bytes; at += 32) {
-    if (at % kCacheLine == 0) ask_ahead(a + at, b + at);
+    if (at % kCacheLine == 0) prefetch(a + at, b + at);
     // Masked, as GCC 12 warns about the plain forms.
     const __m512 sum =
         _mm512_maskz_cvtph_ps(0xffff,

@@ -27,9 +27,9 @@ struct Bfloat16 {
 
 // What a format does with the codes at the top of its range.
 enum class Specials : uint8_t {
-  kIeee,          // infinities and NaNs
-  kSaturating,    // one NaN of each sign; overflow gives the largest number
-  kUnsignedZero,  // the code of -0 is the only NaN; overflow gives it
+  kIeee,          // Infinities and NaNs.
+  kSaturating,    // One NaN of each sign; overflow gives the largest number.
+  kUnsignedZero,  // The code of -0 is the only NaN; overflow gives it.
 };
 
 template <typename Storage, uint32_t kMantissa, uint32_t kBias, Specials kSpecials>

@@ -171,27 +171,27 @@ Reducer Reducer::dividing_by(double divisor) const {
   return other;
 }
 
-void Reducer::operator()(std::byte* out, std::span<const std::byte* const> terms,
+void Reducer::operator()(std::byte* out, std::span<const std::byte* const> operands,
                          size_t bytes) const {
-  double divisor = divisor_ > 0 ? divisor_ : static_cast<double>(terms.size());
+  double divisor = divisor_ > 0 ? divisor_ : static_cast<double>(operands.size());
   if (divide_ == nullptr) divisor = 1;
-  if (terms.size() == 1 && divisor == 1) {
-    if (out != terms[0]) std::memcpy(out, terms[0], bytes);
+  if (operands.size() == 1 && divisor == 1) {
+    if (out != operands[0]) std::memcpy(out, operands[0], bytes);
     return;
   }
   const CombineFn at_once = codec_ ? combine_narrow_ : combine_;
-  if (terms.size() == 2 && divisor == 1 && at_once != nullptr) {
-    return at_once(out, terms[0], terms[1], bytes);
+  if (operands.size() == 2 && divisor == 1 && at_once != nullptr) {
+    return at_once(out, operands[0], operands[1], bytes);
   }
-  if (codec_) return reduce_in_float(*codec_, out, terms, bytes, divisor);
+  if (codec_) return reduce_in_float(*codec_, out, operands, bytes, divisor);
   Block partial;
   for (size_t at = 0; at < bytes; at += kBlockBytes) {
     const size_t length = std::min(kBlockBytes, bytes - at);
-    const std::byte* so_far = terms[0] + at;
-    if (terms.size() == 1) std::memmove(out + at, so_far, length);
-    for (size_t rank = 1; rank < terms.size(); ++rank) {
-      std::byte* next = rank + 1 == terms.size() ? out + at : partial.bytes.data();
-      combine_(next, so_far, terms[rank] + at, length);
+    const std::byte* so_far = operands[0] + at;
+    if (operands.size() == 1) std::memmove(out + at, so_far, length);
+    for (size_t rank = 1; rank < operands.size(); ++rank) {
+      std::byte* next = rank + 1 == operands.size() ? out + at : partial.bytes.data();
+      combine_(next, so_far, operands[rank] + at, length);
       so_far = next;
     }
     if (divisor != 1) divide_(out + at, length, divisor);
@@ -199,19 +199,19 @@ void Reducer::operator()(std::byte* out, std::span<const std::byte* const> terms
 }
 
 void Reducer::reduce_in_float(const Codec& codec, std::byte* out,
-                              std::span<const std::byte* const> terms, size_t bytes,
+                              std::span<const std::byte* const> operands, size_t bytes,
                               double divisor) const {
   Block partial_block;
   Block term_block;
   std::byte* partial = partial_block.bytes.data();
-  std::byte* term = term_block.bytes.data();
+  std::byte* operand = term_block.bytes.data();
   const size_t step = codec.bytes_for(codec.whole_units(kBlockBytes / sizeof(float)));
   for (size_t at = 0; at < bytes; at += step) {
     const size_t count = codec.floats_in(std::min(step, bytes - at));
-    codec.decode(partial, terms[0] + at, count);
-    for (const std::byte* narrow_term : terms.subspan(1)) {
-      codec.decode(term, narrow_term + at, count);
-      combine_(partial, partial, term, count * sizeof(float));
+    codec.decode(partial, operands[0] + at, count);
+    for (const std::byte* narrow_term : operands.subspan(1)) {
+      codec.decode(operand, narrow_term + at, count);
+      combine_(partial, partial, operand, count * sizeof(float));
     }
     if (divisor != 1) divide_(partial, count * sizeof(float), divisor);
     codec.encode(out + at, partial, count);

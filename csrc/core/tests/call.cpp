@@ -18,9 +18,9 @@ uint64_t combine(DType dtype, ReduceOp op, uint64_t a, uint64_t b) {
   return std::bit_cast<uint32_t>(op == ReduceOp::kMax ? std::max(x, y) : x + y);
 }
 
-void accumulate(Values& total, const Values& terms, DType dtype, ReduceOp op) {
-  if (total.empty()) return void(total = terms);
-  for (size_t i = 0; i < total.size(); ++i) total[i] = combine(dtype, op, total[i], terms[i]);
+void accumulate(Values& total, const Values& operands, DType dtype, ReduceOp op) {
+  if (total.empty()) return void(total = operands);
+  for (size_t i = 0; i < total.size(); ++i) total[i] = combine(dtype, op, total[i], operands[i]);
 }
 
 Values slice(const Values& values, size_t offset, size_t count) {
@@ -49,7 +49,7 @@ class Builder {
   }
 
  private:
-  Collective& collective(int rank) { return calls_[rank]->collective({rank, size_}); }
+  Caller collective(int rank) { return calls_[rank]->collective({rank, size_}); }
   Tensor& add(int rank, const Shape& shape) { return calls_[rank]->add(random_, dtype_, shape); }
 
   DType any_dtype() {
@@ -178,8 +178,8 @@ class Builder {
         calls_[to]->tensors.front().expect(slice(values, offset, sent[from][to] * width));
       }
       if (even_rows > 0 && random_.one_in(2)) sent[from] = expected[from] = {};
-      collective(from).alltoall(calls_[from]->tensors.front().array(), input.array(),
-                                expected[from], sent[from]);
+      collective(from).alltoall({calls_[from]->tensors.front().array()}, {input.array()},
+                                Splits{expected[from], sent[from]});
     }
   }
 
@@ -201,16 +201,19 @@ Tensor& Call::add(Random& random, DType dtype, const Shape& shape) {
   return tensors.emplace_back(random, dtype, shape);
 }
 
-Collective& Call::collective(Place place) {
-  operation = std::make_shared<Collective>(place);
-  operation->timeout = kTimeout;
-  return static_cast<Collective&>(*operation);
+Collective& Caller::make(const Signature& signature, Arrays outputs, Arrays inputs,
+                         const std::optional<Splits>& splits) {
+  const auto collective = std::make_shared<Collective>(membership, signature);
+  collective->add(std::move(outputs), std::move(inputs), splits);
+  collective->timeout = kTimeout;
+  made = collective;
+  return *collective;
 }
 
-Tensor& Call::transfer(Random& random, Operation::Type type, Place place,
+Tensor& Call::transfer(Random& random, Operation::Type type, Membership membership,
                        std::optional<int64_t> peer, int tag, DType dtype, const Shape& shape) {
   Tensor& tensor = add(random, dtype, shape);
-  operation = std::make_shared<Transfer>(type, place, tensor.array(), peer, tag);
+  operation = std::make_shared<Transfer>(type, membership, tensor.array(), peer, tag);
   operation->timeout = kTimeout;
   return tensor;
 }

@@ -13,12 +13,46 @@ namespace pgsdk::test {
 using namespace std::chrono_literals;
 using Ranks = std::vector<int>;
 
+// Makes one rank's collective, with the methods of a group, and puts it in `made`.
+struct Caller {
+  Collective& make(const Signature& signature, Arrays outputs = {}, Arrays inputs = {},
+                   const std::optional<Splits>& splits = {});
+  Collective& barrier() { return make({}); }
+  Collective& allreduce(Arrays arrays, ReduceOp op) {
+    return make({CallKind::kAllreduce, op}, arrays);
+  }
+  Collective& broadcast(Arrays arrays, int root) {
+    return make({.kind = CallKind::kBroadcast, .peer = root}, arrays);
+  }
+  Collective& reduce(Arrays arrays, int root, ReduceOp op) {
+    return make({CallKind::kReduce, op, root}, arrays);
+  }
+  Collective& allgather(Arrays wide, Array input) {
+    return make({CallKind::kAllgather}, wide, {input});
+  }
+  Collective& reduce_scatter(Array output, Arrays wide, ReduceOp op) {
+    return make({CallKind::kReduceScatter, op}, {output}, wide);
+  }
+  Collective& gather(Arrays wide, Array input, int root) {
+    return make({.kind = CallKind::kGather, .peer = root}, wide, {input});
+  }
+  Collective& scatter(Array output, Arrays wide, int root) {
+    return make({.kind = CallKind::kScatter, .peer = root}, {output}, wide);
+  }
+  Collective& alltoall(Arrays outputs, Arrays inputs, const std::optional<Splits>& splits = {}) {
+    return make({CallKind::kAlltoall}, outputs, inputs, splits);
+  }
+
+  Membership membership;
+  std::shared_ptr<Operation>& made;
+};
+
 // One rank's operation, and the tensors that it owns.
 struct Call {
   Tensor& add(Random& random, DType dtype, const Shape& shape);
-  Collective& collective(Place place);
-  Tensor& transfer(Random& random, Operation::Type type, Place place, std::optional<int64_t> peer,
-                   int tag, DType dtype, const Shape& shape);
+  Caller collective(Membership membership) { return {membership, operation}; }
+  Tensor& transfer(Random& random, Operation::Type type, Membership membership,
+                   std::optional<int64_t> peer, int tag, DType dtype, const Shape& shape);
 
   // Once it has ended: checks the result of a success, and reuses the tensors.
   void retire(SharedFailure outcome);

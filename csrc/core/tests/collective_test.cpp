@@ -83,17 +83,18 @@ TEST(bad_arguments_are_refused_at_the_call, 1) {
   const auto at = [&](int offset, int64_t count, DType dtype = kUint32) {
     return Array(memory + offset, dtype, Shape{count});
   };
-  const auto refuses = [](const char* words, const std::function<void(Collective&)>& call) {
+  const auto refuses = [](const char* words, const std::function<void(Caller&)>& call) {
     SharedFailure refusal;
     try {
-      Collective collective({0, 2});
-      call(collective);
+      std::shared_ptr<Operation> made;
+      Caller caller{{0, 2}, made};
+      call(caller);
     } catch (const Failure& failure) {
       refusal = std::make_shared<const Failure>(failure);
     }
     check_failure(refusal, Cause::kUsage, {}, words);
   };
-  using C = Collective;
+  using C = Caller;
   refuses("root is 2", [&](C& c) { c.broadcast({at(0, 4)}, 2); });
   refuses("is empty", [&](C& c) { c.allreduce({}, ReduceOp::kSum); });
   refuses("not defined", [&](C& c) {
@@ -103,12 +104,12 @@ TEST(bad_arguments_are_refused_at_the_call, 1) {
   });
   refuses("overlaps", [&](C& c) { c.allreduce({at(0, 4), at(3, 4)}, ReduceOp::kSum); });
   refuses("overlaps", [&](C& c) { c.allgather({at(0, 8)}, at(4, 4)); });
-  refuses("overlaps", [&](C& c) { c.alltoall(at(0, 8), at(0, 8), {}, {}); });
+  refuses("overlaps", [&](C& c) { c.alltoall({at(0, 8)}, {at(0, 8)}, Splits{}); });
   refuses("2 times", [&](C& c) { c.allgather({at(0, 7)}, at(8, 4)); });
   refuses("one dtype", [&](C& c) { c.allgather({at(0, 8)}, at(8, 4, kFloat32)); });
   refuses("must pass a list", [&](C& c) { c.gather({}, at(0, 4), 0); });
   refuses("only the root", [&](C& c) { c.scatter(at(8, 4), {at(0, 8)}, 1); });
-  refuses("divide up", [&](C& c) { c.alltoall(at(0, 4), at(4, 4), Shape{5, -1}, {}); });
+  refuses("divide up", [&](C& c) { c.alltoall({at(0, 4)}, {at(4, 4)}, Splits{Shape{5, -1}, {}}); });
 }
 
 }  // namespace

@@ -1,5 +1,5 @@
 // Real communicators on real links, with a thread or more for each rank.
-#include "core/engine/communicator.h"
+#include "core/runtime/communicator.h"
 
 #include <future>
 #include <latch>
@@ -15,9 +15,9 @@ using Group = std::vector<std::shared_ptr<Communicator>>;
 Group make_group(Random& random, int size) {
   Group group;
   for (Links& links : random_mesh(random, size)) {
-    const Place place{static_cast<int>(group.size()), size};
+    const Membership membership{static_cast<int>(group.size()), size};
     const auto take = [&] { return std::move(links); };
-    group.push_back(Communicator::create("test", place, take, random.one_in(2)));
+    group.push_back(Communicator::create("test", membership, take, random.one_in(2)));
   }
   return group;
 }

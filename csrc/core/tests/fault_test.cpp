@@ -84,7 +84,7 @@ TEST(an_abort_is_not_mistaken_for_a_close_behind_unread_messages, 40) {
   sim.engine(1).abort("gave up");
   sim.close(1);
   sim.run_until_quiet();
-  sim.engine(0).patrol(sim.now());
+  sim.engine(0).check_peers(sim.now());
   sim.freeze(0, false);
   sim.settle();
   check_failure(pair[1]->failure, Cause::kAborted, {1}, "gave up");

@@ -6,8 +6,8 @@
 
 #include "core/tests/simulator.h"
 #include "core/tests/wiring.h"
-#include "core/transport/shm/shm_link.h"
-#include "core/transport/tcp/tcp_link.h"
+#include "core/transport/shm/shm_transport.h"
+#include "core/transport/tcp/tcp_transport.h"
 
 namespace pgsdk::test {
 namespace {
@@ -47,7 +47,8 @@ std::string odd_body(Random& random, uint32_t kind) {
 // Rank 0 of two, with work of each type pending.
 class Target {
  public:
-  Target(Random& random, std::unique_ptr<Link> link) : engine_("fuzz", 0, links(std::move(link))) {
+  Target(Random& random, std::unique_ptr<Transport> link)
+      : engine_("fuzz", 0, links(std::move(link))) {
     const Array array = calls_[0]->add(random, kUint8, {200}).array();
     calls_[0]->collective({0, 2}).allreduce({array}, ReduceOp::kSum);
     calls_[1]->transfer(random, Operation::Type::kRecv, {0, 2}, 1, 0, kUint8, {8});
@@ -57,11 +58,11 @@ class Target {
 
   // With which a frame is taken for part of the collective.
   uint64_t digest() const {
-    return static_cast<Collective&>(*calls_[0]->operation).greeting().digest;
+    return static_cast<Collective&>(*calls_[0]->operation).fingerprint().digest;
   }
 
   void run() {
-    for (int steps = 0; engine_.advance(now_) | engine_.patrol(now_);) CHECK(++steps < 10000);
+    for (int steps = 0; engine_.advance(now_) | engine_.check_peers(now_);) CHECK(++steps < 10000);
   }
 
   void check_ends_cleanly() {
@@ -80,9 +81,9 @@ class Target {
   const SharedFailure& failure() const { return engine_.failure(); }
 
  private:
-  static Links links(std::unique_ptr<Link> link) {
+  static Links links(std::unique_ptr<Transport> link) {
     Links links(2);
-    links[1] = std::move(link);
+    links[1] = std::make_unique<Link>(std::move(link));
     return links;
   }
 
@@ -105,12 +106,12 @@ struct Forger {
 
   Network network;
   Cable cable{network};
-  std::unique_ptr<Link> link = make_sim_link(cable, 1);
+  std::unique_ptr<Transport> link = make_sim_transport(cable, 1);
 };
 
 TEST(garbage_messages_and_frames_end_cleanly, 1500) {
   Forger forger(random);
-  Target target(random, make_sim_link(forger.cable, 0));
+  Target target(random, make_sim_transport(forger.cable, 0));
   if (random.one_in(2)) {
     forger.post(Lane::kMessage, head_of(MessageKind::kLayout),
                 MessageWriter().text("uint8").numbers(Shape{8}).take());
@@ -131,7 +132,7 @@ TEST(garbage_messages_and_frames_end_cleanly, 1500) {
 
 TEST(a_failure_message_with_no_ranks_and_the_highest_count_is_survived, 1) {
   Forger forger(random);
-  Target target(random, make_sim_link(forger.cable, 0));
+  Target target(random, make_sim_transport(forger.cable, 0));
   forger.post(Lane::kMessage, head_of(MessageKind::kFailure, UINT64_MAX),
               MessageWriter().number(2).text("odd").numbers(Ranks{}).take());
   forger.post(Lane::kMessage, head_of(MessageKind::kGoodbye));
@@ -142,7 +143,7 @@ TEST(a_failure_message_with_no_ranks_and_the_highest_count_is_survived, 1) {
 // Each would otherwise take memory, or hold the engine, for as long as it went on.
 void check_flood_is_stopped(Random& random, const Head& head, size_t body_size) {
   Forger forger(random);
-  Target target(random, make_sim_link(forger.cable, 0));
+  Target target(random, make_sim_transport(forger.cable, 0));
   forger.post(Lane::kMessage, head_of(MessageKind::kLayout),
               MessageWriter().text("uint8").numbers(Shape{8}).take());
   for (int count = 0; count < 3000 && !target.failure(); ++count) {
@@ -168,7 +169,8 @@ TEST(a_flood_of_fragments_is_stopped, 1) {
 TEST(garbage_on_a_tcp_lane_ends_cleanly, 400) {
   auto [collective, far_collective] = socket_pair(false);
   auto [messages, far_messages] = socket_pair(false);
-  Target target(random, make_tcp_link(1, kMaxRanks, std::move(collective), std::move(messages)));
+  Target target(random,
+                make_tcp_transport(1, kMaxRanks, std::move(collective), std::move(messages)));
   const int fd = random.pick({far_collective.get(), far_messages.get()});
   std::string bytes;
   for (int left = random.between(1, 5); left > 0; --left) {
@@ -190,7 +192,7 @@ TEST(garbage_on_a_tcp_lane_ends_cleanly, 400) {
 TEST(an_oversized_tcp_frame_is_refused_with_the_limit, 1) {
   auto [collective, far_collective] = socket_pair(false);
   auto [messages, far_messages] = socket_pair(false);
-  Target target(random, make_tcp_link(1, 2, std::move(collective), std::move(messages)));
+  Target target(random, make_tcp_transport(1, 2, std::move(collective), std::move(messages)));
   const std::string header(32, '\xff');
   checked(send(far_messages.get(), header.data(), header.size(), MSG_NOSIGNAL), "sending");
   target.run();
@@ -201,8 +203,8 @@ TEST(garbage_in_shared_memory_ends_cleanly, 400) {
   auto [near, far] = socket_pair(false);
   const size_t bytes = shm_segment_bytes(kMaxRanks);
   const Descriptor memory = memory_file(bytes);
-  const auto forger = make_shm_link(0, false, kMaxRanks, std::move(far), memory.get());
-  Target target(random, make_shm_link(1, true, kMaxRanks, std::move(near), memory.get()));
+  const auto forger = make_shm_transport(0, false, kMaxRanks, std::move(far), memory.get());
+  Target target(random, make_shm_transport(1, true, kMaxRanks, std::move(near), memory.get()));
   for (int left = random.between(1, 12); left > 0; --left, target.run()) {
     const Lane lane = random.pick({Lane::kCollective, Lane::kMessage});
     const Head head = odd_head(random);

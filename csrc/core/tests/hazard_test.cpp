@@ -80,7 +80,7 @@ class Program {
       while (!rank.calls.empty() && !random_.one_in(4) && submit(rank)) rank.calls.pop_front();
       if (rank.calls.empty() && !std::exchange(rank.left, true)) rank.engine->leave({});
       rank.engine->advance({});
-      rank.engine->patrol({});
+      rank.engine->check_peers({});
       check_success(rank.engine->failure());
       rank.engine->ended().clear();
     }
@@ -140,8 +140,8 @@ class Program {
   void add_collective(const std::vector<View>& views, const Call& call) {
     for (int rank = 0; rank < size(); ++rank) {
       ranks_[rank].calls.emplace_back([=, this] {
-        auto collective = std::make_shared<Collective>(Place{rank, size()});
-        call(*collective, Arrays{views[rank].of(ranks_[rank].memory)});
+        std::shared_ptr<Operation> collective;
+        call(Caller{{rank, size()}, collective}, Arrays{views[rank].of(ranks_[rank].memory)});
         return collective;
       });
     }
@@ -150,19 +150,18 @@ class Program {
   void allreduce(const std::vector<View>& views) {
     const std::vector<int64_t> sums = views[0].offsets();
     for (int rank = 1; rank < size(); ++rank) {
-      const std::vector<int64_t> terms = views[rank].offsets();
+      const std::vector<int64_t> operands = views[rank].offsets();
       for (size_t i = 0; i < sums.size(); ++i) {
-        ranks_[0].expected[sums[i]] += ranks_[rank].expected[terms[i]];
+        ranks_[0].expected[sums[i]] += ranks_[rank].expected[operands[i]];
       }
     }
     for (int rank = 1; rank < size(); ++rank) copy(views, 0, rank);
-    add_collective(views,
-                   [](Collective& call, Arrays own) { call.allreduce(own, ReduceOp::kSum); });
+    add_collective(views, [](Caller call, Arrays own) { call.allreduce(own, ReduceOp::kSum); });
   }
 
   void broadcast(const std::vector<View>& views, int root) {
     for (int rank = 0; rank < size(); ++rank) copy(views, root, rank);
-    add_collective(views, [root](Collective& call, Arrays own) { call.broadcast(own, root); });
+    add_collective(views, [root](Caller call, Arrays own) { call.broadcast(own, root); });
   }
 
   void transfer(const std::vector<View>& views, int from, int to) {
@@ -170,9 +169,9 @@ class Program {
     const int tag = random_.below(2);
     for (const int rank : {from, to}) {
       ranks_[rank].calls.emplace_back([=, this] {
-        return std::make_shared<Transfer>(rank == from ? Type::kSend : Type::kRecv,
-                                          Place{rank, size()}, views[rank].of(ranks_[rank].memory),
-                                          from + to - rank, tag);
+        return std::make_shared<Transfer>(
+            rank == from ? Type::kSend : Type::kRecv, Membership{rank, size()},
+            views[rank].of(ranks_[rank].memory), from + to - rank, tag);
       });
     }
   }

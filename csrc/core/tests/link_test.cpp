@@ -5,7 +5,7 @@
 #include "core/engine/engine.h"
 #include "core/tests/call.h"
 #include "core/tests/wiring.h"
-#include "core/transport/shm/shm_link.h"
+#include "core/transport/shm/shm_transport.h"
 
 namespace pgsdk::test {
 namespace {
@@ -49,7 +49,7 @@ void trade_frames(Link& link, Lane lane, uint64_t to_send, uint64_t to_take, boo
   }
 }
 
-void check_frames_cross(Random& random, Transport transport, bool sleeps) {
+void check_frames_cross(Random& random, Medium transport, bool sleeps) {
   const auto links = link_pair(transport, 0, 1, random.pick({16, 128, kMaxRanks}), true);
   const Lane lane = random.pick({Lane::kCollective, Lane::kMessage});
   const uint64_t counts[] = {400, random.pick<uint64_t>({0, 20, 400})};
@@ -60,19 +60,17 @@ void check_frames_cross(Random& random, Transport transport, bool sleeps) {
 
 // No socket is used, so nothing but the ring's own atomics orders the two threads.
 TEST(shared_memory_orders_its_frames_by_itself, 10) {
-  check_frames_cross(random, Transport::kShm, false);
+  check_frames_cross(random, Medium::kShm, false);
 }
 
-TEST(shared_memory_wakes_a_sleeper, 10) { check_frames_cross(random, Transport::kShm, true); }
+TEST(shared_memory_wakes_a_sleeper, 10) { check_frames_cross(random, Medium::kShm, true); }
 
-TEST(tcp_rejoins_frames_and_wakes_a_sleeper, 6) {
-  check_frames_cross(random, Transport::kTcp, true);
-}
+TEST(tcp_rejoins_frames_and_wakes_a_sleeper, 6) { check_frames_cross(random, Medium::kTcp, true); }
 
 TEST(links_keep_to_the_memory_budget_at_every_size, 1) {
   for (int size = 2; size <= kMaxRanks; ++size) {
     CHECK(shm_segment_bytes(size) * (size - 1) <= kLinkBudget);
-    for (const Transport transport : {Transport::kShm, Transport::kTcp}) {
+    for (const Medium transport : {Medium::kShm, Medium::kTcp}) {
       const size_t max_body = link_pair(transport, 0, 1, size, false)[0]->max_body();
       CHECK(max_body > 0 && max_body % kCacheLine == 0 && max_body <= kMaxChunk);
     }
@@ -83,7 +81,7 @@ TEST(a_reduction_sleeps_on_every_socket_that_it_needs, 1) {
   std::vector<Links> mesh(3);
   for (Links& links : mesh) links.resize(3);
   for (const auto& [rank, peer] : {std::pair{0, 1}, {0, 2}, {1, 2}}) {
-    auto [near, far] = link_pair(Transport::kTcp, rank, peer, kMaxRanks, false);
+    auto [near, far] = link_pair(Medium::kTcp, rank, peer, kMaxRanks, false);
     mesh[rank][peer] = std::move(near);
     mesh[peer][rank] = std::move(far);
   }
@@ -96,7 +94,7 @@ TEST(a_reduction_sleeps_on_every_socket_that_it_needs, 1) {
     calls[rank]->collective({rank, 3}).reduce({array}, 0, ReduceOp::kSum);
     engines.emplace_back("test", rank, std::move(mesh[rank])).submit(calls[rank]->operation, now);
   }
-  while (engines[0].advance(now) || engines[0].patrol(now)) {
+  while (engines[0].advance(now) || engines[0].check_peers(now)) {
   }
   // One rank's second frame comes just before the root goes to sleep, and the other's just after.
   engines[1].advance(now);

@@ -10,14 +10,14 @@
 namespace pgsdk::test {
 namespace {
 
-struct SerializedObject {
+struct Packet {
   Head head;
   std::vector<std::byte> body;
   int sent_at;
 };
 
 struct Wire {
-  std::list<SerializedObject> objects;
+  std::list<Packet> packets;
   size_t bytes = 0;
 };
 
@@ -26,40 +26,39 @@ struct Wires {
   int tick = 0;
 };
 
-class CountingLink final : public Link {
+class CountingTransport final : public Transport {
  public:
-  CountingLink(Wires& wires, int rank, int peer) : wires_(wires), rank_(rank), peer_(peer) {}
+  CountingTransport(Wires& wires, int rank, int peer)
+      : Transport(peer, kMaxChunk), wires_(wires), rank_(rank) {}
 
-  size_t max_body() const override { return kMaxChunk; }
   bool can_send(Lane, size_t) override { return true; }
   bool flush() override { return false; }
   bool ended(Lane) const override { return false; }
-  void pop(Lane) override { wires_.by_ends[{peer_, rank_}].objects.pop_front(); }
+  void pop(Lane) override { wires_.by_ends[{peer, rank_}].packets.pop_front(); }
 
   void send(Lane, const Head& head, Bytes body) override {
-    Wire& wire = wires_.by_ends[{rank_, peer_}];
-    wire.objects.push_back({head, {body.begin(), body.end()}, wires_.tick});
+    Wire& wire = wires_.by_ends[{rank_, peer}];
+    wire.packets.push_back({head, {body.begin(), body.end()}, wires_.tick});
     wire.bytes += body.size();
-    wires_.by_ends[{peer_, rank_}];
+    wires_.by_ends[{peer, rank_}];
   }
 
   std::optional<Frame> peek(Lane) override {
-    const std::list<SerializedObject>& objects = wires_.by_ends[{peer_, rank_}].objects;
-    if (objects.empty() || objects.front().sent_at == wires_.tick) return std::nullopt;
-    return Frame{objects.front().head, objects.front().body};
+    const std::list<Packet>& packets = wires_.by_ends[{peer, rank_}].packets;
+    if (packets.empty() || packets.front().sent_at == wires_.tick) return std::nullopt;
+    return Frame{packets.front().head, packets.front().body};
   }
 
  private:
   Wires& wires_;
   int rank_;
-  int peer_;
 };
 
 Traffic count(const Topology& topology, const Wires& wires) {
-  Traffic traffic{wires.tick, 0, 0, std::vector<size_t>(topology.residents().size())};
+  Traffic traffic{wires.tick, 0, 0, std::vector<size_t>(topology.ranks_by_host().size())};
   std::vector<size_t> bytes(topology.size()), links(topology.size());
   for (const auto& [ends, wire] : wires.by_ends) {
-    CHECK(wire.objects.empty(), "a frame was left over");
+    CHECK(wire.packets.empty(), "a frame was left over");
     const auto [from, to] = ends;
     traffic.bytes = std::max(traffic.bytes, bytes[from] += wire.bytes);
     traffic.links = std::max(traffic.links, ++links[from]);
@@ -79,15 +78,17 @@ Traffic run_in_lockstep(const Topology& topology, const std::vector<Collective*>
   for (int rank = 0; rank < size; ++rank) {
     links[rank].resize(size);
     for (int peer = 0; peer < size; ++peer) {
-      if (peer != rank) links[rank][peer] = std::make_unique<CountingLink>(wires, rank, peer);
+      if (peer != rank)
+        links[rank][peer] =
+            std::make_unique<Link>(std::make_unique<CountingTransport>(wires, rank, peer));
     }
     running.emplace_back(rank, topology, links[rank]).start(*calls[rank]);
   }
   const auto finishes = [](Schedule& schedule) {
-    Exchange::Step step = Exchange::Step::kMoved;
-    while (step == Exchange::Step::kMoved) step = schedule.step();
-    CHECK(step != Exchange::Step::kMismatch);
-    return step == Exchange::Step::kDone;
+    Progress step = Progress::kMoved;
+    while (step == Progress::kMoved) step = schedule.step();
+    CHECK(step != Progress::kMismatch);
+    return step == Progress::kDone;
   };
   while (running.remove_if(finishes), !running.empty()) CHECK(++wires.tick < 10000, "it hangs");
   return count(topology, wires);

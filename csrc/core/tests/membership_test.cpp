@@ -4,7 +4,8 @@
 #include <deque>
 
 #include "core/engine/engine.h"
-#include "core/tests/sim_link.h"
+#include "core/tests/call.h"
+#include "core/tests/sim_transport.h"
 
 namespace pgsdk::test {
 namespace {
@@ -24,29 +25,31 @@ struct Route {
   TimePoint blocked_until{};
 };
 
-class BlockableLink final : public Link {
+class BlockableTransport final : public Transport {
  public:
-  BlockableLink(Route& route, int side, const std::unique_ptr<Engine>& peer)
-      : route_(route), link_(make_sim_link(route.cable, side)), peer_(peer) {}
+  BlockableTransport(Route& route, int side, const std::unique_ptr<Engine>& peer)
+      : Transport(0, route.cable.max_body),
+        route_(route),
+        inner_(make_sim_transport(route.cable, side)),
+        peer_(peer) {}
 
-  size_t max_body() const override { return link_->max_body(); }
-  bool can_send(Lane lane, size_t size) override { return link_->can_send(lane, size); }
-  void send(Lane lane, const Head& head, Bytes body) override { link_->send(lane, head, body); }
+  bool can_send(Lane lane, size_t size) override { return inner_->can_send(lane, size); }
+  void send(Lane lane, const Head& head, Bytes body) override { inner_->send(lane, head, body); }
   std::optional<Frame> peek(Lane lane) override {
-    return open() ? link_->peek(lane) : std::nullopt;
+    return open() ? inner_->peek(lane) : std::nullopt;
   }
-  void pop(Lane lane) override { link_->pop(lane); }
-  bool flush() override { return link_->flush(); }
-  bool flushed(Lane lane) const override { return link_->flushed(lane); }
-  void refresh() override { open() ? link_->refresh() : void(); }
-  bool ended(Lane lane) const override { return open() && link_->ended(lane); }
+  void pop(Lane lane) override { inner_->pop(lane); }
+  bool flush() override { return inner_->flush(); }
+  bool flushed(Lane lane) const override { return inner_->flushed(lane); }
+  void refresh() override { open() ? inner_->refresh() : void(); }
+  bool ended(Lane lane) const override { return open() && inner_->ended(lane); }
   bool peer_is_dead() override { return open() && !peer_; }
 
  private:
   bool open() const { return route_.cable.network.now >= route_.blocked_until; }
 
   Route& route_;
-  std::unique_ptr<Link> link_;
+  std::unique_ptr<Transport> inner_;
   const std::unique_ptr<Engine>& peer_;
 };
 
@@ -56,7 +59,7 @@ struct Worker {
   std::unique_ptr<Engine> engine;
   State state = State::kReducing;
   std::shared_ptr<Operation> pending;
-  Place place{};
+  Membership membership{};
   std::vector<int64_t> tensor;
   std::vector<Members> memberships;
   std::vector<int64_t> commits;  // for each step, a bit for each worker in its sum
@@ -74,15 +77,17 @@ class Job {
       links[rank].resize(size);
       for (int peer = 0; peer < rank; ++peer) {
         Route& route = routes_.emplace_back(Route{Cable(network_)});
-        links[peer][rank] = std::make_unique<BlockableLink>(route, 0, workers_[rank].engine);
-        links[rank][peer] = std::make_unique<BlockableLink>(route, 1, workers_[peer].engine);
+        links[peer][rank] = std::make_unique<Link>(
+            std::make_unique<BlockableTransport>(route, 0, workers_[rank].engine));
+        links[rank][peer] = std::make_unique<Link>(
+            std::make_unique<BlockableTransport>(route, 1, workers_[peer].engine));
       }
     }
     for (int rank = 0; rank < size; ++rank) {
       Worker& worker = workers_[rank];
       worker.engine =
           std::make_unique<Engine>("sim", rank, std::move(links[rank]), Liveness{kSilence, true});
-      worker.place = worker.engine->place();
+      worker.membership = worker.engine->membership();
       worker.memberships = {all};
     }
   }
@@ -145,7 +150,7 @@ class Job {
     Worker& worker = workers_[id];
     if (!worker.engine || network_.now < worker.frozen_until) return false;
     bool moved = worker.engine->advance(network_.now);
-    if (random_.one_in(2)) moved |= worker.engine->patrol(network_.now);
+    if (random_.one_in(2)) moved |= worker.engine->check_peers(network_.now);
     worker.engine->ended().clear();
     if (worker.state > Worker::State::kFinished && random_.one_in(50)) worker.engine.reset();
     if (worker.state == Worker::State::kFinished && random_.one_in(50) && worker.engine->finish()) {
@@ -163,14 +168,13 @@ class Job {
   void call(Worker& worker, int id) {
     if (worker.state == Worker::State::kReducing) {
       worker.tensor.assign(kElements, int64_t{1} << id);
-      const auto allreduce = std::make_shared<Collective>(worker.place);
       const int64_t shape[] = {kElements};
-      allreduce->allreduce({Array(worker.tensor.data(), kInt64, shape)}, ReduceOp::kSum);
-      allreduce->restore_on_failure();
-      worker.pending = allreduce;
+      Caller{worker.membership, worker.pending}
+          .allreduce({Array(worker.tensor.data(), kInt64, shape)}, ReduceOp::kSum)
+          .restore_on_failure();
     } else {
       const bool shrink = worker.state == Worker::State::kShrinking;
-      worker.pending = std::make_shared<Vote>(worker.place, shrink, true);
+      worker.pending = std::make_shared<Vote>(worker.membership, shrink, true);
     }
     worker.pending->timeout = kTimeout;
     try {
@@ -186,7 +190,7 @@ class Job {
     if (worker.state == kReducing) {
       int64_t sum = 0;
       for (const int member : worker.memberships.back()) sum += int64_t{1} << member;
-      if (failure) sum = int64_t{1} << worker.memberships.back()[worker.place.rank];
+      if (failure) sum = int64_t{1} << worker.memberships.back()[worker.membership.rank];
       CHECK(worker.tensor == std::vector<int64_t>(kElements, sum));
       worker.state = failure ? kShrinking : kAgreeing;
     } else if (failure) {
@@ -207,7 +211,7 @@ class Job {
         members.push_back(worker.memberships.back()[rank]);
       }
       worker.memberships.push_back(members);
-      worker.place = worker.engine->place();
+      worker.membership = worker.engine->membership();
       worker.state = kReducing;
     }
   }

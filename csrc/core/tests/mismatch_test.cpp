@@ -15,7 +15,7 @@ struct Arguments {
   int fused = 1;
 };
 
-std::shared_ptr<Call> make_call(Random& random, Place place, const Arguments& with) {
+std::shared_ptr<Call> make_call(Random& random, Membership membership, const Arguments& with) {
   const auto call = std::make_shared<Call>();
   const auto list = [&](int count) {
     Arrays arrays;
@@ -24,8 +24,8 @@ std::shared_ptr<Call> make_call(Random& random, Place place, const Arguments& wi
   };
   const Arrays narrow = list(with.fused);
   const bool rooted = with.kind == Kind::kGather || with.kind == Kind::kScatter;
-  const Arrays wide = list(rooted && place.rank != with.root ? 0 : place.size);
-  Collective& collective = call->collective(place);
+  const Arrays wide = list(rooted && membership.rank != with.root ? 0 : membership.size);
+  Caller collective = call->collective(membership);
   switch (with.kind) {
     case Kind::kBarrier:
       collective.barrier();
@@ -52,7 +52,7 @@ std::shared_ptr<Call> make_call(Random& random, Place place, const Arguments& wi
       collective.scatter(narrow[0], wide, with.root);
       break;
     default:
-      collective.alltoall(wide, list(place.size));
+      collective.alltoall(wide, list(membership.size));
   }
   return call;
 }

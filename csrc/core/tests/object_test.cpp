@@ -36,18 +36,17 @@ struct Contents {
 // A collective in which some ranks' objects go to all.
 struct Sharing {
   Sharing(Random& random, int size, int most) : calls(new_calls(size)), contents(size) {
-    std::vector<Delivery::Objects> by_rank(size, Delivery::Objects(size));
+    std::vector<ObjectExchange::Objects> by_rank(size, ObjectExchange::Objects(size));
     const int root = random.one_in(2) ? random.below(size) : -1;
     for (int origin = 0; origin < size; ++origin) {
       if (root >= 0 && origin != root) continue;
-      for (Delivery::Objects& objects : by_rank)
+      for (ObjectExchange::Objects& objects : by_rank)
         objects[origin] = std::make_shared<SerializedObject>();
       by_rank[origin][origin] = contents[origin].fill(random, *calls[origin], most);
     }
     for (int rank = 0; rank < size; ++rank) {
-      Collective& collective = calls[rank]->collective({rank, size});
-      collective.announce("share", root);
-      collective.delivery = std::make_unique<Delivery>(Place{rank, size}, by_rank[rank]);
+      Collective& collective = calls[rank]->collective({rank, size}).barrier();
+      collective.objects = std::make_unique<ObjectExchange>(Membership{rank, size}, by_rank[rank]);
     }
     objects = std::move(by_rank);
   }
@@ -60,7 +59,7 @@ struct Sharing {
 
   Calls calls;
   std::vector<Contents> contents;
-  std::vector<Delivery::Objects> objects;
+  std::vector<ObjectExchange::Objects> objects;
 };
 
 std::vector<Sharing> share_among_other_work(Random& random, Simulator& sim, int size) {

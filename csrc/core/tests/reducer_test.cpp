@@ -68,16 +68,16 @@ uint64_t combine_integers(const Type& type, ReduceOp op, uint64_t a, uint64_t b)
 }
 
 template <typename T>
-Parts reduce_floats(const Type& type, ReduceOp op, const std::vector<Parts>& terms) {
+Parts reduce_floats(const Type& type, ReduceOp op, const std::vector<Parts>& operands) {
   const bool pairs = type.family == Family::kComplex && op == kProduct;
   Parts result;
-  for (size_t i = 0; i < terms[0].size(); i += pairs ? 2 : 1) {
-    T a = decode(type, terms[0][i]);
-    T ai = pairs ? decode(type, terms[0][i + 1]) : 0;
-    for (const Parts& term : std::span(terms).subspan(1)) {
-      const T b = decode(type, term[i]);
+  for (size_t i = 0; i < operands[0].size(); i += pairs ? 2 : 1) {
+    T a = decode(type, operands[0][i]);
+    T ai = pairs ? decode(type, operands[0][i + 1]) : 0;
+    for (const Parts& operand : std::span(operands).subspan(1)) {
+      const T b = decode(type, operand[i]);
       if (pairs) {
-        const T bi = decode(type, term[i + 1]);
+        const T bi = decode(type, operand[i + 1]);
         ai = (std::exchange(a, (a * b) - (ai * bi)) * bi) + (ai * b);
       } else if (op == kMin || op == kMax) {
         if (std::isnan(b) || (op == kMin ? b < a : b > a)) a = b;
@@ -85,44 +85,45 @@ Parts reduce_floats(const Type& type, ReduceOp op, const std::vector<Parts>& ter
         a = op == kProduct ? a * b : a + b;
       }
     }
-    result.push_back(encode(type, op == kAvg ? a / static_cast<T>(terms.size()) : a));
+    result.push_back(encode(type, op == kAvg ? a / static_cast<T>(operands.size()) : a));
     if (pairs) result.push_back(encode(type, ai));
   }
   return result;
 }
 
-Parts reference(const Type& type, ReduceOp op, const std::vector<Parts>& terms) {
+Parts reference(const Type& type, ReduceOp op, const std::vector<Parts>& operands) {
   if (type.floating()) {
-    return (type.part_size() == 8 ? reduce_floats<double> : reduce_floats<float>)(type, op, terms);
+    return (type.part_size() == 8 ? reduce_floats<double> : reduce_floats<float>)(type, op,
+                                                                                  operands);
   }
-  Parts result = terms[0];
-  for (const Parts& term : std::span(terms).subspan(1)) {
-    for (size_t i = 0; i < term.size(); ++i) {
-      result[i] = combine_integers(type, op == kAvg ? kSum : op, result[i], term[i]);
+  Parts result = operands[0];
+  for (const Parts& operand : std::span(operands).subspan(1)) {
+    for (size_t i = 0; i < operand.size(); ++i) {
+      result[i] = combine_integers(type, op == kAvg ? kSum : op, result[i], operand[i]);
     }
   }
   if (op != kAvg) return result;
   const int unused = 64 - (8 * type.size);
   for (uint64_t& sum : result) {
     const bool negative = type.family == Family::kSigned && sum << unused >> 63U != 0;
-    const uint64_t quotient = ((negative ? -sum : sum) << unused >> unused) / terms.size();
+    const uint64_t quotient = ((negative ? -sum : sum) << unused >> unused) / operands.size();
     sum = (negative ? -quotient : quotient) << unused >> unused;
   }
   return result;
 }
 
 // `into` is the term that is overwritten, or one past the last for separate memory.
-Parts reduce(const Type& type, ReduceOp op, InstructionSet set, const std::vector<Parts>& terms,
+Parts reduce(const Type& type, ReduceOp op, InstructionSet set, const std::vector<Parts>& operands,
              size_t into) {
   const size_t size = type.part_size();
-  Parts result(terms[0].size());
+  Parts result(operands[0].size());
   // Each starts at an odd address, as frames may.
-  std::vector memory(terms.size() + 1, std::vector<std::byte>(1 + (result.size() * size)));
+  std::vector memory(operands.size() + 1, std::vector<std::byte>(1 + (result.size() * size)));
   std::vector<const std::byte*> starts;
-  for (size_t rank = 0; rank < terms.size(); ++rank) {
+  for (size_t rank = 0; rank < operands.size(); ++rank) {
     std::byte* start = memory[rank].data() + 1;
     for (size_t i = 0; i < result.size(); ++i)
-      std::memcpy(start + (i * size), &terms[rank][i], size);
+      std::memcpy(start + (i * size), &operands[rank][i], size);
     starts.push_back(start);
   }
   std::byte* out = memory[into].data() + 1;
@@ -133,12 +134,12 @@ Parts reduce(const Type& type, ReduceOp op, InstructionSet set, const std::vecto
 
 // Where two NaNs meet, which one's payload stays is up to the compiler; so `one_nan` is needed
 // for the bits of a NaN to be the same on each instruction set.
-void check(const Type& type, ReduceOp op, const std::vector<Parts>& terms, size_t into,
+void check(const Type& type, ReduceOp op, const std::vector<Parts>& operands, size_t into,
            bool one_nan) {
-  const Parts expected = reference(type, op, terms);
+  const Parts expected = reference(type, op, operands);
   Parts baseline;
   for (int set = 0; set <= static_cast<int>(best_instruction_set()); ++set) {
-    const Parts result = reduce(type, op, static_cast<InstructionSet>(set), terms, into);
+    const Parts result = reduce(type, op, static_cast<InstructionSet>(set), operands, into);
     if (set == 0) baseline = result;
     for (size_t i = 0; i < result.size(); ++i) {
       const auto is_nan = [&](uint64_t bits) {
@@ -168,13 +169,13 @@ TEST(each_dtype_and_op_matches_the_reference_or_is_refused, 6) {
       const auto op = static_cast<ReduceOp>(index);
       // Past one block of partial results at times, and mostly with a tail.
       const size_t count = random.below(random.one_in(4) ? 1200 + (4096 / type.size) : 150);
-      std::vector terms(random.between(1, 5), Parts(count * type.size / type.part_size()));
-      for (Parts& term : terms) {
-        for (uint64_t& part : term) part = random_part(random, type);
+      std::vector operands(random.between(1, 5), Parts(count * type.size / type.part_size()));
+      for (Parts& operand : operands) {
+        for (uint64_t& part : operand) part = random_part(random, type);
       }
       bool refused = false;
       try {
-        check(type, op, terms, random.below(terms.size() + 1), false);
+        check(type, op, operands, random.below(operands.size() + 1), false);
       } catch (const Failure& failure) {
         refused = failure.cause() == Cause::kUsage;
       }

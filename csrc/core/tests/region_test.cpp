@@ -32,13 +32,13 @@ TEST(a_pool_never_hands_memory_out_twice_and_uses_it_again, 10) {
   CHECK(pool->allocate(64 * kMiB)->data() == first);
 }
 
-// Two engines over shared memory. Rank 1 ends up with threes, some of which rank 0 lends it.
-struct LendingPair {
-  // From a region, it ends with a piece that is too small to be lent.
+// Two engines over shared memory. Rank 1 ends up with threes, some of which rank 0 exposes.
+struct ExposingPair {
+  // From a region, it ends with a piece that is too small to be exposed.
   static constexpr int64_t kCount = (2 * kMaxChunk / 4) + 1024;
 
-  explicit LendingPair(Random& random) : in_region(random.one_in(2)), kind(random.below(3)) {
-    auto ends = link_pair(Transport::kShm, 0, 1, 2, false);
+  explicit ExposingPair(Random& random) : in_region(random.one_in(2)), kind(random.below(3)) {
+    auto ends = link_pair(Medium::kShm, 0, 1, 2, false);
     for (int rank = 0; rank < 2; ++rank) {
       Links links(2);
       links[1 - rank] = std::move(ends[rank]);
@@ -58,7 +58,7 @@ struct LendingPair {
         if (in_region) made.region = blocks[rank]->region();
         return made;
       };
-      const Place place{rank, 2};
+      const Membership membership{rank, 2};
       const auto submit = [&](std::shared_ptr<Operation> operation) {
         operation->timeout = 60s;
         engines[rank]->submit(calls[rank] = std::move(operation), {});
@@ -67,14 +67,15 @@ struct LendingPair {
       if (kind == 2) {
         using enum Operation::Type;
         // Only a rank with more to do has its ordinary memory fetched.
-        submit(std::make_shared<Transfer>(kRecv, place, array(kCount, 1), 1 - rank, 1));
-        submit(std::make_shared<Transfer>(rank == 0 ? kSend : kRecv, place, array(0, kCount),
+        submit(std::make_shared<Transfer>(kRecv, membership, array(kCount, 1), 1 - rank, 1));
+        submit(std::make_shared<Transfer>(rank == 0 ? kSend : kRecv, membership, array(0, kCount),
                                           1 - rank, 0));
         continue;
       }
-      const auto call = std::make_shared<Collective>(place);
-      kind == 0 ? call->allreduce({array(0, kCount)}, ReduceOp::kSum)
-                : call->allgather({array(0, 2 * kCount)}, array(rank * kCount, kCount));
+      std::shared_ptr<Operation> call;
+      Caller caller{membership, call};
+      kind == 0 ? caller.allreduce({array(0, kCount)}, ReduceOp::kSum)
+                : caller.allgather({array(0, 2 * kCount)}, array(rank * kCount, kCount));
       submit(call);
     }
   }
@@ -93,28 +94,28 @@ struct LendingPair {
 };
 
 TEST(what_a_rank_writes_after_giving_up_never_passes_for_a_result, 150) {
-  LendingPair pair(random);
+  ExposingPair pair(random);
   for (int steps = random.below(16); steps > 0; --steps) pair.engines[random.below(2)]->advance({});
   pair.engines[0]->abort("gave up");
   std::ranges::fill(pair.values(0), 77);
   if (random.one_in(2)) pair.pool.reset(), pair.blocks[0].reset();
   for (int steps = 0; steps < 20; ++steps) pair.engines[1]->advance({});
-  pair.engines[1]->patrol(TimePoint(1s));
-  pair.engines[1]->patrol(TimePoint(2s));
+  pair.engines[1]->check_peers(TimePoint(1s));
+  pair.engines[1]->check_peers(TimePoint(2s));
   CHECK(pair.calls[1]->done());
   if (pair.calls[1]->failure())
     return check_failure(pair.calls[1]->failure(), Cause::kAborted, {0});
-  CHECK(std::ranges::count(pair.values(1), 3) == LendingPair::kCount);
+  CHECK(std::ranges::count(pair.values(1), 3) == ExposingPair::kCount);
 }
 
 TEST(a_lender_is_not_done_until_its_memory_has_been_read, 40) {
-  LendingPair pair(random);
+  ExposingPair pair(random);
   while (!pair.calls[0]->done()) pair.engines[random.one_in(5) ? 1 : 0]->advance({});
   std::ranges::fill(pair.values(0), 77);
   while (!pair.calls[1]->done()) pair.engines[1]->advance({});
   check_success(pair.calls[1]->failure());
   CHECK((pair.cores.fetched > 0) == (!pair.in_region && pair.kind != 0));
-  CHECK(std::ranges::count(pair.values(1), 3) == LendingPair::kCount);
+  CHECK(std::ranges::count(pair.values(1), 3) == ExposingPair::kCount);
 }
 
 // Three engines over shared memory, which have found out that they can fetch.
@@ -123,7 +124,7 @@ struct FetchingTrio {
     std::array<Links, 3> mesh{Links(3), Links(3), Links(3)};
     for (int rank = 0; rank < 3; ++rank) {
       const int next = (rank + 1) % 3;
-      auto [near, far] = link_pair(Transport::kShm, rank, next, 3, false);
+      auto [near, far] = link_pair(Medium::kShm, rank, next, 3, false);
       mesh[rank][next] = std::move(near);
       mesh[next][rank] = std::move(far);
     }
@@ -164,9 +165,9 @@ struct FetchingTrio {
     Operations calls;
     Arrays outputs;
     for (int rank = 0; rank < 3; ++rank) {
-      const auto call = std::make_shared<Collective>(Place{rank, 3});
-      call->allgather({outputs.emplace_back(array(3 * count, stride))},
-                      array(count, 1, rank * count));
+      std::shared_ptr<Operation> call;
+      Caller{{rank, 3}, call}.allgather({outputs.emplace_back(array(3 * count, stride))},
+                                        array(count, 1, rank * count));
       calls.push_back(submit(rank, call));
     }
     for (const auto& call : calls) finish(call);
@@ -176,9 +177,9 @@ struct FetchingTrio {
   // Rank 0 sends rank 1 `source`, with a recv pending so that it is fetched. Gives the recv.
   std::shared_ptr<Operation> send(const Array& source, const Array& target) {
     using enum Operation::Type;
-    submit(0, std::make_shared<Transfer>(kRecv, Place{0, 3}, array(1, 1), 2, 0));
-    submit(0, std::make_shared<Transfer>(kSend, Place{0, 3}, source, 1, 0));
-    return submit(1, std::make_shared<Transfer>(kRecv, Place{1, 3}, target, 0, 0));
+    submit(0, std::make_shared<Transfer>(kRecv, Membership{0, 3}, array(1, 1), 2, 0));
+    submit(0, std::make_shared<Transfer>(kSend, Membership{0, 3}, source, 1, 0));
+    return submit(1, std::make_shared<Transfer>(kRecv, Membership{1, 3}, target, 0, 0));
   }
 
   Random& random;
@@ -194,7 +195,7 @@ TEST(pieces_are_fetched_from_several_peers_into_any_layout, 4) {
   CHECK(std::cmp_equal(trio.cores.fetched, 6 * 4 * count));
 }
 
-TEST(a_send_of_many_loans_lends_only_a_few_at_once, 2) {
+TEST(a_large_send_exposes_only_a_few_chunks_at_once, 2) {
   FetchingTrio trio(random);
   const int64_t count = (9 * kMiB / 4) + random.below(1000);
   const Array target = trio.array(count, random.between(1, 2));
@@ -207,14 +208,14 @@ TEST(a_send_of_many_loans_lends_only_a_few_at_once, 2) {
   CHECK(FetchingTrio::counts_up(target));
 }
 
-TEST(a_loan_that_is_fetched_in_parts_can_be_recalled, 8) {
+TEST(memory_that_is_fetched_in_parts_can_be_revoked, 8) {
   FetchingTrio trio(random);
   const Array source = trio.array(kMaxFetch / 2, 1, 0);
   const auto recv = trio.send(source, trio.array(kMaxFetch / 2, 2));
   while (trio.cores.fetched == 0) trio.engines[random.below(2)]->advance({});
   trio.engines[0]->abort("gave up");
   std::memset(source.data, 77, source.bytes);
-  while (!recv->done()) trio.engines[1]->patrol(TimePoint(1s));
+  while (!recv->done()) trio.engines[1]->check_peers(TimePoint(1s));
   check_failure(recv->failure(), Cause::kAborted, {0});
 }
 

@@ -9,15 +9,16 @@ constexpr Duration kRoundTime = 10us;
 
 }  // namespace
 
-Simulator::Simulator(Random& random, int size, const Ranks& hosts)
+Simulator::Simulator(Random& random, int size, const Ranks& hosts, size_t max_body)
     : random_(random), network_{random}, ranks_(size) {
   std::vector<Links> links(size);
   for (int rank = 0; rank < size; ++rank) {
     links[rank].resize(size);
     for (int peer = 0; peer < rank; ++peer) {
       Cable& cable = cables_.emplace_back(network_);
-      links[peer][rank] = make_sim_link(cable, 0);
-      links[rank][peer] = make_sim_link(cable, 1);
+      if (max_body > 0) cable.max_body = max_body;
+      links[peer][rank] = std::make_unique<Link>(make_sim_transport(cable, 0));
+      links[rank][peer] = std::make_unique<Link>(make_sim_transport(cable, 1));
     }
   }
   for (int rank = 0; rank < size; ++rank) {
@@ -103,7 +104,7 @@ void Simulator::take_turn(Rank& rank) {
   moved |= rank.engine->advance(now());
   retire_ended(rank);
   if (random_.one_in(moved ? 8 : 2)) {
-    moved |= rank.engine->patrol(now());
+    moved |= rank.engine->check_peers(now());
     retire_ended(rank);
     if (!moved) rank.looked_in_vain = now();
     if (rank.left && rank.engine->idle() && rank.engine->finish()) rank.engine.reset();

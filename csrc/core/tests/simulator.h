@@ -5,7 +5,7 @@
 
 #include "core/engine/engine.h"
 #include "core/tests/call.h"
-#include "core/tests/sim_link.h"
+#include "core/tests/sim_transport.h"
 
 namespace pgsdk::test {
 
@@ -13,7 +13,8 @@ namespace pgsdk::test {
 // after its operation has ended, and that nothing hangs.
 class Simulator {
  public:
-  Simulator(Random& random, int size, const Ranks& hosts = {});
+  // Without a `max_body`, each cable has a random one.
+  Simulator(Random& random, int size, const Ranks& hosts = {}, size_t max_body = 0);
 
   // The rank makes its calls in order, each at a random moment, and waits for none.
   void issue(int rank, const std::shared_ptr<Call>& call);

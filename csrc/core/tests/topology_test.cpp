@@ -24,11 +24,12 @@ Topology even_hosts(int size, int ranks_a_host) {
 // Has each rank make the call that `make(call, rank)` lays out.
 template <typename Make>
 Traffic run(const Topology& topology, const Make& make) {
-  std::list<Collective> owned;
+  Operations owned(topology.size());
   std::vector<Collective*> calls;
   for (int rank = 0; rank < topology.size(); ++rank) {
-    calls.push_back(&owned.emplace_back(Place{rank, topology.size()}));
-    make(*calls.back(), rank);
+    Caller caller{{rank, topology.size()}, owned[rank]};
+    make(caller, rank);
+    calls.push_back(static_cast<Collective*>(owned[rank].get()));
   }
   return run_in_lockstep(topology, calls);
 }
@@ -85,13 +86,13 @@ TEST(an_allreduce_whose_segments_overlap_is_right_and_crosses_once, 3) {
   for (uint32_t rank = 0; rank < 4; ++rank) {
     std::iota(values[rank].begin(), values[rank].end(), rank);
   }
-  const Traffic traffic = run(topology, [&](Collective& call, int rank) {
+  const Traffic traffic = run(topology, [&](Caller& call, int rank) {
     call.allreduce({array_of(values[rank], kUint32)}, ReduceOp::kSum);
   });
   size_t wrong = 0;
   for (size_t i = 0; i < count; ++i) wrong += values[0][i] != (4 * i) + 6;
   CHECK(wrong == 0 && std::ranges::count(values, values[0]) == 4);
-  const size_t hosts = topology.residents().size();
+  const size_t hosts = topology.ranks_by_host().size();
   CHECK(std::reduce(traffic.bytes_leaving.begin(), traffic.bytes_leaving.end()) ==
         2 * (hosts - 1) * 4 * count);
 }
@@ -110,7 +111,7 @@ TEST(a_tensor_leaves_a_host_only_as_often_as_it_must, 6) {
   const auto total = [](const auto& counts) { return std::reduce(counts.begin(), counts.end()); };
   const size_t share = bytes / hosts * (hosts - 1);
   const int root = random.below(size);
-  using C = Collective;
+  using C = Caller;
   using enum ReduceOp;
   CHECK(leaving([&](C& c, int r) { c.allreduce(all(r), kSum); }) == each(2 * share));
   CHECK(leaving([&](C& c, int r) { c.allgather(all(r), own(r)); }) == each(share));
@@ -128,7 +129,7 @@ TEST(an_average_of_float16_does_not_overflow_on_the_way, 20) {
   const size_t count = random.pick({3, 5000});
   std::vector values(size, std::vector(count, Float16::narrow(60000)));
   const bool everywhere = random.one_in(2);
-  run(topology, [&](Collective& call, int rank) {
+  run(topology, [&](Caller& call, int rank) {
     const Arrays arrays{array_of(values[rank], dtype)};
     everywhere ? call.allreduce(arrays, ReduceOp::kAvg) : call.reduce(arrays, 0, ReduceOp::kAvg);
   });
@@ -154,7 +155,7 @@ TEST(compression_keeps_to_its_bound_and_all_ranks_get_the_same_bits, 16) {
     }
   }
   const bool average = random.one_in(2);
-  const Traffic traffic = run(topology, [&](Collective& call, int rank) {
+  const Traffic traffic = run(topology, [&](Caller& call, int rank) {
     call.allreduce({array_of(values[rank], kFloat32)}, average ? ReduceOp::kAvg : ReduceOp::kSum,
                    int8 ? Compression::kInt8 : Compression::kBf16);
   });
@@ -200,10 +201,9 @@ TEST(rounds_and_links_grow_with_the_logarithm_of_the_size, 1) {
     for (const int ranks_a_host : {1, 8}) {
       for (const size_t count : {size_t{1}, report ? 64 * kKiB : 4 * kKiB}) {
         std::vector values(size, std::vector<uint32_t>(count, 1));
-        const Traffic traffic =
-            run(even_hosts(size, ranks_a_host), [&](Collective& call, int rank) {
-              call.allreduce({array_of(values[rank], kUint32)}, ReduceOp::kSum);
-            });
+        const Traffic traffic = run(even_hosts(size, ranks_a_host), [&](Caller& call, int rank) {
+          call.allreduce({array_of(values[rank], kUint32)}, ReduceOp::kSum);
+        });
         for (const auto& own : values) CHECK(std::ranges::count(own, size) == std::ssize(own));
         const int levels = (std::bit_width<unsigned>(size - 1) + 2) / 3;
         CHECK(traffic.links <= 14U * levels && traffic.rounds <= 4 * levels);

@@ -27,11 +27,10 @@ TEST(both_ranks_may_send_first_and_receive_in_another_tag_order, 20) {
   sim.check_all_succeeded();
 }
 
-// Otherwise its peer would lend first, and it would copy all of that before lending its own.
+// Otherwise its peer would expose first, and it would copy all of that before exposing its own.
 TEST(a_rank_that_swaps_offers_its_send_before_it_accepts_the_other, 1) {
-  Simulator sim(random, 2);
+  Simulator sim(random, 2, {}, 1024);
   sim.cable(0, 1).capacity = 16;
-  sim.cable(0, 1).max_body = 1024;
   const Calls in = random_transfer(random, 2, 1, 0, 0, {5000});
   const Calls out = random_transfer(random, 2, 0, 1, 0, {5000});
   sim.issue(1, in[0]);
@@ -40,22 +39,21 @@ TEST(a_rank_that_swaps_offers_its_send_before_it_accepts_the_other, 1) {
   sim.engine(0).advance(sim.now());
   std::vector<MessageKind> kinds;
   for (const auto& message :
-       sim.cable(0, 1).wires[0][static_cast<size_t>(Lane::kMessage)].objects) {
+       sim.cable(0, 1).wires[0][static_cast<size_t>(Lane::kMessage)].packets) {
     kinds.push_back(static_cast<MessageKind>(message.head.kind));
   }
   CHECK(kinds == std::vector({MessageKind::kLayout, MessageKind::kOffer, MessageKind::kAccept}));
 }
 
 TEST(a_large_transfer_goes_on_among_small_sends_that_nobody_waits_for, 10) {
-  Simulator sim(random, 2);
+  Simulator sim(random, 2, {}, 1024);
   Cable& cable = sim.cable(0, 1);
-  cable.max_body = 1024;
   cable.capacity = 16;
   cable.most_delay_us = 0;
   const int from = random.below(2);
   const Calls large = random_transfer(random, 2, from, 1 - from, 1, {2000});
   sim.engine(from).submit(large[0]->operation, sim.now());
-  sim.engine(1 - from).patrol(sim.now());
+  sim.engine(1 - from).check_peers(sim.now());
   sim.engine(1 - from).submit(large[1]->operation, sim.now());
   Calls small;
   while (!large[1]->operation->done()) {
@@ -63,14 +61,13 @@ TEST(a_large_transfer_goes_on_among_small_sends_that_nobody_waits_for, 10) {
     small.push_back(random_transfer(random, 2, 0, 1, 0, {1})[0]);
     sim.engine(0).submit(small.back()->operation, sim.now());
     sim.engine(1).advance(sim.now());
-    sim.engine(1).patrol(sim.now());
+    sim.engine(1).check_peers(sim.now());
   }
   check_success(large[1]->operation->failure());
 }
 
 TEST(small_sends_end_at_once_until_the_receiver_is_full, 2) {
-  Simulator sim(random, 2);
-  sim.cable(0, 1).max_body = 65536;
+  Simulator sim(random, 2, {}, 65536);
   // The second time shows that the room is given back.
   for (int time = 0; time < 2; ++time) {
     std::vector<Calls> pairs;
@@ -100,7 +97,7 @@ TEST(recvs_from_any_rank_take_each_send_once_and_in_order, 40) {
   const auto issue = [&](int rank, Operation::Type type, std::optional<int64_t> peer, int value) {
     const auto call = std::make_shared<Call>();
     const Array array(memory.emplace_back(count, value).data(), kUint32, Shape{count});
-    call->operation = std::make_shared<Transfer>(type, Place{rank, size}, array, peer, 7);
+    call->operation = std::make_shared<Transfer>(type, Membership{rank, size}, array, peer, 7);
     call->operation->timeout = 60s;
     sim.issue(rank, call);
   };
@@ -151,7 +148,7 @@ TEST(a_withdrawal_that_races_with_the_send_loses_nothing, 100) {
   const auto again = std::make_shared<Call>();
   const DType dtype = pair[0]->tensors.front().array().dtype;
   uint64_t memory[5];
-  again->operation = std::make_shared<Transfer>(Operation::Type::kRecv, Place{0, 2},
+  again->operation = std::make_shared<Transfer>(Operation::Type::kRecv, Membership{0, 2},
                                                 Array(memory, dtype, Shape{5}), 1, 0);
   again->operation->timeout = 1s;
   sim.issue(0, again);

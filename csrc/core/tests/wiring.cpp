@@ -12,8 +12,8 @@
 #include <thread>
 
 #include "core/common/limits.h"
-#include "core/transport/shm/shm_link.h"
-#include "core/transport/tcp/tcp_link.h"
+#include "core/transport/shm/shm_transport.h"
+#include "core/transport/tcp/tcp_transport.h"
 
 // The thread sanitizer knows memory by its address, and would see no race between two mappings of
 // one file. So the linker sends mmap here, and both ends of a link get the same mapping.
@@ -92,17 +92,21 @@ Descriptor memory_file(size_t bytes) {
   return file;
 }
 
-std::array<std::unique_ptr<Link>, 2> link_pair(Transport transport, int rank, int peer,
+std::array<std::unique_ptr<Link>, 2> link_pair(Medium transport, int rank, int peer,
                                                int nominal_size, bool small_buffers) {
   auto [near, far] = socket_pair(small_buffers);
-  if (transport == Transport::kShm) {
+  if (transport == Medium::kShm) {
     const Descriptor memory = memory_file(shm_segment_bytes(nominal_size));
-    return {make_shm_link(peer, true, nominal_size, std::move(near), memory.get()),
-            make_shm_link(rank, false, nominal_size, std::move(far), memory.get())};
+    return {std::make_unique<Link>(
+                make_shm_transport(peer, true, nominal_size, std::move(near), memory.get())),
+            std::make_unique<Link>(
+                make_shm_transport(rank, false, nominal_size, std::move(far), memory.get()))};
   }
   auto [near_messages, far_messages] = socket_pair(small_buffers);
-  return {make_tcp_link(peer, nominal_size, std::move(near), std::move(near_messages)),
-          make_tcp_link(rank, nominal_size, std::move(far), std::move(far_messages))};
+  return {std::make_unique<Link>(
+              make_tcp_transport(peer, nominal_size, std::move(near), std::move(near_messages))),
+          std::make_unique<Link>(
+              make_tcp_transport(rank, nominal_size, std::move(far), std::move(far_messages)))};
 }
 
 std::vector<Links> random_mesh(Random& random, int size) {
@@ -110,7 +114,7 @@ std::vector<Links> random_mesh(Random& random, int size) {
   for (int rank = 0; rank < size; ++rank) {
     mesh[rank].resize(size);
     for (int peer = 0; peer < rank; ++peer) {
-      const Transport transport = random.pick({Transport::kShm, Transport::kTcp});
+      const Medium transport = random.pick({Medium::kShm, Medium::kTcp});
       const int nominal_size = random.pick({size, 128, kMaxRanks});
       auto [near, far] = link_pair(transport, rank, peer, nominal_size, !random.one_in(3));
       mesh[rank][peer] = std::move(near);

@@ -10,19 +10,19 @@
 
 namespace pgsdk::test {
 
-enum class Transport : uint8_t { kShm, kTcp };
+enum class Medium : uint8_t { kShm, kTcp };
 
 // With small buffers, a frame is written and read in several parts.
 std::array<Descriptor, 2> socket_pair(bool small_buffers);
 Descriptor memory_file(size_t bytes);
 // The links that `rank` and `peer` hold. They are sized for a group of `nominal_size`, so that a
 // small group can have the small frames and rings of a large one.
-std::array<std::unique_ptr<Link>, 2> link_pair(Transport transport, int rank, int peer,
+std::array<std::unique_ptr<Link>, 2> link_pair(Medium transport, int rank, int peer,
                                                int nominal_size, bool small_buffers);
 // By rank, with a random transport and size for each pair.
 std::vector<Links> random_mesh(Random& random, int size);
 
-// While one lives, engines that this thread runs seem to have a core each, so that they lend what
+// While one lives, engines that this thread runs seem to have a core each, so that they expose what
 // they would then. It counts the bytes that they fetch.
 class SeparateCores {
  public:

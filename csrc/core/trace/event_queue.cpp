@@ -13,7 +13,7 @@ constexpr Duration kFlushInterval = std::chrono::milliseconds(50);
 }  // namespace
 
 void EventQueue::subscribe(Before before, bool to_ends) {
-  // The old one is let go of after the lock, as that may need the GIL.
+  // The old callback is released after the lock is, as that may need the GIL.
   auto other = before ? std::make_shared<const Before>(std::move(before)) : nullptr;
   const std::scoped_lock lock(mutex_);
   before_.swap(other);

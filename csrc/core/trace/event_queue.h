@@ -15,16 +15,16 @@
 namespace pgsdk {
 
 // Passes what happens in a group to one listening thread, for hooks and logging. The group never
-// waits for the listener, so one that is slow or stuck only misses operations. Thread-safe.
+// waits for the listener, so a slow or stuck one only misses events. Thread-safe.
 class EventQueue {
  public:
   struct Event {
     enum class Kind : uint8_t { kEnded, kFailed, kShrunk, kClosed };
 
     Kind kind;
-    Record record{};        // of kEnded
-    SharedFailure failure;  // of kFailed
-    uint64_t missed = 0;    // how many operations were dropped just before it
+    Record record{};        // Set for kEnded.
+    SharedFailure failure;  // Set for kFailed.
+    uint64_t missed = 0;    // How many operations were dropped just before it.
   };
   using Before = std::function<void(const Record&)>;
 
@@ -37,17 +37,17 @@ class EventQueue {
   void before(const Record& record);
 
   void post(Event event) noexcept;
-  // Blocks until there are events, the last of which is kClosed. It gives all at once, as a
-  // listener that let go of the GIL for each would fall far behind a busy program.
+  // Blocks until there are events. The last event ever is kClosed. It returns all at once, because
+  // a listener that released the GIL for each would fall far behind a busy program.
   std::vector<Event> take();
   // Says that the events that were taken are dealt with.
   void finish();
-  // Waits a while at most for the listener to deal with all that is posted so far, unless it has
-  // dealt with nothing since the last such wait was cut short. `interrupt` may throw to end it.
+  // Waits briefly for the listener to deal with all that has been posted. It does not wait if the
+  // listener has been stuck since the last such wait. `interrupt` may throw to end the wait.
   void flush(TimePoint limit, const std::function<void()>& interrupt);
 
  private:
-  // The listener never ends unless it gets kClosed, so that one must need no memory.
+  // The listener ends only when it gets kClosed, so posting that event must need no memory.
   static std::vector<Event> room_for_last_events();
 
   std::mutex mutex_;

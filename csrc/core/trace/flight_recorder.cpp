@@ -64,7 +64,7 @@ Record& FlightRecorder::next_slot() {
 }
 
 uint8_t FlightRecorder::total_for(const char* name) {
-  // By address: the reader adds up any that have the same name.
+  // Names are compared by address here. The reader adds up any totals that have the same name.
   auto found = std::ranges::find(totals_, name, &Total::name);
   if (found == totals_.end()) found = totals_.insert(found, {name});
   return static_cast<uint8_t>(found - totals_.begin());
@@ -75,7 +75,7 @@ uint8_t FlightRecorder::total_for(const char* name) {
   waits_.mark(now, true);
   const Summary summary = operation.summary();
   const uint8_t total = total_for(summary.name);
-  if (transfers_.empty()) transfers_.resize(place_.size);
+  if (transfers_.empty()) transfers_.resize(membership_.size);
   Record& record = next_slot();
   summarize(record, operation, summary);
   record.serial = operation.serial = ++serial_;
@@ -129,9 +129,9 @@ void FlightRecorder::end(Record& record, const Operation& operation, TimePoint n
 }
 
 void FlightRecorder::note_change(const Engine& engine) {
-  if (engine.place().epoch != place_.epoch) {
+  if (engine.membership().epoch != membership_.epoch) {
     waits_.keep(engine.survivors());
-    place_ = engine.place();
+    membership_ = engine.membership();
     issued_ = 0;
     post(Kind::kShrunk);
   }
@@ -159,12 +159,12 @@ void FlightRecorder::close() {
 }
 
 Status FlightRecorder::status(const Engine* engine, size_t count) {
-  Status status{identity_, place_, issued_, pending_, closed_, failure_, {}, {}, totals_, {}};
+  Status status{identity_, membership_, issued_, pending_, closed_, failure_, {}, {}, totals_, {}};
   if (engine != nullptr) {
     sample(*engine, Clock::now());
     status.awaited = awaited(*engine);
   }
-  for (int peer = 0; peer < place_.size; ++peer) status.waited.push_back(waits_.of(peer));
+  for (int peer = 0; peer < membership_.size; ++peer) status.waited.push_back(waits_.of(peer));
 
   size_t collectives = 0;
   size_t others = 0;
@@ -182,7 +182,8 @@ Status FlightRecorder::status(const Engine* engine, size_t count) {
 EventQueue& FlightRecorder::events() {
   if (!events_) {
     events_ = std::make_unique<EventQueue>();
-    active_events_.store(events_.get(), std::memory_order_release);  // pairs with `active_events`
+    // Release: pairs with `active_events`.
+    active_events_.store(events_.get(), std::memory_order_release);
     if (closed_) post(Kind::kClosed);
   }
   return *events_;

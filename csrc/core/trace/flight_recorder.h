@@ -21,33 +21,34 @@ class FlightRecorder {
   static constexpr size_t kDefaultCapacity = 1024;
   static constexpr size_t kMaxCapacity = size_t{1} << 16U;
 
-  explicit FlightRecorder(Place place) : place_(place) {}
+  explicit FlightRecorder(Membership membership) : membership_(membership) {}
 
   // `capacity` is rounded up to a power of two, and has no effect once there are records.
   void configure(std::string identity, size_t capacity);
   // The record that an operation would get if it were submitted now.
   Record draft(const Operation& operation, TimePoint now) const;
-  // After the engine has taken the operation. With no memory left, it goes unrecorded.
+  // Call this after the engine has taken the operation. If no memory is left, it is not recorded.
   void begin(Operation& operation, TimePoint now) noexcept;
-  // After each use of the engine, and before its ended operations are taken away.
+  // Call this after each use of the engine, and before its ended operations are taken away.
   void follow(Engine& engine) noexcept try {
     if (!engine.ended().empty()) end(engine.ended());
-    if (engine.failure() != failure_ || engine.place().epoch != place_.epoch) note_change(engine);
+    if (engine.failure() != failure_ || engine.membership().epoch != membership_.epoch)
+      note_change(engine);
   } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): the next call catches up
   }
   void sample_if_due(const Engine& engine, TimePoint now) {
     if (waits_.due(now)) sample(engine, now);
   }
-  // Before a long sleep, all of which will be charged to those who are awaited now.
+  // Call this before a long sleep, all of which is then charged to the peers that are awaited now.
   void sample(const Engine& engine, TimePoint now) noexcept;
   void close();
 
   // With the `count` latest records, and the `count` oldest pending collectives and transfers.
   // `engine` is null once closed.
   Status status(const Engine* engine, size_t count);
-  // Made on first use.
+  // The queue is made on first use.
   EventQueue& events();
-  // Acquire: pairs with `event queue`.
+  // Acquire: pairs with the store in `events`.
   EventQueue* active_events() const { return active_events_.load(std::memory_order_acquire); }
 
  private:
@@ -60,14 +61,14 @@ class FlightRecorder {
   void post(EventQueue::Event::Kind kind, const Record& record = {});
 
   std::string identity_;
-  Place place_;
+  Membership membership_;
   size_t capacity_ = kDefaultCapacity;
-  std::vector<Record> ring_;  // it grows into its capacity, so unused pages stay untouched
-  std::map<uint64_t, Record> overtaken_;  // pending operations that the ring has moved past
+  std::vector<Record> ring_;  // It grows into its capacity, so unused pages stay untouched.
+  std::map<uint64_t, Record> overtaken_;  // Pending operations that the ring has moved past.
   uint64_t serial_ = 0;
   uint64_t issued_ = 0;
   uint64_t pending_ = 0;
-  std::vector<uint32_t> transfers_;  // how many are pending with each peer
+  std::vector<uint32_t> transfers_;  // How many are pending with each peer.
   std::vector<Total> totals_;
   PeerWaits waits_;
   SharedFailure failure_;

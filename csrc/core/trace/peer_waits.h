@@ -21,7 +21,7 @@ class PeerWaits {
   }
 
   void sample(TimePoint now, std::vector<int> awaited) {
-    if (awaited_.empty()) awaited_ = awaited;  // they have been awaited since the mark
+    if (awaited_.empty()) awaited_ = awaited;  // They have been awaited since the mark.
     charge(now);
     awaited_ = std::move(awaited);
     next_sample_ = now + kSampleInterval;
@@ -42,7 +42,7 @@ class PeerWaits {
   static constexpr Duration kSampleInterval = std::chrono::microseconds(100);
 
   void charge(TimePoint now) {
-    if (now <= charged_until_) return;  // it was read before the lock was taken
+    if (now <= charged_until_) return;  // `now` was read before the lock was taken.
     for (const size_t peer : awaited_) {
       if (peer >= waited_.size()) waited_.resize(peer + 1);
       waited_[peer] += now - charged_until_;

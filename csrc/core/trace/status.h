@@ -1,4 +1,4 @@
-// How one rank of a group stands, and the JSON that pgsdk/_trace/records.py reads it from.
+// The state of one rank of a group, and the JSON that pgsdk/_trace/records.py reads it from.
 #pragma once
 
 #include <string>
@@ -12,14 +12,14 @@ namespace pgsdk {
 inline constexpr int kStatusVersion = 1;
 
 struct Status {
-  std::string identity;  // equal on a group's ranks, and on no two groups
-  Place place{};
-  uint64_t issued = 0;  // collectives of this membership
+  std::string identity;  // It is the same on a group's ranks, and differs between groups.
+  Membership membership{};
+  uint64_t issued = 0;  // Collectives of this membership.
   uint64_t pending = 0;
   bool closed = false;
   SharedFailure failure;
   std::vector<int> awaited;
-  std::vector<Duration> waited;  // by rank
+  std::vector<Duration> waited;  // By rank.
   std::vector<Total> totals;
   std::vector<Record> records;
 };

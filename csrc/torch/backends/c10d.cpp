@@ -31,7 +31,8 @@ bool commonly_reduced(at::ScalarType type, ReduceOp op) {
   return (integer || real) && op <= ReduceOp::kMax;
 }
 
-// c10d has no way to ask. These are the words of its base classes.
+// c10d has no way to ask whether an operation is supported, so this looks for its base classes'
+// messages.
 bool says_unsupported(const c10::Error& error) {
   const std::string_view text = error.what_without_backtrace();
   return text.find("does not support") != std::string_view::npos ||
@@ -39,10 +40,10 @@ bool says_unsupported(const c10::Error& error) {
 }
 
 template <typename Target>
-class C10dCarrier final : public Carrier {
+class C10dAdapter final : public Adapter {
  public:
-  C10dCarrier(const py::object& made, py::handle target)
-      : Carrier(made),
+  C10dAdapter(const py::object& made, py::handle target)
+      : Adapter(made),
         target_(c10::intrusive_ptr<Target>::reclaim_copy(target.cast<Target*>())),
         averages_(made.attr("averages").cast<bool>()),
         reports_errors_(made.attr("reports_errors").cast<bool>()) {}
@@ -59,7 +60,7 @@ class C10dCarrier final : public Carrier {
     if (!work) return false;
     // With a timeout, NCCL would block this thread instead of the stream.
     if (*work) (*work)->wait(on_device ? kNoTimeout : timeout);
-    if (step.op == ReduceOp::kAvg && !averages_) step.output.whole.div_(place.size);
+    if (step.op == ReduceOp::kAvg && !averages_) step.output.whole.div_(membership.size);
     return true;
   }
 
@@ -83,7 +84,7 @@ class C10dCarrier final : public Carrier {
   Options options_for(const Step& step, std::chrono::milliseconds timeout) const {
     Options options;
     if (!on_device) options.timeout = timeout;
-    if constexpr (requires { options.rootRank; }) options.rootRank = step.peer;
+    if constexpr (requires { options.rootRank; }) options.rootRank = step.root();
     if constexpr (requires { options.reduceOp; }) {
       const ReduceOp op = step.op == ReduceOp::kAvg && !averages_ ? ReduceOp::kSum : step.op;
       options.reduceOp = static_cast<c10d::ReduceOp::RedOpType>(op);
@@ -99,14 +100,14 @@ class C10dCarrier final : public Carrier {
   }
 
   std::vector<int64_t> splits_of(const Side& side, int only_peer) const {
-    std::vector<int64_t> splits(place.size);
+    std::vector<int64_t> splits(membership.size);
     for (size_t i = 0; i < side.pieces.size(); ++i)
       splits[i] = static_cast<int64_t>(side.pieces[i].nbytes());
     if (side.pieces.empty()) splits.at(only_peer) = static_cast<int64_t>(side.whole.nbytes());
     return splits;
   }
 
-// The names that every supported torch has.
+// These deprecated names are the only ones that every supported torch has.
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wdeprecated-declarations"
   std::optional<Started> start(const Step& step, std::chrono::milliseconds timeout) {
@@ -114,13 +115,13 @@ class C10dCarrier final : public Carrier {
     at::Tensor input = step.input.whole;
     TensorVector one = {output.defined() ? output : input};
     switch (step.kind) {
-      case Kind::kAllreduce:
+      case CallKind::kAllreduce:
         if (!reduces(step)) return std::nullopt;
         return target_->allreduce(one, options_for<c10d::AllreduceOptions>(step, timeout));
-      case Kind::kReduce:
+      case CallKind::kReduce:
         if (!reduces(step)) return std::nullopt;
         return target_->reduce(one, options_for<c10d::ReduceOptions>(step, timeout));
-      case Kind::kReduceScatter:
+      case CallKind::kReduceScatter:
         if (!reduces(step) || !even(step.input.pieces)) return std::nullopt;
         return target_->_reduce_scatter_base(
             output, input, options_for<c10d::ReduceScatterOptions>(step, timeout));
@@ -128,27 +129,28 @@ class C10dCarrier final : public Carrier {
         break;
     }
     one[0] = as_bytes(one[0]);
-    if (step.kind == Kind::kSend) return target_->send(one, step.peer, 0);
-    if (step.kind == Kind::kRecv) return target_->recv(one, step.peer, 0);
-    if (step.kind == Kind::kBroadcast) {
+    if (step.kind == CallKind::kSend) return target_->send(one, step.root(), 0);
+    if (step.kind == CallKind::kRecv) return target_->recv(one, step.root(), 0);
+    if (step.kind == CallKind::kBroadcast) {
       return target_->broadcast(one, options_for<c10d::BroadcastOptions>(step, timeout));
     }
     output = as_bytes(output);
     input = as_bytes(input);
-    if (step.kind == Kind::kAllgather) {
+    if (step.kind == CallKind::kAllgather) {
       if (!even(step.output.pieces)) return std::nullopt;
       return target_->_allgather_base(output, input,
                                       options_for<c10d::AllgatherOptions>(step, timeout));
     }
-    // Also gather and scatter: c10d's want equal pieces, and only the root knows if they are.
-    std::vector<int64_t> output_splits = splits_of(step.output, step.peer);
-    std::vector<int64_t> input_splits = splits_of(step.input, step.peer);
+    // A gather or a scatter also runs as an alltoall, because c10d's need equal pieces and only the
+    // root knows whether they are.
+    std::vector<int64_t> output_splits = splits_of(step.output, step.root());
+    std::vector<int64_t> input_splits = splits_of(step.input, step.root());
     return target_->alltoall_base(output, input, output_splits, input_splits,
                                   options_for<c10d::AllToAllOptions>(step, timeout));
   }
 #pragma GCC diagnostic pop
 
-  std::mutex mutex_;  // between `check` and `release`
+  std::mutex mutex_;  // It orders `check` and `release`.
   c10::intrusive_ptr<Target> target_;
   bool averages_;
   bool reports_errors_;
@@ -156,12 +158,12 @@ class C10dCarrier final : public Carrier {
 
 }  // namespace
 
-std::shared_ptr<Carrier> c10d_carrier(const py::object& made, py::handle backend) {
+std::shared_ptr<Adapter> c10d_adapter(const py::object& made, py::handle backend) {
   if (py::isinstance<c10d::ProcessGroup>(backend)) {
-    return std::make_shared<C10dCarrier<c10d::ProcessGroup>>(made, backend);
+    return std::make_shared<C10dAdapter<c10d::ProcessGroup>>(made, backend);
   }
   if (py::isinstance<c10d::Backend>(backend)) {
-    return std::make_shared<C10dCarrier<c10d::Backend>>(made, backend);
+    return std::make_shared<C10dAdapter<c10d::Backend>>(made, backend);
   }
   return nullptr;
 }

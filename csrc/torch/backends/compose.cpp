@@ -1,47 +1,50 @@
 #include "torch/backends/compose.h"
 
-#include <ATen/ATen.h>
+#include <ATen/ops/empty.h>
 
-#include "torch/util/tensors.h"
+#include "torch/tensors/tensors.h"
 
 namespace pgsdk::backends {
 namespace {
 
 class Composer {
  public:
-  Composer(Carrier& carrier, const Step& step)
-      : carrier_(carrier), step_(step), rank_(carrier.place.rank), size_(carrier.place.size) {}
+  Composer(Adapter& adapter, const Step& step)
+      : adapter_(adapter),
+        step_(step),
+        rank_(adapter.membership.rank),
+        size_(adapter.membership.size) {}
 
   void run() {
     const Side& output = step_.output;
     const Side& input = step_.input;
     switch (step_.kind) {
-      case Kind::kAllreduce: {
+      case CallKind::kAllreduce: {
         const TensorVector slices = output.whole.tensor_split(size_);
         reduce_scatter(slices[rank_], slices);
-        return trade(slices, TensorVector(size_, slices[rank_]));
+        return exchange(slices, TensorVector(size_, slices[rank_]));
       }
-      case Kind::kBroadcast:
+      case CallKind::kBroadcast:
         return broadcast(output.whole);
-      case Kind::kReduce:
+      case CallKind::kReduce:
         return reduce_scatter(only_at_root(output.whole)[rank_], only_at_root(output.whole));
-      case Kind::kAllgather:
-        return trade(output.pieces, TensorVector(size_, input.whole));
-      case Kind::kReduceScatter:
+      case CallKind::kAllgather:
+        return exchange(output.pieces, TensorVector(size_, input.whole));
+      case CallKind::kReduceScatter:
         return reduce_scatter(output.whole, input.pieces);
-      case Kind::kGather:
-      case Kind::kScatter:
-      case Kind::kAlltoall:
-        return trade(by_rank(output), by_rank(input));
+      case CallKind::kGather:
+      case CallKind::kScatter:
+      case CallKind::kAlltoall:
+        return exchange(by_rank(output), by_rank(input));
       default:
-        throw Lacking();
+        throw Unsupported();
     }
   }
 
  private:
   TensorVector only_at_root(const at::Tensor& tensor) const {
     TensorVector pieces(size_, tensor.narrow(0, 0, 0));
-    pieces[step_.peer] = tensor;
+    pieces[step_.root()] = tensor;
     return pieces;
   }
 
@@ -49,40 +52,38 @@ class Composer {
     return side.pieces.empty() ? only_at_root(side.whole) : side.pieces;
   }
 
-  void move(Kind kind, const at::Tensor& tensor, int peer) {
+  void move(CallKind kind, const at::Tensor& tensor, int peer) {
     if (tensor.numel() == 0) return;
-    Step step{kind, {}, {}, ReduceOp::kSum, peer, step_.deadline};
-    (kind == Kind::kSend ? step.input : step.output).whole = tensor;
-    if (!carrier_.run(step)) throw Lacking();
+    if (!adapter_.run(transfer_step(kind, tensor, peer, step_.deadline))) throw Unsupported();
   }
 
-  // In each round the ranks pair off, and the lower sends first, so a send may block until it is
-  // received.
-  void trade(const TensorVector& outputs, const TensorVector& inputs) {
+  // In each round the ranks pair off, and the lower one sends first. So this works even if a send
+  // blocks until it is received.
+  void exchange(const TensorVector& outputs, const TensorVector& inputs) {
     for (int round = 0; round < size_; ++round) {
       const int peer = (round - rank_ + size_) % size_;
       if (peer == rank_) outputs[peer].copy_(inputs[peer]);
-      if (peer > rank_) move(Kind::kSend, inputs[peer], peer);
-      if (peer != rank_) move(Kind::kRecv, outputs[peer], peer);
-      if (peer < rank_) move(Kind::kSend, inputs[peer], peer);
+      if (peer > rank_) move(CallKind::kSend, inputs[peer], peer);
+      if (peer != rank_) move(CallKind::kRecv, outputs[peer], peer);
+      if (peer < rank_) move(CallKind::kSend, inputs[peer], peer);
     }
   }
 
-  // Down a binomial tree.
+  // It goes down a binomial tree.
   void broadcast(const at::Tensor& tensor) {
-    const int own = (rank_ - step_.peer + size_) % size_;
-    const auto rank_of = [&](int place) { return (place + step_.peer) % size_; };
+    const int own = (rank_ - step_.root() + size_) % size_;
+    const auto rank_of = [&](int index) { return (index + step_.root()) % size_; };
     for (int reach = 1; reach < size_; reach *= 2) {
-      if (own < reach && own + reach < size_) move(Kind::kSend, tensor, rank_of(own + reach));
-      if (own >= reach && own < 2 * reach) move(Kind::kRecv, tensor, rank_of(own - reach));
+      if (own < reach && own + reach < size_) move(CallKind::kSend, tensor, rank_of(own + reach));
+      if (own >= reach && own < 2 * reach) move(CallKind::kRecv, tensor, rank_of(own - reach));
     }
   }
 
   void reduce_scatter(const at::Tensor& output, const TensorVector& inputs) {
-    const at::Tensor terms = at::empty({size_, output.numel()}, output.options());
-    trade(terms.unbind(), inputs);
+    const at::Tensor operands = at::empty({size_, output.numel()}, output.options());
+    exchange(operands.unbind(), inputs);
     if (output.numel() == 0) return;
-    const at::Tensor on_host = terms.cpu();
+    const at::Tensor on_host = operands.cpu();
     auto* first = static_cast<std::byte*>(on_host.data_ptr());
     std::vector<const std::byte*> rows(size_);
     for (size_t rank = 0; rank < rows.size(); ++rank) rows[rank] = first + (rank * output.nbytes());
@@ -90,7 +91,7 @@ class Composer {
     output.copy_(on_host[0]);
   }
 
-  Carrier& carrier_;
+  Adapter& adapter_;
   const Step& step_;
   int rank_;
   int size_;
@@ -98,11 +99,11 @@ class Composer {
 
 }  // namespace
 
-void perform(Carrier& carrier, const Step& step) {
+void perform(Adapter& adapter, const Step& step) {
   // Backends need not know an average of integers.
   const bool ours = step.op == ReduceOp::kAvg &&
                     c10::isIntegralType(step.output.whole.scalar_type(), /*includeBool=*/false);
-  if (ours || !carrier.run(step)) Composer(carrier, step).run();
+  if (ours || !adapter.run(step)) Composer(adapter, step).run();
 }
 
 }  // namespace pgsdk::backends

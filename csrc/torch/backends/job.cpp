@@ -8,6 +8,7 @@
 
 #include "torch/backends/compose.h"
 #include "torch/backends/staging.h"
+#include "torch/tensors/tensors.h"
 
 namespace pgsdk::backends {
 namespace {
@@ -21,36 +22,51 @@ c10::Stream current_stream(at::Device device) {
 
 }  // namespace
 
-void Promise::keep(const SharedFailure& failure) {
-  if (kept.exchange(true)) return;
+void Promise::fulfill(const SharedFailure& failure) {
+  if (fulfilled.exchange(true)) return;
   if (failure) return future->setError(std::make_exception_ptr(*failure));
-  const c10::OptionalStreamGuard guard(stream);  // the future records its event there
+  const c10::OptionalStreamGuard guard(stream);  // The future records its event there.
   future->markCompleted(c10::IValue(results));
 }
 
-Header::Header(const Transfer& transfer) : bytes(transfer.array.bytes) {
+SendHeader::SendHeader(const Transfer& transfer) : bytes(transfer.array.bytes) {
   const Array plain(nullptr, transfer.array.dtype, squeezed(transfer.array.shape));
-  plain.describe().copy(words.data(), words.size() - 1);
+  plain.describe().copy(layout.data(), layout.size() - 1);
 }
 
-Job::Job(Call from, Duration timeout)
-    : call(std::move(from)),
-      results(call.outputs()),
-      device(call.device()),
-      timeout(timeout),
-      deadline(Clock::now() + timeout) {}
+Job::Job(const Call& from, Duration timeout)
+    : call(from), timeout(timeout), deadline(Clock::now() + timeout) {
+  for (const auto& [outputs, inputs] : from.parts) {
+    results.insert(results.end(), outputs.begin(), outputs.end());
+    tensors_.insert(tensors_.end(), outputs.begin(), outputs.end());
+    tensors_.insert(tensors_.end(), inputs.begin(), inputs.end());
+  }
+  for (const at::Tensor& tensor : tensors_) {
+    if (!tensor.defined()) refuse("a tensor is undefined.");
+    device = tensors_[0].device();
+    if (tensor.device() != device) refuse_two_devices(device, tensor.device());
+  }
+  at::TensorList rest = tensors_;
+  for (Call::Part& part : call.parts) {
+    for (at::TensorList* side : {&part.outputs, &part.inputs}) {
+      *side = rest.slice(0, side->size());
+      rest = rest.slice(side->size());
+    }
+  }
+  if (from.splits) {
+    output_splits_.assign(from.splits->output.begin(), from.splits->output.end());
+    input_splits_.assign(from.splits->input.begin(), from.splits->input.end());
+    call.splits = {output_splits_, input_splits_};
+  }
+  if (from.options.factor != nullptr) call.options.factor = &(factor_ = *from.options.factor);
+}
 
 void Job::pin() {
-  // `tensor.data = ...` would otherwise change what a pending job works on.
-  for (auto& [outputs, inputs] : call.parts) {
-    for (TensorVector* side : {&outputs, &inputs}) {
-      for (at::Tensor& tensor : *side) {
-        tensor = tensor.variable_data();
-        if (tensor.numel() == 0) continue;
-        pins_.push_back(nullptr);  // first, so that no pin is lost
-        pins_.back() = pin_storage(tensor.storage());
-      }
-    }
+  pins_.reserve(tensors_.size());
+  for (at::Tensor& tensor : tensors_) {
+    // `tensor.data = ...` would otherwise change what a pending job works on.
+    tensor = tensor.variable_data();
+    if (tensor.numel() > 0) pins_.push_back(pin_storage(tensor.storage()));
   }
   if (has_streams(device)) called_.emplace(device.type()).record(current_stream(device));
 }
@@ -60,38 +76,38 @@ void Job::unpin() {
 }
 
 std::string Job::describe() const {
-  if (call.is_transfer()) return outline->describe();
-  return "operation " + std::to_string(static_cast<const Collective&>(*outline).sequence) + ": " +
-         outline->describe();
+  if (is_transfer()) return operation->describe();
+  return "operation " + std::to_string(static_cast<const Collective&>(*operation).sequence) + ": " +
+         operation->describe();
 }
 
 void Job::block_current_stream() const {
   if (launched_) launched_->block(current_stream(device));
 }
 
-void Job::launch(Carrier& carrier, std::optional<c10::Stream> stream) {
+void Job::launch(Adapter& adapter, std::optional<c10::Stream> stream) {
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
   const c10::OptionalStreamGuard guard(stream);
   if (stream && called_) called_->block(*stream);
-  const Staging staging(call, carrier.place.rank, carrier.place.size, true, deadline);
+  const Staging staging(call, adapter.membership.rank, adapter.membership.size, true, deadline);
   staging.copy_in();
-  for (const Step& step : staging.steps()) perform(carrier, step);
+  for (const Step& step : staging.steps()) perform(adapter, step);
   staging.copy_out();
   if (stream) launched_.emplace(device.type()).record(*stream);
 }
 
-void Job::run_on_host(Carrier& carrier, std::optional<c10::Stream> stream,
+void Job::run_on_host(Adapter& adapter, std::optional<c10::Stream> stream,
                       const std::function<void()>& succeed) {
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
   const c10::OptionalStreamGuard guard(stream);
   while (!done && called_ && !called_->query()) std::this_thread::sleep_for(kEventInterval);
-  const Staging staging(call, carrier.place.rank, carrier.place.size, false, deadline);
+  const Staging staging(call, adapter.membership.rank, adapter.membership.size, false, deadline);
   std::unique_lock lock(touching);
   if (done) return;
   staging.copy_in();
   if (stream) stream->synchronize();
   lock.unlock();
-  for (const Step& step : staging.steps()) perform(carrier, step);
+  for (const Step& step : staging.steps()) perform(adapter, step);
   lock.lock();
   if (done) return;
   staging.copy_out();

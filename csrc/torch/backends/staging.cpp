@@ -1,50 +1,52 @@
 #include "torch/backends/staging.h"
 
-#include <ATen/ATen.h>
+#include <ATen/ops/empty.h>
 
 #include <map>
 
 namespace pgsdk::backends {
 
 Staging::Staging(const Call& call, int rank, int size, bool on_device, TimePoint deadline)
-    : size_(size), on_device_(on_device), factor_(call.factor) {
-  const Kind kind = call.kind;
-  Step step{kind, {}, {}, call.op, static_cast<int>(call.peer.value_or(-1)), deadline};
-  if (kind == Kind::kAllreduce || kind == Kind::kBroadcast || kind == Kind::kReduce) {
+    : size_(size), on_device_(on_device) {
+  if (call.options.factor != nullptr) factor_ = *call.options.factor;
+  const CallKind kind = call.signature.kind;
+  Step step{call.signature, {}, {}, deadline};
+  if (step.is_transfer()) step.peer = 1 - rank;  // A transfer runs on a backend of two ranks.
+  if (kind == CallKind::kAllreduce || kind == CallKind::kBroadcast || kind == CallKind::kReduce) {
     add_in_place(call, step, rank);
     return;
   }
   const bool wide_output =
-      kind == Kind::kAllgather || kind == Kind::kGather || kind == Kind::kAlltoall;
+      kind == CallKind::kAllgather || kind == CallKind::kGather || kind == CallKind::kAlltoall;
   const bool wide_input =
-      kind == Kind::kReduceScatter || kind == Kind::kScatter || kind == Kind::kAlltoall;
-  const Call::Splits splits = call.splits.value_or(Call::Splits());
+      kind == CallKind::kReduceScatter || kind == CallKind::kScatter || kind == CallKind::kAlltoall;
+  const Splits splits = call.splits.value_or(Splits());
   for (const auto& [outputs, inputs] : call.parts) {
     const at::Tensor& sample = (outputs.empty() ? inputs : outputs)[0];
-    if (kind != Kind::kSend) {
+    if (kind != CallKind::kSend) {
       step.output = wide_output ? wide(outputs, sample, Use::kWrite, splits.output)
                                 : Side{flatten(outputs, sample, Use::kWrite), {}};
     }
-    if (kind != Kind::kRecv) {
+    if (kind != CallKind::kRecv) {
       step.input = wide_input ? wide(inputs, sample, factor_.defined() ? Use::kScratch : Use::kRead,
                                      splits.input)
                               : Side{flatten(inputs, sample, Use::kRead), {}};
     }
-    // With these alone, one rank's tensors may be empty while another's are not.
-    const bool lopsided =
-        kind == Kind::kGather || kind == Kind::kScatter || kind == Kind::kAlltoall;
+    // Only in these can one rank's tensors be empty while another's are not.
+    const bool uneven =
+        kind == CallKind::kGather || kind == CallKind::kScatter || kind == CallKind::kAlltoall;
     const auto filled = [](const Side& side) {
       return side.whole.defined() && side.whole.numel() > 0;
     };
-    if (lopsided || filled(step.output) || filled(step.input)) steps_.push_back(step);
+    if (uneven || filled(step.output) || filled(step.input)) steps_.push_back(step);
   }
 }
 
-// One step for each dtype.
+// Adds one step for each dtype.
 void Staging::add_in_place(const Call& call, Step step, int rank) {
   Use use = Use::kUpdate;
-  if (call.kind == Kind::kBroadcast) use = rank == step.peer ? Use::kRead : Use::kWrite;
-  if (call.kind == Kind::kReduce && rank != step.peer) use = Use::kScratch;
+  if (step.kind == CallKind::kBroadcast) use = rank == step.root() ? Use::kRead : Use::kWrite;
+  if (step.kind == CallKind::kReduce && rank != step.root()) use = Use::kScratch;
   std::map<at::ScalarType, TensorVector> by_type;
   for (const at::Tensor& tensor : call.parts[0].outputs) {
     if (tensor.numel() > 0) by_type[tensor.scalar_type()].push_back(tensor);
@@ -55,7 +57,7 @@ void Staging::add_in_place(const Call& call, Step step, int rank) {
   }
 }
 
-at::Tensor Staging::flatten(const TensorVector& tensors, const at::Tensor& sample, Use use) {
+at::Tensor Staging::flatten(at::TensorList tensors, const at::Tensor& sample, Use use) {
   if (on_device_ && tensors.size() == 1 && use != Use::kScratch) {
     const at::Tensor& only = tensors[0];
     if (only.is_contiguous() && !only.is_conj() && !only.is_neg()) {
@@ -79,8 +81,8 @@ at::Tensor Staging::flatten(const TensorVector& tensors, const at::Tensor& sampl
   return whole;
 }
 
-Side Staging::wide(const TensorVector& tensors, const at::Tensor& sample, Use use,
-                   at::IntArrayRef row_splits) {
+Side Staging::wide(at::TensorList tensors, const at::Tensor& sample, Use use,
+                   std::span<const int64_t> row_splits) {
   const at::Tensor whole = flatten(tensors, sample, use);
   if (tensors.empty()) return {whole, {}};
   std::vector<int64_t> lengths(size_, whole.numel() / size_);
@@ -98,8 +100,8 @@ void Staging::copy_in() const {
     ours.copy_(theirs, !factor_.defined() || on_device_);
   if (!factor_.defined()) return;
   for (const Step& step : steps_) {
-    const at::Tensor& terms = step.input.whole.defined() ? step.input.whole : step.output.whole;
-    terms.mul_(on_device_ ? factor_ : factor_.cpu());
+    const at::Tensor& operands = step.input.whole.defined() ? step.input.whole : step.output.whole;
+    operands.mul_(on_device_ ? factor_ : factor_.cpu());
   }
 }
 

@@ -1,13 +1,13 @@
 #pragma once
 
-#include "torch/backends/carrier.h"
+#include "torch/backends/adapter.h"
 
 namespace pgsdk::backends {
 
 // Turns a call's tensors, whatever their layouts, into the flat ones of its steps.
 //
-// A backend in host memory gets private copies. So it may hang or fail, and still the caller's
-// tensors are written only after success. One on a device gets a contiguous tensor as it is.
+// A backend in host memory gets private copies, so that the caller's tensors are written only after
+// success, even if it hangs or fails. A backend on a device gets a contiguous tensor as it is.
 class Staging {
  public:
   Staging(const Call& call, int rank, int size, bool on_device, TimePoint deadline);
@@ -25,9 +25,9 @@ class Staging {
   enum class Use : uint8_t { kRead, kWrite, kUpdate, kScratch };
 
   void add_in_place(const Call& call, Step step, int rank);
-  at::Tensor flatten(const TensorVector& tensors, const at::Tensor& sample, Use use);
-  Side wide(const TensorVector& tensors, const at::Tensor& sample, Use use,
-            at::IntArrayRef row_splits = {});
+  at::Tensor flatten(at::TensorList tensors, const at::Tensor& sample, Use use);
+  Side wide(at::TensorList tensors, const at::Tensor& sample, Use use,
+            std::span<const int64_t> row_splits = {});
 
   int size_;
   bool on_device_;

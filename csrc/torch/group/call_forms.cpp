@@ -9,7 +9,7 @@
 namespace pgsdk {
 namespace {
 
-// The part of its storage that a CPU tensor reaches over. Any other tensor's is empty.
+// The range of its storage that a CPU tensor spans. For any other tensor it is empty.
 struct Reach {
   explicit Reach(const at::Tensor& tensor) {
     const bool dense = tensor.defined() && tensor.layout() == at::kStrided && !tensor.is_nested();
@@ -51,7 +51,7 @@ c10::intrusive_ptr<c10d::Work> sum_sparse(at::TensorList copies, IssueWith issue
   c10::List<c10::intrusive_ptr<Future>> sums(c10::FutureType::create(type));
   for (const at::Tensor& copy : copies) sums.push_back(issue(copy, nullptr)->getFuture());
   const auto add_up = [all = copies.vec()](Future& done) {
-    done.value();  // throws a part's error
+    done.value();  // This throws the error of any part.
     const c10::InferenceMode inference(all[0].is_inference());
     const at::NoGradGuard no_grad;
     at::Tensor total = all[0];
@@ -63,6 +63,16 @@ c10::intrusive_ptr<c10d::Work> sum_sparse(at::TensorList copies, IssueWith issue
 }
 
 }  // namespace
+
+ReduceOp reduce_op_from_torch(c10d::ReduceOp::RedOpType op) {
+  static_assert(static_cast<int>(ReduceOp::kBxor) == c10d::ReduceOp::BXOR, "the same order");
+  if (op >= kReduceOpCount) {
+    refuse(
+        "PREMUL_SUM works only through torch's all_reduce and reduce_scatter functions. Scale the "
+        "tensor, then sum.");
+  }
+  return static_cast<ReduceOp>(op);
+}
 
 c10::intrusive_ptr<c10d::Work> allreduce_copies(at::TensorList copies, ReduceOp op,
                                                 IssueWith issue) {
@@ -127,7 +137,7 @@ at::TensorList SeparateInputs::of(List inputs, List outputs) {
 
 // Whether `narrow` is this rank's own piece of `wide`.
 bool SeparateInputs::in_place(List wide, const at::Tensor& narrow) const {
-  const size_t rank = session_.place().rank;
+  const size_t rank = session_.membership().rank;
   const Reach own(narrow);
   if (own.storage == nullptr || wide.empty()) return false;
   if (wide.size() > 1) {

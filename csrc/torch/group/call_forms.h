@@ -1,5 +1,7 @@
-// What torch's call forms allow beyond ours: a list of copies, and tensors that share memory.
+// What torch's call forms allow and ours do not: a list of copies, and tensors that share memory.
 #pragma once
+
+#include <torch/csrc/distributed/c10d/Types.hpp>
 
 #include <list>
 #include <vector>
@@ -8,7 +10,10 @@
 
 namespace pgsdk {
 
-// Makes one call of the session, with these tensors in place of the caller's, and any copies.
+// Refuses PREMUL_SUM, which the caller must turn into a sum with a factor.
+ReduceOp reduce_op_from_torch(c10d::ReduceOp::RedOpType op);
+
+// Issues the call with these tensors in place of the caller's, and with any staged copies.
 using IssueWith = c10::function_ref<WorkPointer(at::TensorList, const Staged*)>;
 
 // To torch, a list holds copies of one tensor, as if each were on a rank of its own.
@@ -20,8 +25,8 @@ void check_root_tensor(at::TensorList copies, int64_t root_tensor);
 // Tensors that overlap are all read before any is written.
 WorkPointer allreduce_overlapping(Session& session, at::TensorList tensors, IssueWith issue);
 
-// Has one call read a copy of each input that its outputs overlap, unless it works in place.
-// The lists that it gives last as long as it and their arguments do.
+// Makes a call read a copy of each input that its outputs overlap, unless it works in place. The
+// lists that it returns last as long as it and their arguments do.
 class SeparateInputs {
  public:
   using List = at::TensorList;
@@ -35,7 +40,7 @@ class SeparateInputs {
   List of_scatter(List wide, const at::Tensor& output) {
     return in_place(wide, output) ? wide : of(wide, output);
   }
-  // What the call needs to be given, after those.
+  // The copies that the call must be given, once its inputs have been through the methods above.
   const Staged* staged() const { return staged_.before.empty() ? nullptr : &staged_; }
 
  private:

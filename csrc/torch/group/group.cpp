@@ -8,15 +8,15 @@
 #include <vector>
 
 #include "torch/group/call_forms.h"
-#include "torch/util/held.h"
-#include "torch/util/shared_tensors.h"
+#include "torch/tensors/shared_tensors.h"
+#include "torch/util/py_handle.h"
 
 namespace pgsdk {
 namespace {
 
 constexpr const char* kBackendName = "pgsdk";
 
-using TensorVector = std::vector<at::Tensor>;
+using enum CallKind;
 using Result = c10::intrusive_ptr<c10d::Work>;
 
 CallOptions as_in_torch(std::optional<Duration> timeout = std::nullopt) {
@@ -32,7 +32,7 @@ CallOptions converted(const Options& options, const Staged* staged = nullptr) {
   return ours;
 }
 
-// torch's reduce op, as one of ours and what PREMUL_SUM multiplies `tensors` by.
+// Turns torch's reduce op into one of ours, and the factor of PREMUL_SUM.
 class Reduction {
  public:
   Reduction(const c10d::ReduceOp& given, at::TensorList tensors) {
@@ -60,7 +60,13 @@ class Reduction {
   at::Tensor factor_;
 };
 
-// A list of one tensor would otherwise be taken for a wide tensor, and cut up.
+void check_paired(size_t outputs, size_t inputs) {
+  if (outputs == inputs && inputs > 0) return;
+  refuse("expected as many outputs as inputs, and at least one; got " + std::to_string(outputs) +
+         " and " + std::to_string(inputs) + ".");
+}
+
+// A list of one tensor would otherwise be taken for a single tensor with a piece for each rank.
 void check_by_rank(const std::vector<TensorVector>& lists, int size) {
   for (const TensorVector& list : lists) {
     check_one_for_each_rank("a list of tensors", list.size(), size);
@@ -87,14 +93,15 @@ at::TensorList root_list(const std::vector<TensorVector>& lists, const TensorVec
 
 class NativeBackend final : public c10d::Backend {
  public:
-  NativeBackend(std::shared_ptr<Session> session, Owner owner, std::unique_ptr<Held> kept = nullptr)
-      : Backend(session->place().rank, session->size()),
+  NativeBackend(std::shared_ptr<Session> session, Owner owner,
+                std::unique_ptr<PyHandle> kept = nullptr)
+      : Backend(session->membership().rank, session->size()),
         session_(std::move(session)),
         owner_(std::move(owner)),
         kept_(std::move(kept)) {}
 
   c10::intrusive_ptr<c10d::Backend> keeping(const pybind11::object& group) const {
-    return c10::make_intrusive<NativeBackend>(session_, owner_, std::make_unique<Held>(group));
+    return c10::make_intrusive<NativeBackend>(session_, owner_, std::make_unique<PyHandle>(group));
   }
 
   // NOLINTNEXTLINE(*-const-return-type): torch's signature
@@ -103,8 +110,8 @@ class NativeBackend final : public c10d::Backend {
   void shutdown() override { call_owner<void>("close"); }
 
   void follow_membership() {
-#ifdef C10D_BACKEND_HAS_RECONFIGURE  // before it, these were constants
-    rank_ = session_->place().rank;
+#ifdef C10D_BACKEND_HAS_RECONFIGURE  // In older torch, these are constants.
+    rank_ = session_->membership().rank;
     size_ = session_->size();
 #endif
   }
@@ -131,7 +138,7 @@ class NativeBackend final : public c10d::Backend {
   c10::intrusive_ptr<c10d::Backend> split(const c10::intrusive_ptr<c10d::Store>& /*store*/,
                                           const std::vector<int>& ranks,
                                           const c10::intrusive_ptr<Options>& options) override {
-    if (std::ranges::count(ranks, session_->place().rank) == 0) return nullptr;
+    if (std::ranges::count(ranks, session_->membership().rank) == 0) return nullptr;
     const pybind11::gil_scoped_acquire gil;
     return Group::as_backend(subgroup(ranks, *options));
   }
@@ -144,12 +151,12 @@ class NativeBackend final : public c10d::Backend {
     const auto own =
         c10::make_intrusive<c10d::PrefixStore>("torch merge " + std::to_string(serial), store);
     const pybind11::gil_scoped_acquire gil;
-    const pybind11::object group = subgroup({session_->place().rank}, *options);
+    const pybind11::object group = subgroup({session_->membership().rank}, *options);
     group.attr("reconfigure")(own, rank, size);
     return Group::as_backend(group);
   }
 
-  void enableCollectivesTiming() override {}  // the flight recorder times every operation
+  void enableCollectivesTiming() override {}  // The flight recorder times every operation.
 
   void setTimeout(std::chrono::milliseconds timeout) override {
     const std::optional<Duration> checked = timeout_from_torch(timeout);
@@ -158,7 +165,7 @@ class NativeBackend final : public c10d::Backend {
   }
 
   Result barrier(const c10d::BarrierOptions& options) override {
-    return session_->barrier(converted(options));
+    return session_->issue({{kBarrier}, {}, {}, converted(options)});
   }
 
   // An overdue barrier names the missing ranks, on every rank.
@@ -166,7 +173,7 @@ class NativeBackend final : public c10d::Backend {
     barrier(options)->wait();
   }
 
-  void setSequenceNumberForGroup() override {}  // all ranks count from zero
+  void setSequenceNumberForGroup() override {}  // All ranks count from zero.
   uint64_t getSequenceNumberForGroup() override { return session_->communicator()->issued(); }
 
   // A CPU tensor's device has no index.
@@ -193,7 +200,8 @@ class NativeBackend final : public c10d::Backend {
   Result allreduce(TensorVector& tensors, const c10d::AllreduceOptions& options) override {
     const Reduction how(options.reduceOp, tensors);
     return allreduce_copies(tensors, how.op, [&](at::TensorList given, const Staged* staged) {
-      return session_->allreduce(given, how.op, how.scaling(converted(options, staged)));
+      return session_->issue(
+          {{kAllreduce, how.op}, given, {}, how.scaling(converted(options, staged))});
     });
   }
 
@@ -202,7 +210,8 @@ class NativeBackend final : public c10d::Backend {
     const Reduction how(options.reduceOp, tensors);
     return allreduce_overlapping(
         *session_, tensors, [&](at::TensorList given, const Staged* staged) {
-          return session_->allreduce(given, how.op, how.scaling(converted(options, staged)));
+          return session_->issue(
+              {{kAllreduce, how.op}, given, {}, how.scaling(converted(options, staged))});
         });
   }
 
@@ -213,7 +222,10 @@ class NativeBackend final : public c10d::Backend {
   Result broadcast(TensorVector& tensors, const c10d::BroadcastOptions& options) override {
     return broadcast_copies(
         tensors, options.rootTensor, [&](at::TensorList given, const Staged* staged) {
-          return session_->broadcast(given, options.rootRank, converted(options, staged));
+          return session_->issue({{.kind = kBroadcast, .peer = options.rootRank},
+                                  given,
+                                  {},
+                                  converted(options, staged)});
         });
   }
 
@@ -222,8 +234,8 @@ class NativeBackend final : public c10d::Backend {
       refuse("with torch's options, reduce takes one tensor. Leave them out to fuse several.");
     }
     check_root_tensor(tensors, options.rootTensor);
-    return session_->reduce(tensors, options.rootRank, reduce_op_from_torch(options.reduceOp),
-                            converted(options));
+    const Signature signature{kReduce, reduce_op_from_torch(options.reduceOp), options.rootRank};
+    return session_->issue({signature, tensors, {}, converted(options)});
   }
 
   Result allgather(std::vector<TensorVector>& outputs, TensorVector& inputs,
@@ -288,7 +300,10 @@ class NativeBackend final : public c10d::Backend {
     const at::TensorList wide = root_list(outputs, inputs, session_->size());
     SeparateInputs separate(*session_);
     const at::Tensor& input = separate.of_gather(inputs[0], wide)[0];
-    return session_->gather(wide, input, options.rootRank, converted(options, separate.staged()));
+    return session_->issue({{.kind = kGather, .peer = options.rootRank},
+                            wide,
+                            input,
+                            converted(options, separate.staged())});
   }
 
   Result scatter(TensorVector& outputs, std::vector<TensorVector>& inputs,
@@ -296,15 +311,17 @@ class NativeBackend final : public c10d::Backend {
     at::TensorList wide = root_list(inputs, outputs, session_->size());
     SeparateInputs separate(*session_);
     wide = separate.of_scatter(wide, outputs[0]);
-    return session_->scatter(outputs[0], wide, options.rootRank,
-                             converted(options, separate.staged()));
+    return session_->issue({{.kind = kScatter, .peer = options.rootRank},
+                            outputs,
+                            wide,
+                            converted(options, separate.staged())});
   }
 
   Result alltoall(TensorVector& outputs, TensorVector& inputs,
                   const c10d::AllToAllOptions& options) override {
     SeparateInputs separate(*session_);
     const at::TensorList read = separate.of(inputs, outputs);
-    return session_->alltoall(outputs, read, converted(options, separate.staged()));
+    return session_->issue({{kAlltoall}, outputs, read, converted(options, separate.staged())});
   }
 
   Result alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<int64_t>& output_splits,
@@ -312,42 +329,47 @@ class NativeBackend final : public c10d::Backend {
                        const c10d::AllToAllOptions& options) override {
     SeparateInputs separate(*session_);
     const at::Tensor& read = separate.of(input, output)[0];
-    return session_->alltoall(output, read, output_splits, input_splits,
-                              converted(options, separate.staged()));
+    Call call({kAlltoall}, output, read, converted(options, separate.staged()));
+    call.splits = {output_splits, input_splits};
+    return session_->issue(call);
   }
 
   Result send(TensorVector& tensors, int dst, int tag) override {
-    return session_->send(tensors, dst, tag, as_in_torch());
+    return session_->issue({{.kind = kSend, .peer = dst, .tag = tag}, {}, tensors, as_in_torch()});
   }
 
   Result recv(TensorVector& tensors, int src, int tag) override {
-    return session_->recv(tensors, src, tag, as_in_torch());
+    return session_->issue({{.kind = kRecv, .peer = src, .tag = tag}, tensors, {}, as_in_torch()});
   }
 
   Result recvAnysource(TensorVector& tensors, int tag) override {
-    return session_->recv(tensors, std::nullopt, tag, as_in_torch());
+    return session_->issue({{.kind = kRecv, .tag = tag}, tensors, {}, as_in_torch()});
   }
 
  private:
   Result gather_to_all(c10::ArrayRef<at::TensorList> wides, at::TensorList inputs,
                        const c10d::AllgatherOptions& options) {
+    check_paired(wides.size(), inputs.size());
     SeparateInputs separate(*session_);
-    TensorVector read = inputs.vec();
-    for (size_t i = 0; i < std::min(wides.size(), read.size()); ++i) {
-      read[i] = separate.of_gather(inputs[i], wides[i])[0];
+    Call::Parts parts;
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      parts.push_back({wides[i], separate.of_gather(inputs[i], wides[i])});
     }
-    return session_->allgather(wides, read, converted(options, separate.staged()));
+    return session_->issue({{kAllgather}, std::move(parts), converted(options, separate.staged())});
   }
 
-  Result reduce_and_scatter(at::TensorList outputs, std::vector<at::TensorList> wides,
+  Result reduce_and_scatter(at::TensorList outputs, c10::ArrayRef<at::TensorList> wides,
                             const c10d::ReduceScatterOptions& options) {
+    check_paired(outputs.size(), wides.size());
     SeparateInputs separate(*session_);
-    for (size_t i = 0; i < std::min(wides.size(), outputs.size()); ++i) {
-      wides[i] = separate.of_scatter(wides[i], outputs[i]);
+    Call::Parts parts;
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      parts.push_back({outputs[i], separate.of_scatter(wides[i], outputs[i])});
     }
     const Reduction how(options.reduceOp, outputs);
-    return session_->reduce_scatter(outputs, wides, how.op,
-                                    how.scaling(converted(options, separate.staged())));
+    return session_->issue({{kReduceScatter, how.op},
+                            std::move(parts),
+                            how.scaling(converted(options, separate.staged()))});
   }
 
   // Needs the GIL.
@@ -365,13 +387,14 @@ class NativeBackend final : public c10d::Backend {
 
   std::shared_ptr<Session> session_;
   Owner owner_;
-  std::unique_ptr<Held> kept_;  // the owner, unless that is what holds this
+  // It keeps the owner alive, unless the owner holds this backend.
+  std::unique_ptr<PyHandle> kept_;
 };
 
 }  // namespace
 
 Group::Group(c10::intrusive_ptr<c10d::Store> store, std::shared_ptr<Session> session, Owner owner)
-    : ProcessGroup(std::move(store), session->place().rank, session->size()),
+    : ProcessGroup(std::move(store), session->membership().rank, session->size()),
       session_(std::move(session)) {
   const c10::intrusive_ptr<c10d::Backend> backend =
       c10::make_intrusive<NativeBackend>(session_, std::move(owner));

@@ -1,4 +1,4 @@
-// The c10d classes, through which torch's own call forms and its C++ callers reach a session.
+// The c10d classes, through which torch's call forms and its C++ callers reach a `Session`.
 #pragma once
 
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
@@ -18,23 +18,24 @@ class Group final : public c10d::ProcessGroup {
  public:
   Group(c10::intrusive_ptr<c10d::Store> store, std::shared_ptr<Session> session, Owner owner);
 
-  // A backend for one of torch's own groups. It keeps `group`, a Python one of these, alive.
+  // Makes a backend for one of torch's own groups. It keeps `group`, which is our Python group,
+  // alive.
   static c10::intrusive_ptr<c10d::Backend> as_backend(const pybind11::object& group);
-  // Shows Python that, and what callers expect of a backend because Gloo's has it.
+  // Binds `as_backend`, and the members that callers expect because Gloo's backend has them.
   static void bind_backend(pybind11::handle group_class);
 
   Session& session() const { return *session_; }
-  // Whether `init_process_group` or `new_group` made it. They describe each group.
+  // Whether `init_process_group` or `new_group` made it. Only those give a group a description.
   bool is_torchs() const { return !getGroupDesc().empty(); }
   // Brings what torch's base classes keep up to date, after a shrink or a reconfigure.
   void follow_membership(c10::intrusive_ptr<c10d::Store> store);
   // Lists these device types, beside the CPU, as having a backend.
   void serve(const std::vector<std::string>& devices);
-  int getRank() const override { return session_->place().rank; }
-  int getSize() const override { return session_->place().size; }
+  int getRank() const override { return session_->membership().rank; }
+  int getSize() const override { return session_->membership().size; }
   const std::string getBackendName() const override;  // NOLINT(*-const-return-type): torch's
-  // torch's own refuse any backend that it does not know by name.
-#ifndef C10D_BACKEND_HAS_RECONFIGURE  // the torch that brought that dropped this
+  // torch's own versions of these refuse any backend that it does not know by name.
+#ifndef C10D_BACKEND_HAS_RECONFIGURE  // Newer torch has no such method.
   void setSequenceNumberForGroup() override {}
 #endif
   uint64_t getSequenceNumberForGroup() override { return session_->communicator()->issued(); }

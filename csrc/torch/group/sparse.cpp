@@ -7,7 +7,7 @@
 #include <mutex>
 
 #include "core/collectives/collective.h"
-#include "core/collectives/delivery.h"
+#include "core/collectives/object_exchange.h"
 #include "core/common/text.h"
 #include "torch/serialize/manifest.h"
 #include "torch/util/gil.h"
@@ -20,8 +20,8 @@ at::ScalarType accumulator_of(at::ScalarType type) {
   return c10::isReducedFloatingType(type) ? at::kFloat : type;
 }
 
-// A serialized object has no manifest, and two segments: the indices and the values.
-class SparseSum final : public Outcome {
+// Each rank's object has no manifest, and two segments: the indices and the values.
+class SparseSum final : public ResultBuilder {
  public:
   SparseSum(at::Tensor tensor, ReduceOp op, int rank)
       : tensor_(std::move(tensor)), op_(op), rank_(rank), given_values_(tensor_._values()) {
@@ -34,7 +34,7 @@ class SparseSum final : public Outcome {
   }
 
   SharedFailure settle() override {
-    const WithoutGil released;  // letting go of tensors under the lock may need it
+    const WithoutGil released;  // Releasing tensors under the lock may need the GIL.
     const std::scoped_lock lock(mutex_);
     if (serialized.empty()) return failure_;
     try {
@@ -50,7 +50,7 @@ class SparseSum final : public Outcome {
 
   at::Tensor indices;
   at::Tensor values;
-  Delivery::Objects serialized;
+  ObjectExchange::Objects serialized;
 
  private:
   std::pair<at::Tensor, at::Tensor> entries_of(int origin) const {
@@ -97,15 +97,15 @@ class SparseSum final : public Outcome {
     std::vector<at::Tensor> all_indices;
     std::vector<at::Tensor> all_values;
     for (int origin = 0; std::cmp_less(origin, serialized.size()); ++origin) {
-      auto [rows, terms] = entries_of(origin);
+      auto [rows, operands] = entries_of(origin);
       check_range(rows, origin);
       all_indices.push_back(std::move(rows));
-      all_values.push_back(std::move(terms));
+      all_values.push_back(std::move(operands));
     }
-    const at::Tensor terms = at::cat(all_values).to(accumulator_of(values.scalar_type()));
+    const at::Tensor operands = at::cat(all_values).to(accumulator_of(values.scalar_type()));
     const at::Tensor sum =
-        at::_sparse_coo_tensor_unsafe(at::cat(all_indices, 1), terms, tensor_.sizes(),
-                                      terms.options().layout(at::kSparse))
+        at::_sparse_coo_tensor_unsafe(at::cat(all_indices, 1), operands, tensor_.sizes(),
+                                      operands.options().layout(at::kSparse))
             .coalesce();
     if (op_ == ReduceOp::kAvg) sum._values().div_(static_cast<int64_t>(serialized.size()));
     // Below autograd, which does not see the writes of dense collectives either.
@@ -121,6 +121,8 @@ class SparseSum final : public Outcome {
   SharedFailure failure_;
 };
 
+}  // namespace
+
 void check_summable(const at::Tensor& tensor, ReduceOp op) {
   const at::ScalarType type = tensor.scalar_type();
   if (op != ReduceOp::kSum && op != ReduceOp::kAvg) {
@@ -134,33 +136,23 @@ void check_summable(const at::Tensor& tensor, ReduceOp op) {
   }
 }
 
-}  // namespace
-
-WorkPointer allreduce_sparse(Session& session, const at::Tensor& tensor, ReduceOp op,
-                             Session::Options options) {
-  check_summable(tensor, op);
-  const auto make = [&](Place place, Tensors& kept) {
-    if (!tensor.is_coalesced() || !tensor.is_cpu()) session.check_readable(tensor._values());
-    auto sum = std::make_unique<SparseSum>(tensor, op, place.rank);
-    const Arrays own = kept.inputs({sum->indices, sum->values});
-    for (int origin = 0; origin < place.size; ++origin) {
-      sum->serialized.push_back(origin == place.rank ? std::make_shared<SerializedObject>("", own)
-                                                     : std::make_shared<SerializedObject>());
-    }
-    auto collective = std::make_shared<Collective>(place);
-    const std::string dense = format_shape(tensor.sizes().slice(tensor.sparse_dim()));
-    collective->announce_sparse(own[1].dtype,
-                                format_shape(tensor.sizes()) + " with values of " + dense, op);
-    collective->delivery = std::make_unique<Delivery>(place, sum->serialized);
-    kept.add_result(tensor);
-    kept.outcome = std::move(sum);
-    session.note_sparse_output(tensor, collective);
-    return collective;
-  };
-  session.communicator()->prepare_to_watch();
-  WorkPointer work = session.issue(c10d::OpType::_ALLREDUCE_SPARSE, options, make);
-  work->getFuture();  // so that the sum is written even if nobody waits
-  return work;
+std::shared_ptr<Operation> make_sparse_sum(const at::Tensor& tensor, const Signature& signature,
+                                           Membership membership, Tensors& kept) {
+  auto sum = std::make_unique<SparseSum>(tensor, signature.op, membership.rank);
+  const Arrays own = {kept.input(sum->indices), kept.input(sum->values)};
+  for (int origin = 0; origin < membership.size; ++origin) {
+    sum->serialized.push_back(origin == membership.rank
+                                  ? std::make_shared<SerializedObject>("", own)
+                                  : std::make_shared<SerializedObject>());
+  }
+  auto collective = std::make_shared<Collective>(membership, signature, "sparse allreduce");
+  const std::string dense = format_shape(tensor.sizes().slice(tensor.sparse_dim()));
+  collective->describe_sparse(own[1].dtype,
+                              format_shape(tensor.sizes()) + " with values of " + dense);
+  collective->objects = std::make_unique<ObjectExchange>(membership, sum->serialized);
+  kept.add_result(tensor);
+  kept.builder = std::move(sum);
+  return collective;
 }
 
 }  // namespace pgsdk

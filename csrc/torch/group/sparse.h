@@ -1,13 +1,14 @@
 #pragma once
 
-#include "core/reduce/reducer.h"
-#include "torch/group/session.h"
+#include "torch/tensors/tensors.h"
 
 namespace pgsdk {
 
-// Sums a sparse COO tensor over all ranks, in place. Each rank gets every rank's entries, and adds
-// them up in rank order.
-WorkPointer allreduce_sparse(Session& session, const at::Tensor& tensor, ReduceOp op,
-                             Session::Options options);
+// Refuses a sparse tensor or an op that `make_sparse_sum` cannot take.
+void check_summable(const at::Tensor& tensor, ReduceOp op);
+// The operation that sums a sparse COO tensor over all ranks, in place. Each rank gets every rank's
+// entries, and adds them up in rank order.
+std::shared_ptr<Operation> make_sparse_sum(const at::Tensor& tensor, const Signature& signature,
+                                           Membership membership, Tensors& kept);
 
 }  // namespace pgsdk

@@ -8,14 +8,14 @@
 #include <string_view>
 
 #include "core/common/failure.h"
-#include "torch/group/session.h"
+#include "torch/group/call_forms.h"
 
 namespace py = pybind11;
 
 namespace pgsdk {
 namespace {
 
-constexpr double kPlainSeconds = 1e6;  // up to here, a timeout needs no more checks
+constexpr double kPlainSeconds = 1e6;  // Up to here, a timeout needs no more checks.
 
 bool is_torch_keyword(PyObject* keyword) {
   static constexpr std::array kKeywords = {"opts",         "tensors",        "output_tensor",
@@ -135,7 +135,7 @@ const at::Tensor& Arguments::to_tensor(size_t index, const char* wanted, PyObjec
   if (THPVariable_CheckExact(value)) return THPVariable_Unpack(value);
   if (!THPVariable_Check(value)) wrong_type(index, wanted, value);
   if (!has_type_ending(value, "AsyncCollectiveTensor")) return THPVariable_Unpack(value);
-  // The result of a functional collective, which any use waits for. It keeps `elem` alive.
+  // The result of a functional collective is waited for by any use. It keeps `elem` alive.
   const py::handle pending(value);
   pending.attr("trigger_wait")();
   return to_tensor(index, wanted, pending.attr("elem").ptr());
@@ -151,7 +151,7 @@ Arguments::TensorList Arguments::tensors(size_t index) const {
   if (!is_sequence(value)) return {&to_tensor(index, kWanted, value), {}};
   TensorList tensors;
   tensors.list.reserve(items_of(value).size());
-  // By index, as a wait lets other threads change the list.
+  // It goes by index, as a wait lets other threads change the list.
   for (size_t i = 0; i < items_of(value).size(); ++i) {
     const auto item = py::reinterpret_borrow<py::object>(items_of(value)[i]);
     tensors.list.push_back(to_tensor(index, kWanted, item.ptr()));
@@ -178,7 +178,7 @@ std::vector<int64_t> Arguments::splits(size_t index) const {
   std::vector<int64_t> splits;
   if (!given(index)) return splits;
   if (!is_list(index)) wrong_type(index, "a list of integers", values_[index]);
-  // A copy, as converting an item may run code that changes a list.
+  // It goes over a copy, as converting an item may run code that changes a list.
   for (const py::handle item : py::tuple(py::reinterpret_borrow<py::object>(values_[index]))) {
     splits.push_back(to_integer(index, item.ptr()));
   }

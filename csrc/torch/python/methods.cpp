@@ -15,7 +15,7 @@ namespace py = pybind11;
 namespace pgsdk {
 namespace {
 
-using c10d::OpType;
+using enum CallKind;
 
 // One tensor, or a list with an entry for each rank.
 Arguments::TensorList wide(const Session& session, const Arguments& in, size_t index) {
@@ -24,7 +24,7 @@ Arguments::TensorList wide(const Session& session, const Arguments& in, size_t i
   return side;
 }
 
-// Each method gives null if it finds the call to be in torch's form after all.
+// Each method returns null if it finds that the call is in torch's form after all.
 struct Allreduce {
   static constexpr const char* kName = "allreduce";
   static constexpr std::array kArguments = {"tensor", "op", "timeout", "restore"};
@@ -38,10 +38,9 @@ With `restore=True`, a failure leaves `tensor` as it was, at the cost of a copy.
   static WorkPointer call(Session& session, const Arguments& in) {
     const auto tensors = in.tensors(0);
     const ReduceOp op = in.op_for(1, tensors);
-    const auto timeout = in.timeout(2);
-    if (in.given(3) && in.flag(3)) return session.allreduce(tensors, op, timeout, true);
-    return session.repeat({OpType::ALLREDUCE, op}, tensors, {}, timeout,
-                          [&] { return session.allreduce(tensors, op, timeout); });
+    Call call({kAllreduce, op}, tensors, {}, in.timeout(2));
+    call.options.restore = in.given(3) && in.flag(3);
+    return call.options.restore ? session.issue(call) : session.issue_cached(call);
   }
 };
 
@@ -56,10 +55,8 @@ Copies the root's `tensor`, or list of tensors, to every rank.)doc";
   static WorkPointer call(Session& session, const Arguments& in) {
     if (in.is_list(0) && in.raw(1) == nullptr) return {};
     const auto tensors = in.tensors(0);
-    const int64_t root = in.integer(1);
-    const auto timeout = in.timeout(2);
-    return session.repeat({.type = OpType::BROADCAST, .peer = root}, tensors, {}, timeout,
-                          [&] { return session.broadcast(tensors, root, timeout); });
+    return session.issue_cached(
+        {{.kind = kBroadcast, .peer = in.integer(1)}, tensors, {}, in.timeout(2)});
   }
 };
 
@@ -75,10 +72,8 @@ Reduces `tensor`, or a list of tensors, into the root's. The other ranks' stay u
     if (in.is_list(0) && in.raw(1) == nullptr) return {};
     const auto tensors = in.tensors(0);
     const int64_t root = in.integer(1);
-    const ReduceOp op = in.op_for(2, tensors);
-    const auto timeout = in.timeout(3);
-    return session.repeat({OpType::REDUCE, op, root}, tensors, {}, timeout,
-                          [&] { return session.reduce(tensors, root, op, timeout); });
+    return session.issue_cached(
+        {{kReduce, in.op_for(2, tensors), root}, tensors, {}, in.timeout(3)});
   }
 };
 
@@ -92,12 +87,7 @@ Collects each rank's `input` in `output`: one tensor, or a list whose sizes may 
 
   static WorkPointer call(Session& session, const Arguments& in) {
     if (in.is_list(1)) return {};
-    const auto outputs = wide(session, in, 0);
-    const at::Tensor& input = in.tensor(1);
-    const auto timeout = in.timeout(2);
-    return session.repeat({OpType::ALLGATHER}, outputs, input, timeout, [&] {
-      return session.allgather({at::TensorList(outputs)}, input, timeout);
-    });
+    return session.issue_cached({{kAllgather}, wide(session, in, 0), in.tensor(1), in.timeout(2)});
   }
 };
 
@@ -114,11 +104,8 @@ Reduces `input`, one tensor or a list whose sizes may differ, and gives each ran
     if (in.is_list(0)) return {};
     const at::Tensor& output = in.tensor(0);
     const auto inputs = wide(session, in, 1);
-    const ReduceOp op = in.op_for(2, output);
-    const auto timeout = in.timeout(3);
-    return session.repeat({OpType::REDUCE_SCATTER, op}, output, inputs, timeout, [&] {
-      return session.reduce_scatter(output, {at::TensorList(inputs)}, op, timeout);
-    });
+    return session.issue_cached(
+        {{kReduceScatter, in.op_for(2, output)}, output, inputs, in.timeout(3)});
   }
 };
 
@@ -138,7 +125,9 @@ Collects each rank's `input` in the root's `outputs`. The other ranks pass None 
 
   static WorkPointer call(Session& session, const Arguments& in) {
     if (in.is_list(1)) return {};
-    return session.gather(root_side(session, in, 0), in.tensor(1), in.integer(2), in.timeout(3));
+    const auto outputs = root_side(session, in, 0);
+    const at::Tensor& input = in.tensor(1);
+    return session.issue({{.kind = kGather, .peer = in.integer(2)}, outputs, input, in.timeout(3)});
   }
 };
 
@@ -152,7 +141,10 @@ Gives each rank its entry of the root's `inputs`. The other ranks pass None for 
 
   static WorkPointer call(Session& session, const Arguments& in) {
     if (in.is_list(0)) return {};
-    return session.scatter(in.tensor(0), root_side(session, in, 1), in.integer(2), in.timeout(3));
+    const at::Tensor& output = in.tensor(0);
+    const auto inputs = root_side(session, in, 1);
+    return session.issue(
+        {{.kind = kScatter, .peer = in.integer(2)}, output, inputs, in.timeout(3)});
   }
 };
 
@@ -169,20 +161,19 @@ their first dimension: by the splits, or else evenly.)doc";
 
   static WorkPointer call(Session& session, const Arguments& in) {
     if (!in.is_list(0) && !in.is_list(1)) {
-      const at::Tensor& output = in.tensor(0);
-      const at::Tensor& input = in.tensor(1);
-      const auto timeout = in.timeout(4);
-      const auto afresh = [&] {
-        return session.alltoall(output, input, in.splits(2), in.splits(3), timeout);
-      };
-      if (in.given(2) || in.given(3)) return afresh();
-      return session.repeat({OpType::ALLTOALL_BASE}, output, input, timeout, afresh);
+      Call call{{kAlltoall}, in.tensor(0), in.tensor(1), in.timeout(4)};
+      call.splits.emplace();
+      if (!in.given(2) && !in.given(3)) return session.issue_cached(call);
+      const std::vector<int64_t> output_splits = in.splits(2);
+      const std::vector<int64_t> input_splits = in.splits(3);
+      call.splits = {output_splits, input_splits};
+      return session.issue(call);
     }
     if (in.is_timedelta(2)) return {};
     if (!in.is_list(0) || !in.is_list(1) || in.given(2) || in.given(3)) {
       refuse("pass two lists and no splits, or else two tensors.");
     }
-    return session.alltoall(in.tensors(0), in.tensors(1), in.timeout(4));
+    return session.issue({{kAlltoall}, in.tensors(0), in.tensors(1), in.timeout(4)});
   }
 };
 
@@ -195,7 +186,7 @@ struct Barrier {
 Finishes once every rank has called it, and this rank's earlier collectives have finished.)doc";
 
   static WorkPointer call(Session& session, const Arguments& in) {
-    return session.barrier(in.timeout(0));
+    return session.issue({{kBarrier}, {}, {}, in.timeout(0)});
   }
 };
 
@@ -209,7 +200,12 @@ Gives every survivor the same AND of the flags, as `work.result()`. It works on 
 group, and if ranks die meanwhile.)doc";
 
   static WorkPointer call(Session& session, const Arguments& in) {
-    return session.agree(in.flag(0), in.timeout(1));
+    const bool flag = in.flag(0);
+    return session.issue({kAgree}, in.timeout(1), [&](Membership membership, Tensors& kept) {
+      auto vote = std::make_shared<Vote>(membership, false, flag);
+      kept.vote = vote.get();
+      return vote;
+    });
   }
 };
 
@@ -226,9 +222,8 @@ Sends `tensor` to `dst`. Sends are ordered for each peer and tag, apart from col
     const auto tensors = in.tensors(0);
     const int64_t dst = in.integer(1);
     const int64_t tag = in.optional_integer(2).value_or(0);
-    const auto timeout = in.timeout(3);
-    return session.repeat({.type = OpType::SEND, .peer = dst, .tag = tag}, {}, tensors, timeout,
-                          [&] { return session.send(tensors, dst, tag, timeout); });
+    return session.issue_cached(
+        {{.kind = kSend, .peer = dst, .tag = tag}, {}, tensors, in.timeout(3)});
   }
 };
 
@@ -245,9 +240,8 @@ Receives into `tensor` from `src`, or from any rank: `work.source_rank()` then s
     const auto tensors = in.tensors(0);
     const std::optional<int64_t> src = in.optional_integer(1);
     const int64_t tag = in.optional_integer(2).value_or(0);
-    const auto timeout = in.timeout(3);
-    return session.repeat({.type = OpType::RECV, .peer = src, .tag = tag}, tensors, {}, timeout,
-                          [&] { return session.recv(tensors, src, tag, timeout); });
+    return session.issue_cached(
+        {{.kind = kRecv, .peer = src, .tag = tag}, tensors, {}, in.timeout(3)});
   }
 };
 

@@ -3,15 +3,15 @@
 
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
-#include "core/transport/shm/shm_link.h"
+#include "core/transport/shm/shm_transport.h"
 #include "torch/group/group.h"
 #include "torch/python/arguments.h"
-#include "torch/python/backend_work.h"
+#include "torch/python/backend_binding.h"
 #include "torch/python/bootstrap_binding.h"
 #include "torch/python/methods.h"
 #include "torch/python/objects.h"
 #include "torch/python/observer.h"
-#include "torch/util/shared_tensors.h"
+#include "torch/tensors/shared_tensors.h"
 
 namespace py = pybind11;
 
@@ -19,7 +19,7 @@ namespace pgsdk {
 namespace {
 
 // pybind11 cannot hold a communicator itself, whose destructor is private.
-struct Connection {
+struct CommunicatorHandle {
   std::shared_ptr<Communicator> communicator;
 };
 
@@ -42,44 +42,45 @@ void translate(std::exception_ptr exception) {  // NOLINT(*-value-param): pybind
 }
 
 void bind_session(py::module_& module) {
-  bind_bootstrap(module).def("start", [](GroupBootstrap& self, std::string name, bool crowded,
-                                         std::optional<double> silence) {
+  bind_bootstrap(module).def("start", [](GroupBootstrap& self, std::string name,
+                                         bool oversubscribed, std::optional<double> silence) {
     const Liveness liveness =
         silence ? Liveness{duration_from_seconds(*silence), true} : Liveness{};
-    return Connection{self.start(std::move(name), crowded, liveness)};
+    return CommunicatorHandle{self.start(std::move(name), oversubscribed, liveness)};
   });
 
-  py::class_<Connection>(module, "Communicator")
-      .def("failure", [](Connection& self) { return error_or_none(self.communicator->failure()); })
-      // Without the GIL, as failing an operation may restore its tensors.
+  py::class_<CommunicatorHandle>(module, "Communicator")
+      .def("failure",
+           [](CommunicatorHandle& self) { return error_or_none(self.communicator->failure()); })
+      // It releases the GIL, as failing an operation may restore its tensors.
       .def("abort",
-           [](Connection& self, const std::string& how) {
+           [](CommunicatorHandle& self, const std::string& how) {
              const WithoutGil released;
              self.communicator->abort(how);
            })
-      .def("issued", [](Connection& self) { return self.communicator->issued(); })
+      .def("issued", [](CommunicatorHandle& self) { return self.communicator->issued(); })
       .def("place",
-           [](Connection& self) {
-             const Place place = self.communicator->place();
-             return std::pair(place.rank, place.size);
+           [](CommunicatorHandle& self) {
+             const Membership membership = self.communicator->membership();
+             return std::pair(membership.rank, membership.size);
            })
       .def("empty_like",
-           [](Connection& self, const at::Tensor& model) {
+           [](CommunicatorHandle& self, const at::Tensor& model) {
              return shared_empty(*self.communicator, model.sizes(), model.scalar_type());
            })
       .def("retire",
-           [](Connection& self, const std::string& how) {
+           [](CommunicatorHandle& self, const std::string& how) {
              const WithoutGil released;
              self.communicator->retire(how);
            })
-      .def("enter_shrunk", [](Connection& self) { self.communicator->enter_shrunk(); })
+      .def("enter_shrunk", [](CommunicatorHandle& self) { self.communicator->enter_shrunk(); })
       .def("vote_to_shrink",
-           [](Connection& self, int minimum, double timeout) {
+           [](CommunicatorHandle& self, int minimum, double timeout) {
              const WithoutGil released;
              return self.communicator->vote_to_shrink(minimum, duration_from_seconds(timeout),
                                                       check_signals);
            })
-      .def("close", [](Connection& self, std::optional<double> patience) {
+      .def("close", [](CommunicatorHandle& self, std::optional<double> patience) {
         const WithoutGil released;
         self.communicator->close(
             patience ? std::optional(duration_from_seconds(*patience)) : std::nullopt,
@@ -87,19 +88,20 @@ void bind_session(py::module_& module) {
       });
 
   py::class_<Session, std::shared_ptr<Session>>(module, "Session")
-      .def(py::init(
-          [](const Connection& connection, double timeout, const std::optional<std::string>& form) {
-            const Compression compression = !form             ? Compression::kNone
-                                            : *form == "bf16" ? Compression::kBf16
-                                                              : Compression::kInt8;
-            return std::make_shared<Session>(connection.communicator,
-                                             duration_from_seconds(timeout), compression);
-          }))
+      .def(py::init([](const CommunicatorHandle& connection, double timeout,
+                       const std::optional<std::string>& form) {
+        const Compression compression = !form             ? Compression::kNone
+                                        : *form == "bf16" ? Compression::kBf16
+                                                          : Compression::kInt8;
+        return std::make_shared<Session>(connection.communicator, duration_from_seconds(timeout),
+                                         compression);
+      }))
       .def("replace",
-           [](Session& self, const Connection& other) { self.replace(other.communicator); })
+           [](Session& self, const CommunicatorHandle& other) { self.replace(other.communicator); })
       .def_property(
-          "gate", [](Session& self) { return self.gate().keeper(); },
-          [](Session& self, const py::object& keeper) { self.gate().set_keeper(keeper); })
+          "gate", [](Session& self) { return self.hook().callback(); },
+          [](Session& self, const py::object& callback) { self.hook().set_callback(callback); })
+      .def("cache_hits", [](const Session& self) { return self.cache().hits(); })
       .def_property(
           "timeout",
           [](const Session& self) { return std::chrono::duration<double>(self.timeout()).count(); },
@@ -116,8 +118,8 @@ void bind_work(py::module_& module) {
           "result",
           [](Work& self) {
             const std::vector<at::Tensor> outputs = self.result();
-            if (self.outcome() != nullptr && self.outcome()->is_object()) {
-              return py::reinterpret_borrow<py::object>(self.outcome()->object().toPyObject());
+            if (self.builder() != nullptr && self.builder()->is_object()) {
+              return py::reinterpret_borrow<py::object>(self.builder()->object().toPyObject());
             }
             return self.agreed() ? py::cast(self.agreed()) : py::cast(outputs);
           },
@@ -129,7 +131,7 @@ void bind_work(py::module_& module) {
       .def("_cancel", &Work::cancel)
       .def("_call_at_end",
            [](Work& self, py::object callback) {
-             self.watch()->addCallback([held = std::make_shared<Held>(std::move(callback))](
+             self.watch()->addCallback([held = std::make_shared<PyHandle>(std::move(callback))](
                                            c10::ivalue::Future&) { held->call("__call__"); });
            })
       .def("__repr__", [](const Work& self) { return "<pgsdk.Work " + self.describe() + ">"; });
@@ -160,8 +162,8 @@ PYBIND11_MODULE(_pgsdk_native, module) {
       .def("_serve", &Group::serve)
       .def("_allgather_natively",
            [](Group& self, const at::Tensor& output, const at::Tensor& input, double timeout) {
-             return self.session().allgather_natively(
-                 {at::TensorList(output)}, input, std::optional(duration_from_seconds(timeout)));
+             const CallOptions options(duration_from_seconds(timeout));
+             return self.session().issue_natively({{CallKind::kAllgather}, output, input, options});
            })
       .def("_follow_membership", &Group::follow_membership);
   add_group_methods(group);

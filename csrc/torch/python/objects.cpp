@@ -3,7 +3,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "core/collectives/collective.h"
-#include "core/collectives/delivery.h"
+#include "core/collectives/object_exchange.h"
 #include "core/p2p/transfer.h"
 #include "torch/serialize/manifest.h"
 #include "torch/util/gil.h"
@@ -13,8 +13,8 @@ namespace py = pybind11;
 namespace pgsdk {
 namespace {
 
-// A Python object that any thread may let go of. torch's own holder would double the time that
-// this module takes to compile.
+// A Python object that any thread may release. torch's own holder would double the time that this
+// module takes to compile.
 class HeldObject final : public c10::ivalue::PyObjectHolder {
  public:
   explicit HeldObject(py::object object) : object_(std::move(object)) {}
@@ -45,13 +45,13 @@ c10::IValue held(py::handle object) {
       c10::make_intrusive<HeldObject>(py::reinterpret_borrow<py::object>(object)));
 }
 
-py::object borrowed(const c10::IValue& value) {
+py::object exposed(const c10::IValue& value) {
   if (value.isNone()) return py::none();
   return py::reinterpret_borrow<py::object>(value.toPyObject());
 }
 
 // Rebuilds the objects when they are first asked for. The GIL guards it.
-class Objects final : public Outcome {
+class Objects final : public ResultBuilder {
  public:
   // `allow_pickle` is null or None if it was not given.
   explicit Objects(PyObject* allow_pickle) {
@@ -70,12 +70,12 @@ class Objects final : public Outcome {
     const py::gil_scoped_acquire gil;
     if (!gathered) return rebuilt(entries_[0]);
     py::list all;
-    for (Entry& entry : entries_) all.append(borrowed(rebuilt(entry)));
+    for (Entry& entry : entries_) all.append(exposed(rebuilt(entry)));
     return held(all);
   }
 
-  bool gathered = false;           // if set, the result is a list
-  const Transfer* recv = nullptr;  // if set, it knows the origin and has the serialized object
+  bool gathered = false;           // If set, the result is a list.
+  const Transfer* recv = nullptr;  // If set, it has the origin and the object.
 
  private:
   struct Entry {
@@ -91,7 +91,7 @@ class Objects final : public Outcome {
     if (!entry.segments) entry.segments = manifest::segments_of(serialized);
     const py::object made =
         manifest::decode(serialized.manifest(), *entry.segments,
-                         recv != nullptr ? recv->peer : entry.origin, borrowed(allowed_));
+                         recv != nullptr ? recv->peer : entry.origin, exposed(allowed_));
     // Decoding may let another thread in, and both must give the same object.
     if (entry.object.isNone()) entry.object = held(made);
     return entry.object;
@@ -102,8 +102,8 @@ class Objects final : public Outcome {
 };
 
 Objects& expect_objects(Tensors& kept, PyObject* allow_pickle) {
-  kept.outcome = std::make_unique<Objects>(allow_pickle);
-  return static_cast<Objects&>(*kept.outcome);
+  kept.builder = std::make_unique<Objects>(allow_pickle);
+  return static_cast<Objects&>(*kept.builder);
 }
 
 constexpr const char* kPackedName = "pgsdk.packed";
@@ -125,15 +125,17 @@ int32_t tag_in(const Arguments& in, size_t index) {
 
 // With no root, every rank is an origin.
 std::shared_ptr<Operation> share_objects(Session& session, const char* name,
-                                         std::optional<int64_t> root, const Arguments& in,
-                                         size_t allow_pickle, Place place, Tensors& kept) {
-  if (root) place.check("root", *root);
+                                         const Signature& signature, const Arguments& in,
+                                         size_t allow_pickle, Membership membership,
+                                         Tensors& kept) {
+  auto collective = std::make_shared<Collective>(membership, signature, name);
+  const std::optional<int64_t> root = signature.peer;
   Objects& objects = expect_objects(kept, in.raw(allow_pickle));
   objects.gathered = !root;
-  Delivery::Objects serialized(place.size);
-  for (int origin = 0; origin < place.size; ++origin) {
+  ObjectExchange::Objects serialized(membership.size);
+  for (int origin = 0; origin < membership.size; ++origin) {
     if (root && origin != root) continue;
-    if (origin == place.rank) {
+    if (origin == membership.rank) {
       serialized[origin] = encode(session, in.required(0), kept);
       objects.add_own(in.raw(0));
     } else {
@@ -141,9 +143,7 @@ std::shared_ptr<Operation> share_objects(Session& session, const char* name,
       objects.add(serialized[origin], origin);
     }
   }
-  auto collective = std::make_shared<Collective>(place);
-  collective->announce(name, root.value_or(-1));
-  collective->delivery = std::make_unique<Delivery>(place, std::move(serialized));
+  collective->objects = std::make_unique<ObjectExchange>(membership, std::move(serialized));
   return collective;
 }
 
@@ -155,7 +155,7 @@ py::object pack_object(py::handle object) {
       manifest::encode(object, kept, [](const at::Tensor&) {});
   auto copy = std::make_unique<std::shared_ptr<SerializedObject>>();
   {
-    const WithoutGil released(serialized->bytes() >= manifest::kLeastBulk);
+    const WithoutGil released(serialized->bytes() >= manifest::kMinBulkBytes);
     while (kept.before && kept.before->advance()) {
     }
     *copy = serialized->copy();
@@ -169,37 +169,39 @@ py::object pack_object(py::handle object) {
 
 void bind_objects(py::module_& module) {
   module.def("pack_object", pack_object);
-  // What a receiver does, for the tests that feed it manifests which no sender would write.
+  // This does what a receiver does. Tests use it to decode manifests that no sender would write.
   module.def("decode_manifest", [](const std::string& manifest, std::vector<at::Tensor> segments) {
     return manifest::decode(manifest, std::move(segments), 0, py::none());
   });
 }
 
 WorkPointer BroadcastObject::call(Session& session, const Arguments& in) {
-  return session.issue(c10d::OpType::BROADCAST, in.timeout(2), [&](Place place, Tensors& kept) {
-    return share_objects(session, kName, in.integer(1), in, 3, place, kept);
+  const Signature signature{.kind = CallKind::kBroadcast, .peer = in.integer(1)};
+  return session.issue(signature, in.timeout(2), [&](Membership membership, Tensors& kept) {
+    return share_objects(session, kName, signature, in, 3, membership, kept);
   });
 }
 
 WorkPointer AllgatherObject::call(Session& session, const Arguments& in) {
-  return session.issue(c10d::OpType::ALLGATHER, in.timeout(1), [&](Place place, Tensors& kept) {
-    return share_objects(session, kName, std::nullopt, in, 2, place, kept);
+  const Signature signature{CallKind::kAllgather};
+  return session.issue(signature, in.timeout(1), [&](Membership membership, Tensors& kept) {
+    return share_objects(session, kName, signature, in, 2, membership, kept);
   });
 }
 
 WorkPointer SendObject::call(Session& session, const Arguments& in) {
-  return session.issue(c10d::OpType::SEND, in.timeout(3), [&](Place place, Tensors& kept) {
+  return session.issue({CallKind::kSend}, in.timeout(3), [&](Membership membership, Tensors& kept) {
     const int64_t dst = in.integer(1);
     expect_objects(kept, nullptr).add_own(Py_None);
-    return std::make_shared<Transfer>(Operation::Type::kSend, place,
+    return std::make_shared<Transfer>(Operation::Type::kSend, membership,
                                       serialized_of(session, in.required(0), kept), dst,
                                       tag_in(in, 2));
   });
 }
 
 WorkPointer RecvObject::call(Session& session, const Arguments& in) {
-  return session.issue(c10d::OpType::RECV, in.timeout(2), [&](Place place, Tensors& kept) {
-    auto recv = std::make_shared<Transfer>(Operation::Type::kRecv, place,
+  return session.issue({CallKind::kRecv}, in.timeout(2), [&](Membership membership, Tensors& kept) {
+    auto recv = std::make_shared<Transfer>(Operation::Type::kRecv, membership,
                                            std::make_shared<SerializedObject>(),
                                            in.optional_integer(0), tag_in(in, 1));
     Objects& objects = expect_objects(kept, in.raw(3));

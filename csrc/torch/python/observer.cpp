@@ -59,8 +59,8 @@ void bind_observer(py::module_& module) {
       }))
       .def("place",
            [](const Observer& self) {
-             const Place place = self.communicator->place();
-             return std::pair(place.rank, place.size);
+             const Membership membership = self.communicator->membership();
+             return std::pair(membership.rank, membership.size);
            })
       .def("status", [](Observer& self,
                         size_t records) { return py::bytes(self.communicator->status(records)); })

@@ -4,7 +4,7 @@
 
 namespace pgsdk {
 
-// Python's way to a communicator's flight recorder and event queue, which pgsdk/_trace builds on.
+// Binds a communicator's flight recorder and event queue.
 void bind_observer(pybind11::module_& module);
 
 }  // namespace pgsdk

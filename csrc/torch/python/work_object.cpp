@@ -37,7 +37,7 @@ void shorten_work_objects(pybind11::handle work_class) {
 }
 
 pybind11::object new_work_object(WorkPointer work) {
-  // One that is held elsewhere may come to Python again, and must then be the same object.
+  // A Work that is held elsewhere may come to Python again, and must then be the same object.
   if (plain_work_type == nullptr || work.use_count() > 1) return pybind11::cast(std::move(work));
   PyObject* self = plain_work_type->tp_alloc(plain_work_type, 0);
   if (self == nullptr) throw pybind11::error_already_set();

@@ -8,7 +8,7 @@
 
 namespace pgsdk {
 
-// Once, with Work's class.
+// Call this once, with Work's class.
 void shorten_work_objects(pybind11::handle work_class);
 // For a Work that Python has not seen yet.
 pybind11::object new_work_object(WorkPointer work);

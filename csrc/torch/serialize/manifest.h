@@ -1,7 +1,8 @@
-// Python objects as objects. Everything here needs the GIL.
+// Serializes Python objects. Everything here needs the GIL.
 //
-// A manifest is a version byte and one value. A value is a code, and what the code calls for.
-// Numbers are LEB128. Tensors' elements are the serialized object's segments.
+// A manifest is a version byte and one value. A value is a code, followed by what the code calls
+// for. Numbers are LEB128. The elements of tensors are not in the manifest, but in the object's
+// segments.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -11,33 +12,35 @@
 #include <vector>
 
 #include "core/protocol/serialized_object.h"
-#include "torch/util/tensors.h"
+#include "torch/tensors/tensors.h"
 
 namespace pgsdk::manifest {
 
 inline constexpr uint8_t kVersion = 1;
 inline constexpr int kMaxDepth = 256;
 // From this many bytes on, a copy takes longer than it does to hand the GIL to another thread.
-inline constexpr size_t kLeastBulk = 4 * kMiB;
+inline constexpr size_t kMinBulkBytes = 4 * kMiB;
 
 enum class Code : uint8_t {
   kNone,
   kFalse,
   kTrue,
-  kInt,    // zigzag
+  kInt,    // a zigzag number
   kFloat,  // eight bytes
   kText,   // length, UTF-8
   kBytes,  // length, bytes
-  kList,   // these six: count, items
+  kList,   // for these six: count, items
   kTuple,
   kSet,
   kFrozenSet,
-  kDict,    // keys and values by turns
-  kParts,   // of any other type, as `pgsdk._native.objects` takes it apart
+  kDict,    // keys and values, in turn
+  kParts,   // any other type, as `pgsdk._native.objects` takes it apart
   kTensor,  // dtype, device type, segment, dimensions, and the extent and stride of each
-  kAgain,   // which of the values that were marked as shared, in the order of their ends
+  // the index of an earlier value among those marked as shared, in the order of their ends
+  kAgain,
 };
-inline constexpr uint8_t kShared = 0x80;  // added to a code
+// This is added to the code of a value that may occur again.
+inline constexpr uint8_t kShared = 0x80;
 
 // `kept` keeps the tensors' memory alive. `check_readable` gets those that are read at once.
 using ReadCheck = c10::function_ref<void(const at::Tensor&)>;

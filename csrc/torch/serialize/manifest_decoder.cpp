@@ -91,7 +91,7 @@ class Decoder {
     return static_cast<Py_ssize_t>(value);
   }
 
-  // What is made from parts may copy them, so a part is never a value met before.
+  // A type that is rebuilt from parts may copy them, so a part must not be a shared value.
   Value value(int depth, bool is_part = false) {
     if (++values_ % kValuesPerSignalCheck == 0 && PyErr_CheckSignals() != 0) {
       throw py::error_already_set();
@@ -140,7 +140,7 @@ class Decoder {
     if (code == Code::kBytes) {
       py::object made =
           owned(PyBytes_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(bytes.size())));
-      const WithoutGil released(bytes.size() >= kLeastBulk);
+      const WithoutGil released(bytes.size() >= kMinBulkBytes);
       bytes.copy(PyBytes_AS_STRING(made.ptr()), bytes.size());
       return {std::move(made), weight};
     }
@@ -177,7 +177,7 @@ class Decoder {
     return made;
   }
 
-  // `hashes` is null where there are too few keys for a flood.
+  // `hashes` is null if there are too few keys for a hash flooding attack.
   Value key(int depth, Hashes* hashes) {
     Value made = value(depth);
     if (made.weight > std::min(kMaxKeyWeight, key_weight_left_)) {
@@ -185,7 +185,7 @@ class Decoder {
              " items");
     }
     key_weight_left_ -= made.weight;
-    if (PyUnicode_CheckExact(made.object.ptr())) return made;  // their hashes are salted
+    if (PyUnicode_CheckExact(made.object.ptr())) return made;  // Their hashes are salted.
     const Py_hash_t hash = PyObject_Hash(made.object.ptr());
     if (hash == -1 && forgive(PyExc_TypeError)) reject("has a key that cannot be hashed");
     if (hash == -1) throw py::error_already_set();
@@ -196,7 +196,8 @@ class Decoder {
     return made;
   }
 
-  // One to one, and unknown to the sender, so that the table of hashes cannot be flooded either.
+  // This is one to one and unknown to the sender, so that the table of hashes cannot be flooded
+  // either.
   static Py_hash_t scrambled(Py_hash_t hash) {
     static const auto salt = static_cast<uint64_t>(py::hash(py::str("pgsdk")));
     const uint64_t mixed = (static_cast<uint64_t>(hash) ^ salt) * 0x9e3779b97f4a7c15ULL;
@@ -228,7 +229,7 @@ class Decoder {
     const size_t index = below(segments_.size(), "a tensor");
     c10::DimVector sizes(below(kMaxDimensions + 1, "a number of dimensions"));
     c10::DimVector strides(sizes.size());
-    uint64_t elements = 1;  // with an empty dimension taken as one
+    uint64_t elements = 1;  // An empty dimension counts as one.
     uint64_t last = 0;
     bool overflow = false;
     for (size_t d = 0; d < sizes.size(); ++d) {

@@ -31,14 +31,14 @@ class Encoder {
   std::shared_ptr<SerializedObject> run(PyObject* object) {
     manifest_ += static_cast<char>(kVersion);
     value(object, 0, true);
-    const WithoutGil released(manifest_.size() >= kLeastBulk);
+    const WithoutGil released(manifest_.size() >= kMinBulkBytes);
     return std::make_shared<SerializedObject>(manifest_, std::move(segments_));
   }
 
  private:
   static constexpr size_t kUnfinished = SIZE_MAX;
   struct Seen {
-    py::object object;  // so that no other takes its address
+    py::object object;  // It is kept so that no other object takes its address.
     size_t index = kUnfinished;
   };
 
@@ -60,7 +60,7 @@ class Encoder {
              " bytes outside tensors. Send it in parts.");
     }
     counted(kind, length);
-    const WithoutGil released(length >= kLeastBulk);  // strings cannot change meanwhile
+    const WithoutGil released(length >= kMinBulkBytes);  // Strings cannot change meanwhile.
     manifest_.append(data, length);
   }
 
@@ -74,7 +74,7 @@ class Encoder {
     string(Code::kText, PyBytes_AS_STRING(bytes.ptr()), PyBytes_GET_SIZE(bytes.ptr()));
   }
 
-  // False unless the object is one that is never shared.
+  // Encodes an object that is too small to share. Returns false for any other.
   bool small(PyObject* object) {
     if (object == Py_None || PyBool_Check(object)) {
       code(object == Py_None ? Code::kNone : object == Py_True ? Code::kTrue : Code::kFalse);
@@ -172,7 +172,7 @@ class Encoder {
     return tensor.cpu();
   }
 
-  // Zero, unless the tensor's bytes are not those of its memory. Then it tells how they differ.
+  // The tensor's conjugate and negative bits.
   static int signs_of(const at::Tensor& tensor) {
     const int signs = (tensor.is_conj() ? 1 : 0) + (tensor.is_neg() ? 2 : 0);
     return signs == 0 ? 0 : signs + (4 * static_cast<int>(tensor.scalar_type()));
@@ -217,8 +217,8 @@ class Encoder {
   Arrays segments_;
   std::unordered_map<PyObject*, Seen> seen_;
   size_t finished_ = 0;
-  // By storage, offset, length and signs: the segment, and the storage, so that none takes its
-  // address.
+  // Maps a storage, offset, length and signs to the segment. It also keeps the storage, so that no
+  // other takes its address.
   std::map<std::tuple<const void*, size_t, size_t, int>, std::pair<size_t, c10::Storage>> memories_;
 };
 

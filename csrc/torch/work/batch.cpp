@@ -55,7 +55,7 @@ class Batch final : public c10d::Work {
         c10::FutureType::create(c10::ListType::ofTensors()));
     for (const WorkPointer& part : parts_) futures.push_back(part->getFuture());
     const auto join = [futures](Future& all) {
-      all.value();  // throws a part's error
+      all.value();  // This throws the error of any part.
       std::vector<at::Tensor> outputs;
       for (size_t i = 0; i < futures.size(); ++i) {
         const c10::IValue value = futures.get(i)->value();

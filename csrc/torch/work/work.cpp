@@ -6,6 +6,18 @@
 #include "torch/util/profiling.h"
 
 namespace pgsdk {
+namespace {
+
+c10d::OpType op_type_of(const Signature& signature) {
+  using enum c10d::OpType;
+  static constexpr std::array kTypes = {ALLREDUCE, REDUCE, REDUCE_SCATTER, BROADCAST,
+                                        ALLGATHER, GATHER, SCATTER,        ALLTOALL,
+                                        BARRIER,   SEND,   RECV,           UNKNOWN};
+  if (signature.kind == CallKind::kRecv && !signature.peer) return RECVANYSOURCE;
+  return kTypes.at(static_cast<size_t>(signature.kind));
+}
+
+}  // namespace
 
 SharedFailure cancelled_recv() {
   return std::make_shared<const Failure>(
@@ -15,15 +27,16 @@ SharedFailure cancelled_recv() {
 }
 
 Work::Work(std::shared_ptr<Communicator> communicator, std::shared_ptr<Operation> operation,
-           c10d::OpType type)
-    : c10d::Work(communicator->place().rank, type),
+           const Signature& signature)
+    : c10d::Work(communicator->membership().rank, op_type_of(signature)),
       communicator_(std::move(communicator)),
-      operation_(std::move(operation)) {}
+      operation_(std::move(operation)),
+      signature_(signature) {}
 
 void Work::submit(Duration timeout) {
   operation_->timeout = timeout;
-  // Relaxed, here and below: `cancel` only asks about what its own thread has done, or the GIL
-  // orders.
+  // Relaxed, here and below: `cancel` only asks about what its own thread has done, or about what
+  // the GIL has ordered.
   result_seen_.store(false, std::memory_order_relaxed);
   const ProfilerSpan span(operation_.get());
   communicator_->submit(operation_);
@@ -53,7 +66,7 @@ void Work::block(std::optional<Duration> timeout) {
 void Work::finish_within(std::optional<Duration> timeout) {
   if (!operation_->done() && !communicator_->wait_briefly(*operation_)) block(timeout);
   result_seen_.store(true, std::memory_order_relaxed);
-  if (group_timeout_) synchronize();  // takes it out of torch's registry of pending works
+  if (group_timeout_) synchronize();  // This takes it out of torch's registry of pending works.
   // Whoever has waited expects the future to be complete too.
   if (has_future_) {
     const WithoutGil released;
@@ -78,13 +91,13 @@ void Work::cancel() {
 SharedFailure Work::failure() const {
   if (!operation_->done()) return nullptr;
   if (cancelled_.load(std::memory_order_relaxed)) return cancelled_recv();
-  return operation_->failure() || outcome() == nullptr ? operation_->failure()
-                                                       : outcome()->settle();
+  return operation_->failure() || builder() == nullptr ? operation_->failure()
+                                                       : builder()->settle();
 }
 
 bool Work::isCompleted() {
   if (!communicator_->poll(*operation_)) return false;
-  failure();  // has an outcome write the outputs
+  failure();  // This has a result builder write the outputs.
   return true;
 }
 
@@ -128,12 +141,12 @@ c10::intrusive_ptr<c10::ivalue::Future> Work::getFuture() {
 }
 
 c10::intrusive_ptr<c10::ivalue::Future> Work::watch() {
-  const WithoutGil released;  // letting go of tensors under the lock may need it
+  const WithoutGil released;  // Releasing tensors under the lock may need the GIL.
   const std::scoped_lock lock(mutex_);
   if (!has_future_) {
     c10::TypePtr type = c10::ListType::ofTensors();
     if (tensors().vote != nullptr) type = c10::BoolType::get();
-    if (outcome() != nullptr && outcome()->is_object()) type = c10::PyObjectType::get();
+    if (builder() != nullptr && builder()->is_object()) type = c10::PyObjectType::get();
     tensors().future = c10::make_intrusive<c10::ivalue::Future>(type);
     std::optional<Duration> timeout;
     if (operation_->countdown == Operation::Countdown::kFromWait) timeout = *group_timeout_;

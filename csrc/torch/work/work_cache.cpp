@@ -7,13 +7,15 @@
 namespace pgsdk {
 namespace {
 
-constexpr size_t kMostTensorsInAWork = 256;
+constexpr size_t kMaxTensorsInAWork = 256;
 
 // `shape` is that of the call's first tensor.
-size_t hash_of(const Form& form, std::span<const int64_t> shape) {
+size_t hash_of(const Signature& signature, std::span<const int64_t> shape) {
   constexpr uint64_t kOdd = 0x9e3779b97f4a7c15ULL;
-  uint64_t hash = (static_cast<uint64_t>(form.type) << 8U) + static_cast<uint64_t>(form.op);
-  for (const int64_t value : {form.peer.value_or(-1), form.tag}) hash = (hash * kOdd) + value;
+  uint64_t hash =
+      (static_cast<uint64_t>(signature.kind) << 8U) + static_cast<uint64_t>(signature.op);
+  for (const int64_t value : {signature.peer.value_or(-1), signature.tag})
+    hash = (hash * kOdd) + value;
   for (const int64_t extent : shape) hash = (hash * kOdd) + extent;
   return (hash * kOdd) >> 48U;
 }
@@ -25,21 +27,22 @@ bool all_fit(std::span<const Array> arrays, at::TensorList tensors) {
 }  // namespace
 
 // Flattened, as half of its instructions would otherwise be calls of small functions.
-[[gnu::flatten]] WorkPointer WorkCache::take(const Form& form, at::TensorList outputs,
-                                             at::TensorList inputs) {
-  const at::TensorList first = outputs.empty() ? inputs : outputs;
-  if (first.empty() || !Tensors::is_plain(first[0])) return {};
-  WorkPointer work = std::move(works_[hash_of(form, first[0].sizes()) % works_.size()]);
-  if (!work || work->form_ != form) return {};
+[[gnu::flatten]] WorkPointer WorkCache::take(const Call& call) {
+  const auto [outputs, inputs] = call.parts[0];
+  const at::Tensor* first = call.first_tensor();
+  if (first == nullptr || !Tensors::is_plain(*first)) return {};
+  WorkPointer work = std::move(works_[hash_of(call.signature, first->sizes()) % works_.size()]);
+  if (!work || work->signature_ != call.signature) return {};
   Operation& operation = *work->operation_;
   const Sides sides = operation.sides();
-  if (operation.epoch != work->communicator_->place().epoch || !all_fit(sides.outputs, outputs) ||
-      !all_fit(sides.inputs, inputs)) {
+  if (operation.epoch != work->communicator_->membership().epoch ||
+      !all_fit(sides.outputs, outputs) || !all_fit(sides.inputs, inputs)) {
     return {};
   }
   const bool moved = work->tensors().rebind(sides, outputs, inputs);
   if (moved && overlaps(sides.outputs, sides.inputs)) return {};
   operation.renew();
+  ++hits_;
   return work;
 }
 
@@ -53,10 +56,10 @@ bool all_fit(std::span<const Array> arrays, at::TensorList tensors) {
   if (!cache || !work->operation_->done() || work->operation_->failure()) return;
   const Sides sides = work->operation_->sides();
   const size_t count = sides.outputs.size() + sides.inputs.size();
-  if (count == 0 || count > kMostTensorsInAWork) return;
-  work->tensors().release();  // first, as it may run Python code that uses the cache
+  if (count == 0 || count > kMaxTensorsInAWork) return;
+  work->tensors().release();  // This comes first, as it may run Python code that uses the cache.
   const Array& first = (sides.outputs.empty() ? sides.inputs : sides.outputs)[0];
-  cache->works_[hash_of(work->form_, first.shape) % cache->works_.size()].swap(work);
+  cache->works_[hash_of(work->signature_, first.shape) % cache->works_.size()].swap(work);
 }
 
 }  // namespace pgsdk

@@ -23,26 +23,26 @@ const RegionHeader& header_of(const Mapping& mapping) {
 
 }  // namespace
 
-void ShmSocket::ring() {
-  send(fd(), "!", 1, MSG_DONTWAIT | MSG_NOSIGNAL);  // if full, it rings already
+void ShmSocket::wake_peer() {
+  // If the socket is full, the peer is awake already.
+  send(fd(), "!", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
 }
 
 bool ShmSocket::drain() {
   if (ended_) return false;
-  std::array<char, 64> rings{};
+  std::array<char, 64> wake_ups{};
   std::optional<Descriptor> file;
-  const ssize_t count = receive_envelope(fd(), rings, &file);
+  const ssize_t count = receive_envelope(fd(), wake_ups, &file);
   ended_ = count == 0 || (count < 0 && errno != EAGAIN && errno != EINTR);
   if (file) adopt(*file);
   return count > 0;
 }
 
-// A file that cannot be mapped is passed over here, and missed when something is lent from it.
+// A file that cannot be mapped is skipped here. The error comes when a frame refers to it.
 void ShmSocket::adopt(const Descriptor& file) {
-  std::erase_if(borrowed_,
-                [](const auto& entry) { return header_of(*entry.second).retired.load(); });
+  std::erase_if(mapped_, [](const auto& entry) { return header_of(*entry.second).retired.load(); });
   struct stat status{};
-  if (borrowed_.size() >= 2 * kMaxRegions || !is_sealed(file) || fstat(file.get(), &status) < 0 ||
+  if (mapped_.size() >= 2 * kMaxRegions || !is_sealed(file) || fstat(file.get(), &status) < 0 ||
       status.st_size < off_t{Region::kHeaderBytes}) {
     return;
   }
@@ -50,7 +50,7 @@ void ShmSocket::adopt(const Descriptor& file) {
     auto mapping =
         std::make_unique<Mapping>(file.get(), status.st_size, Mapping::Use::kPeersTensors);
     const uint64_t id = header_of(*mapping).id;
-    borrowed_.emplace(id, std::move(mapping));
+    mapped_.emplace(id, std::move(mapping));
   } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): see above
   }
 }
@@ -64,15 +64,15 @@ bool ShmSocket::share(const Region& region) {
   return true;
 }
 
-std::optional<Bytes> ShmSocket::borrow(int peer, uint64_t region, uint64_t offset,
-                                       uint64_t length) {
-  while (!borrowed_.contains(region)) {
+std::optional<Bytes> ShmSocket::resolve(int peer, uint64_t region, uint64_t offset,
+                                        uint64_t length) {
+  while (!mapped_.contains(region)) {
     if (!drain()) return std::nullopt;
-    took_ring_ = true;
+    took_wake_up_ = true;
   }
-  const Mapping& mapping = *borrowed_.at(region);
+  const Mapping& mapping = *mapped_.at(region);
   if (offset > mapping.size() || length > mapping.size() - offset) {
-    throw ProtocolError(peer, "a loan that lies outside its memory");
+    throw ProtocolError(peer, "a reference that lies outside its memory");
   }
   return Bytes(mapping.data() + offset, length);
 }

@@ -11,35 +11,36 @@
 
 namespace pgsdk {
 
-// The Unix socket beside a shared-memory link. A byte on it wakes the peer, its end is a death, and
-// it carries the files of the regions that either side lends from. Not thread-safe.
+// The Unix socket that accompanies a shared-memory segment. A byte on it wakes the peer, and its
+// end tells of the peer's death. It also passes the files of the regions that either side exposes.
+// Not thread-safe.
 class ShmSocket {
  public:
   explicit ShmSocket(Descriptor socket) : socket_(std::move(socket)) {}
 
   int fd() const { return socket_.get(); }
   bool ended() const { return ended_; }
-  void ring();
-  // Takes some of what has arrived. False if there was nothing.
+  void wake_peer();
+  // Reads some of what has arrived. Returns false if there was nothing.
   bool drain();
 
-  // Whether `borrow` has drained the socket since the last call, and so may have taken a ring.
-  bool took_ring() { return std::exchange(took_ring_, false); }
+  // Whether `resolve` has read the socket since the last call, and so may have consumed a wake-up.
+  bool took_wake_up() { return std::exchange(took_wake_up_, false); }
 
-  // Sees to it that the peer can map `region`. False if that cannot be done now.
+  // Makes sure that the peer can map `region`. Returns false if that cannot be done now.
   bool share(const Region& region);
-  // Bytes in one of the peer's regions, or nothing if that is gone. Throws if they are out of
+  // Bytes in one of the peer's regions, unless that region is gone. Throws if they are out of
   // bounds.
-  std::optional<Bytes> borrow(int peer, uint64_t region, uint64_t offset, uint64_t length);
+  std::optional<Bytes> resolve(int peer, uint64_t region, uint64_t offset, uint64_t length);
 
  private:
   void adopt(const Descriptor& file);
 
   Descriptor socket_;
   bool ended_ = false;
-  bool took_ring_ = false;
+  bool took_wake_up_ = false;
   std::map<uint64_t, std::weak_ptr<const Region>> shared_;
-  std::map<uint64_t, std::unique_ptr<Mapping>> borrowed_;
+  std::map<uint64_t, std::unique_ptr<Mapping>> mapped_;
 };
 
 }  // namespace pgsdk

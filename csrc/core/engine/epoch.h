@@ -1,0 +1,43 @@
+#pragma once
+
+#include "core/engine/memory_order.h"
+#include "core/fault/agreement.h"
+#include "core/fault/failure_detector.h"
+#include "core/fault/heartbeat.h"
+
+namespace pgsdk {
+
+// All that an engine keeps for one membership. A shrink replaces it whole, so that nothing of the
+// old membership can be left behind. The links are not part of it, as the survivors keep them.
+struct Epoch {
+  Epoch(Membership members, Topology topology, MessageQueue queue, uint64_t round, Duration silence,
+        const Links& links, Operations& ended)
+      : membership(members),
+        first_round(round),
+        peers(members),
+        messages(std::move(queue)),
+        p2p(members.rank, links, messages, ended),
+        collectives(members.rank, std::move(topology), links, p2p, ended),
+        memory_order(collectives, p2p),
+        heartbeat(silence, links, messages),
+        detector(members, links, messages, collectives, p2p),
+        agreement(members, round, links, messages, heartbeat, ended) {}
+
+  // Pending collectives and transfers. Votes do not count.
+  size_t pending() const { return collectives.pending().size() + p2p.pending().size(); }
+  bool working() const { return !collectives.empty() || !p2p.pending().empty(); }
+
+  const Membership membership;
+  // A peer that has decided fewer rounds of agreement is still in the old membership.
+  const uint64_t first_round;
+  PeerStates peers;
+  MessageQueue messages;
+  P2PEngine p2p;
+  CollectiveQueue collectives;
+  MemoryOrder memory_order;
+  Heartbeat heartbeat;
+  FailureDetector detector;
+  Agreement agreement;
+};
+
+}  // namespace pgsdk

@@ -1,0 +1,233 @@
+#include "torch/tensors/tensors.h"
+
+#include <ATen/EmptyTensor.h>
+
+#include <array>
+#include <string>
+
+#include "core/common/failure.h"
+#include "core/memory/overlap.h"
+#include "torch/tensors/input_kernels.h"
+#include "torch/tensors/shared_tensors.h"
+
+namespace pgsdk {
+namespace {
+
+Element element_of(at::ScalarType type) {
+  static constexpr std::array<std::pair<at::ScalarType, Element>, 20> kElements = {{
+      {at::kBool, Element::kBool},
+      {at::kChar, Element::kInt8},
+      {at::kShort, Element::kInt16},
+      {at::kInt, Element::kInt32},
+      {at::kLong, Element::kInt64},
+      {at::kByte, Element::kUint8},
+      {at::kUInt16, Element::kUint16},
+      {at::kUInt32, Element::kUint32},
+      {at::kUInt64, Element::kUint64},
+      {at::kFloat8_e4m3fn, Element::kFloat8E4M3},
+      {at::kFloat8_e4m3fnuz, Element::kFloat8E4M3Fnuz},
+      {at::kFloat8_e5m2, Element::kFloat8E5M2},
+      {at::kFloat8_e5m2fnuz, Element::kFloat8E5M2Fnuz},
+      {at::kHalf, Element::kFloat16},
+      {at::kBFloat16, Element::kBfloat16},
+      {at::kFloat, Element::kFloat32},
+      {at::kDouble, Element::kFloat64},
+      {at::kComplexHalf, Element::kComplex32},
+      {at::kComplexFloat, Element::kComplex64},
+      {at::kComplexDouble, Element::kComplex128},
+  }};
+  for (const auto& [known, element] : kElements) {
+    if (known == type) return element;
+  }
+  return Element::kOpaque;
+}
+
+bool is_dense(const at::Tensor& tensor) {
+  return tensor.layout() == at::kStrided && !tensor.is_nested() && !tensor.is_quantized();
+}
+
+void check_backed(const at::Tensor& tensor) {
+  const c10::Storage& storage = tensor.unsafeGetTensorImpl()->unsafe_storage();
+  const auto needed = [&] {
+    if (tensor.is_contiguous())
+      return (tensor.storage_offset() + tensor.numel()) * tensor.itemsize();
+    return at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(),
+                                            tensor.storage_offset());
+  };
+  const bool backed = tensor.has_storage() && storage.device_type() == tensor.device().type() &&
+                      (storage.data() != nullptr || tensor.is_meta()) &&
+                      storage.nbytes() >= needed();
+  if (!backed) {
+    refuse(
+        "a tensor has no memory of its own: it wraps another, as a DTensor does, or its storage "
+        "was freed. Pass the plain tensor that holds the data.");
+  }
+}
+
+LocalWork& made_on_demand(std::unique_ptr<LocalWork>& work) {
+  if (!work) work = std::make_unique<LocalWork>();
+  return *work;
+}
+
+}  // namespace
+
+const DType& dtype_of(at::ScalarType type) {
+  struct Table {
+    Table() {
+      for (size_t i = 0; i < dtypes.size(); ++i) {
+        const auto each = static_cast<at::ScalarType>(i);
+        names[i] = c10::getDtypeNames(each).first;
+        dtypes[i] = {element_of(each), static_cast<uint8_t>(c10::elementSize(each)), names[i]};
+      }
+    }
+    std::array<std::string, static_cast<size_t>(at::ScalarType::Undefined)> names;
+    std::array<DType, static_cast<size_t>(at::ScalarType::Undefined)> dtypes;
+  };
+  // It is never destroyed, as threads may outlive destructors.
+  static const Table& table = *new Table;
+  return table.dtypes.at(static_cast<size_t>(type));
+}
+
+void refuse_two_devices(at::Device first, at::Device second) {
+  refuse("the tensors of one call must be on one device, but got \"" + first.str() + "\" and \"" +
+         second.str() + "\".");
+}
+
+void refuse_unresolved_output() {
+  refuse("an output is a conjugated or negated view. Call resolve_conj() or resolve_neg().");
+}
+
+void check_plain_memory(const at::Tensor& tensor) {
+  if (!tensor.defined()) refuse("a tensor is undefined.");
+  if (!is_dense(tensor)) {
+    refuse(
+        "sparse, nested and quantized tensors are not supported, except for an allreduce of one "
+        "sparse COO tensor. Pass a dense tensor.");
+  }
+  if (tensor.numel() > 0) check_backed(tensor);
+}
+
+// The tensor's memory as it is, whatever its conjugate and negative bits say.
+Array Tensors::view(const at::Tensor& tensor) {
+  check_plain_memory(tensor);
+  if (!tensor.is_cpu()) refuse_two_devices(at::kCPU, tensor.device());
+  const DType& dtype = dtype_of(tensor.scalar_type());
+  if (tensor.numel() == 0) return {nullptr, dtype, tensor.sizes()};
+  Array array(nullptr, dtype, tensor.sizes(),
+              tensor.is_contiguous() ? at::IntArrayRef() : tensor.strides());
+  bind(array, tensor);
+  return array;
+}
+
+Array Tensors::written_view(const at::Tensor& tensor) {
+  Array array = view(tensor);
+  if (tensor.is_conj() || tensor.is_neg()) refuse_unresolved_output();
+  return array;
+}
+
+// Returns true if the array has moved.
+bool Tensors::bind(Array& array, const at::Tensor& tensor) {
+  // An input needs this too, as a lazy clone's memory would otherwise move at its next use.
+  void* data = tensor.mutable_data_ptr();
+  storages_.push_back(tensor.unsafeGetTensorImpl()->unsafe_storage());
+  array.region = region_of(storages_.back());
+  return std::exchange(array.data, static_cast<std::byte*>(data)) != data;
+}
+
+bool Tensors::is_plain(const at::Tensor& tensor) {
+  // This is asked first, as a subclass would answer the other questions by running Python code.
+  return !tensor.unsafeGetTensorImpl()->is_python_dispatch() && tensor.is_cpu() &&
+         is_dense(tensor) && !tensor.is_conj() && !tensor.is_neg() && tensor.is_contiguous();
+}
+
+bool Tensors::fits(const Array& array, const at::Tensor& tensor) {
+  return is_plain(tensor) && array.bytes > 0 && array.contiguous() &&
+         array.dtype.name.data() == dtype_of(tensor.scalar_type()).name.data() &&
+         std::ranges::equal(array.shape, tensor.sizes());
+}
+
+bool Tensors::rebind(const Sides& sides, at::TensorList outputs, at::TensorList inputs) {
+  bool moved = false;
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    check_backed(outputs[i]);
+    outputs_.push_back(outputs[i]);
+    moved |= bind(sides.outputs[i], outputs[i]);
+  }
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    check_backed(inputs[i]);
+    moved |= bind(sides.inputs[i], inputs[i]);
+  }
+  return moved;
+}
+
+bool Tensors::still_backs(const at::Tensor& tensor, const Array& array) {
+  const size_t end = (tensor.storage_offset() * tensor.itemsize()) + bytes_spanned(array);
+  return array.bytes == 0 ||
+         (tensor.storage().nbytes() >= end && tensor.const_data_ptr() == array.data);
+}
+
+Array Tensors::scaled_input(const at::Tensor& tensor, std::optional<double> by) {
+  Array array = view(tensor);
+  if (!by && !tensor.is_conj() && !tensor.is_neg()) return array;
+  LocalWork& work = made_on_demand(before);
+  const Array& staged = work.allocate(array.dtype, array.shape);
+  work.add({std::move(array)}, staged, resolving_kernel(tensor, by.value_or(1)));
+  return staged;
+}
+
+Array Tensors::output(const at::Tensor& tensor) {
+  outputs_.push_back(tensor);
+  return written_view(tensor);
+}
+
+void Tensors::scale(at::TensorList tensors, double by) {
+  for (const at::Tensor& tensor : tensors) {
+    const Array array = written_view(tensor);
+    made_on_demand(before).add({array}, array, resolving_kernel(tensor, by));
+  }
+}
+
+void Tensors::add_copies(const Staged& staged) {
+  const auto add = [&](const LocalCopy& copy, std::unique_ptr<LocalWork>& to) {
+    Arrays sources;
+    for (const at::Tensor& source : copy.sources)
+      sources.push_back(scaled_input(source, std::nullopt));
+    Array target = written_view(copy.target);
+    for (const Array& source : sources) {
+      if (source.dtype == target.dtype && source.bytes == target.bytes) continue;
+      refuse("the tensors must have one dtype and size, but got " + source.describe() + " and " +
+             target.describe() + ".");
+    }
+    LocalWork::Kernel kernel;
+    if (sources.size() > 1) kernel = Reducer(target.dtype, copy.op);
+    made_on_demand(to).add(std::move(sources), std::move(target), std::move(kernel));
+  };
+  for (const LocalCopy& copy : staged.before) add(copy, before);
+  for (const LocalCopy& copy : staged.after) add(copy, after);
+  if (!staged.results.empty()) outputs_.assign(staged.results.begin(), staged.results.end());
+}
+
+void Tensors::pin() {
+  pins_.reserve(storages_.size());
+  for (const c10::Storage& storage : storages_) pins_.push_back(pin_memory(storage));
+}
+
+bool Tensors::unpin() noexcept {
+  bool freed = false;
+  for (const Pin pin : pins_) freed |= pgsdk::unpin(pin);
+  pins_.clear();
+  return freed;
+}
+
+void Tensors::notify(const SharedFailure& failure) {
+  if (notified_.exchange(true)) return;
+  try {
+    if (failure) return future->setError(std::make_exception_ptr(*failure));
+    if (builder) return builder->complete(*future, results());
+    future->markCompleted(vote != nullptr ? c10::IValue(vote->agreed) : c10::IValue(results()));
+  } catch (const std::exception&) {
+    if (!future->completed()) future->setError(std::current_exception());
+  }
+}
+
+}  // namespace pgsdk
