@@ -65,7 +65,7 @@ class Instrumentation:
         # An observer stays with the communicator that its session has now.
         session = Session(context.communicator, 1, None)
         observer = Observer(session, context.unique_id, self._records)
-        origin = Origin(context.name, context.unique_id, observer.place()[0])
+        origin = Origin(context.name, context.unique_id, observer.rank_and_size()[0])
         logs_operations = _log.isEnabledFor(logging.DEBUG)
         return _EventReader(observer, origin, self._folder, weakref.ref(self), logs_operations)
 
@@ -81,7 +81,9 @@ class Instrumentation:
     def _start_reader(self, reader: "_EventReader") -> None:
         if self._hooks or self._folder or _log.isEnabledFor(logging.INFO):
             self._subscribe(reader, self._hooks)
-            _log.info("%s: joined %d ranks", _label(reader.origin), reader.observer.place()[1])
+            _log.info(
+                "%s: joined %d ranks", _label(reader.origin), reader.observer.rank_and_size()[1]
+            )
 
     @property
     def _thread(self) -> threading.Thread | None:

@@ -41,7 +41,7 @@ class Membership:
     @classmethod
     def first_of(cls, context: GroupContext) -> "Membership":
         """The membership of a group that has just finished its rendezvous."""
-        rank, size = context.communicator.place()
+        rank, size = context.communicator.rank_and_size()
         return cls(context, rank, range(size), context.unique_id)
 
     @property

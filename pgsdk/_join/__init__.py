@@ -103,22 +103,22 @@ class Join:
     @contextlib.contextmanager
     def _run(self) -> Iterator[None]:
         joinables, session = self._joinables, self._joinables.group._session
-        if session.gate is not None:
+        if session.call_hook is not None:
             raise UsageError("The group is in a Join already. List all its joinables in one.")
         hooks = joinables.make_hooks()
         announcements = Announcements(joinables.group, self._throws)
         active = Active(joinables, announcements)
         with announcements.aborting_on_error():
             with contextlib.ExitStack() as stack:
-                stack.callback(setattr, session, "gate", None)
+                stack.callback(setattr, session, "call_hook", None)
                 stack.callback(joinables.disable)
                 joinables.enable(notifying=True)
-                session.gate = active.intercept
+                session.call_hook = active.intercept
                 with active.running():
                     yield
                 joinables.enable(notifying=False)
                 joined = Joined(joinables, hooks, announcements)
-                session.gate = joined.intercept
+                session.call_hook = joined.intercept
                 self.last_joiners = joined.shadow()
             for hook in hooks:
                 hook.post_hook(joinables.group.rank() in self.last_joiners)

@@ -12,7 +12,7 @@ using namespace std::chrono_literals;
 
 // A rank waits this long for each reachable lower rank to lead a ballot, before it leads one
 // itself.
-constexpr Duration kHeadStart = 250ms;
+constexpr Duration kLeadDelay = 250ms;
 constexpr Duration kBackoff = 10ms;
 
 }  // namespace
@@ -126,7 +126,7 @@ void Agreement::lead_in_turn(TimePoint now) {
   const auto lower = std::ranges::find(reachable, membership_.rank) - reachable.begin();
   // Competing leaders wait for different and growing times, so that one of them succeeds.
   const Duration backoff = kBackoff * ballots_led_ * ballots_led_ * (1 + (membership_.rank % 8));
-  if (now - ready_since_ < (kHeadStart * lower * pace()) + backoff) return;
+  if (now - ready_since_ < (kLeadDelay * lower * pace()) + backoff) return;
   ++ballots_led_;
   ready_since_ = kNever;
   consensus_.lead(std::move(*value), electorate_);

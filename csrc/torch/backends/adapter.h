@@ -30,9 +30,6 @@ inline Step transfer_step(CallKind kind, const at::Tensor& tensor, int peer, Tim
 // A backend that has been made. Only one thread at a time may call `run`.
 class Adapter {
  public:
-  // Takes the Python object that describes a backend which has been made. Needs the GIL.
-  static std::shared_ptr<Adapter> of(const pybind11::object& made);
-
   Adapter(const Adapter&) = delete;
   Adapter& operator=(const Adapter&) = delete;
   virtual ~Adapter() = default;

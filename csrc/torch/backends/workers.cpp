@@ -8,6 +8,7 @@
 
 #include "core/common/text.h"
 #include "torch/backends/compose.h"
+#include "torch/backends/make_adapter.h"
 
 namespace pgsdk::backends {
 namespace {
@@ -156,7 +157,7 @@ std::shared_ptr<Adapter> Workers::adapter_for(Worker& worker, const Job& job) {
   if (worker.key.from >= 0) pair = {worker.key.from, worker.key.to};
   const c10::OptionalStreamGuard guard(stream_for(worker, job));  // It sets the current device too.
   const double seconds = std::chrono::duration<double>(job.timeout).count();
-  std::shared_ptr<Adapter> adapter = factory_.call("make", Adapter::of, job.device, pair, seconds);
+  std::shared_ptr<Adapter> adapter = factory_.call("make", make_adapter, job.device, pair, seconds);
   const JobTable::Lock lock = table_->lock();
   return worker.adapters[device] = adapter;
 }

@@ -59,7 +59,7 @@ void bind_session(py::module_& module) {
              self.communicator->abort(how);
            })
       .def("issued", [](CommunicatorHandle& self) { return self.communicator->issued(); })
-      .def("place",
+      .def("rank_and_size",
            [](CommunicatorHandle& self) {
              const Membership membership = self.communicator->membership();
              return std::pair(membership.rank, membership.size);
@@ -99,7 +99,7 @@ void bind_session(py::module_& module) {
       .def("replace",
            [](Session& self, const CommunicatorHandle& other) { self.replace(other.communicator); })
       .def_property(
-          "gate", [](Session& self) { return self.hook().callback(); },
+          "call_hook", [](Session& self) { return self.hook().callback(); },
           [](Session& self, const py::object& callback) { self.hook().set_callback(callback); })
       .def("cache_hits", [](const Session& self) { return self.cache().hits(); })
       .def_property(

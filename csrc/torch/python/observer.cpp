@@ -57,7 +57,7 @@ void bind_observer(py::module_& module) {
                                                   kept.value_or(FlightRecorder::kDefaultCapacity));
         return observer;
       }))
-      .def("place",
+      .def("rank_and_size",
            [](const Observer& self) {
              const Membership membership = self.communicator->membership();
              return std::pair(membership.rank, membership.size);
