@@ -18,6 +18,16 @@ def values(rank, turn, *shape, dtype=torch.float32):
     return ((torch.arange(count) + 3 * turn) % 11 + rank).to(dtype).view(shape)
 
 
+def reuses(pg):
+    return pg._session.cache_hits()
+
+
+def repeating(pg, program):
+    """Each program must really reuse a Work, or else it would test only first calls."""
+    program(pg)
+    return reuses(pg)
+
+
 def each_call_on_new_tensors(pg):
     rank, size = pg.rank(), pg.size()
     retired = []  # So that no new tensor gets an old one's address.
@@ -60,8 +70,8 @@ def each_call_many_times(pg):
 
 
 def test_each_call_takes_the_new_tensors(transport):
-    run(each_call_on_new_tensors, 3)
-    run(each_call_many_times, 2)
+    assert min(run(repeating, 3, args=(each_call_on_new_tensors,))) > 0
+    assert min(run(repeating, 2, args=(each_call_many_times,))) > 0
 
 
 def calls_that_differ_in_one_thing(pg):
@@ -92,7 +102,7 @@ def calls_that_differ_in_one_thing(pg):
 
 
 def test_calls_that_differ_are_told_apart():
-    run(calls_that_differ_in_one_thing, 2)
+    assert min(run(repeating, 2, args=(calls_that_differ_in_one_thing,))) > 0
 
 
 def in_place_and_apart(pg):
@@ -105,7 +115,7 @@ def in_place_and_apart(pg):
 
 
 def test_a_call_in_place_is_not_taken_for_one_that_is_not():
-    run(in_place_and_apart, 2)
+    assert min(run(repeating, 2, args=(in_place_and_apart,))) > 0
 
 
 def test_a_repeat_refuses_what_a_first_call_does():
@@ -122,6 +132,9 @@ def test_a_repeat_refuses_what_a_first_call_does():
             ((torch.zeros(1).expand(4), torch.zeros(4)), "overlaps"),
         ]:
             pg.alltoall(torch.zeros(4), torch.zeros(4)).wait()
+            before = reuses(pg)
+            pg.alltoall(torch.zeros(4), torch.zeros(4)).wait()
+            assert reuses(pg) == before + 1
             with fails(pgsdk.UsageError, words):
                 pg.alltoall(*arguments)
         pg.allreduce([torch.zeros(4), torch.zeros(4)]).wait()
@@ -139,6 +152,7 @@ def test_a_dropped_work_keeps_no_tensor_and_a_kept_one_is_never_reused():
             pg.alltoall(*tensors).wait()
             del tensors
             assert [each() for each in alive] == [None] * 4
+        assert reuses(pg) == ROUNDS - 1
         tensors = [torch.tensor(n) for n in range(ROUNDS)]
         works = [pg.allreduce(tensor) for tensor in tensors]
         futures = [pg.allreduce(tensor).get_future() for tensor in tensors]
@@ -176,7 +190,7 @@ def any_source(pg):
 
 
 def test_a_repeated_recv_from_any_rank_still_takes_any():
-    run(any_source, 3)
+    assert min(run(repeating, 3, args=(any_source,))) > 0
 
 
 def repeat_meets_another_call(pg):
@@ -189,7 +203,7 @@ def repeat_meets_another_call(pg):
 
 
 def test_a_repeat_is_still_compared_between_ranks(transport):
-    run(repeat_meets_another_call, 2)
+    assert min(run(repeating, 2, args=(repeat_meets_another_call,))) > 0
 
 
 def new_membership(store, rank, size, change):
@@ -197,6 +211,8 @@ def new_membership(store, rank, size, change):
         earlier = pg.allreduce(torch.ones(2), "avg")
         earlier.wait()
         pg.allreduce(torch.ones(2), "avg").wait()
+        pg.allreduce(torch.ones(2), "avg").wait()
+        assert reuses(pg) == 1
         pg.broadcast(torch.tensor(rank), 0).wait()
         meet(store, "used", rank, size)
         if rank == 0:

@@ -98,6 +98,7 @@ struct Forger {
     cable.max_body = 256;
     cable.capacity = SIZE_MAX;
     cable.most_delay_us = 0;
+    link = make_sim_transport(cable, 1);
   }
 
   void post(Lane lane, const Head& head, const std::string& body = {}) {
@@ -106,7 +107,7 @@ struct Forger {
 
   Network network;
   Cable cable{network};
-  std::unique_ptr<Transport> link = make_sim_transport(cable, 1);
+  std::unique_ptr<Transport> link;
 };
 
 TEST(garbage_messages_and_frames_end_cleanly, 1500) {

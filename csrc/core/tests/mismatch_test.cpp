@@ -213,7 +213,7 @@ TEST(a_piece_that_does_not_fit_blames_both_of_its_ends, 100) {
     splits[to] += rank == from ? 1 : 0;
     const Array input = calls[rank]->add(random, kUint8, {(2 * size) + splits[to] - 2}).array();
     const Array output = calls[rank]->add(random, kUint8, {2 * size}).array();
-    calls[rank]->collective({rank, size}).alltoall(output, input, {}, splits);
+    calls[rank]->collective({rank, size}).alltoall({output}, {input}, Splits{{}, splits});
   }
   sim.issue_at_once(calls);
   sim.settle();

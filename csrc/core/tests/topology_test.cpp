@@ -156,8 +156,8 @@ TEST(compression_keeps_to_its_bound_and_all_ranks_get_the_same_bits, 16) {
   }
   const bool average = random.one_in(2);
   const Traffic traffic = run(topology, [&](Caller& call, int rank) {
-    call.allreduce({array_of(values[rank], kFloat32)}, average ? ReduceOp::kAvg : ReduceOp::kSum,
-                   int8 ? Compression::kInt8 : Compression::kBf16);
+    call.allreduce({array_of(values[rank], kFloat32)}, average ? ReduceOp::kAvg : ReduceOp::kSum)
+        .compress(int8 ? Compression::kInt8 : Compression::kBf16);
   });
   const int roundings = hosts <= 8 ? 2 : 3;
   for (size_t i = 0; i < count; ++i) {
