@@ -11,7 +11,7 @@ from support import ROOT
 PYTHON = """
     _common stores _build _native _backends _settings _rendezvous _trace _group _torch_compat
     _join _elastic torchft vllm __init__ testing _cli __main__
-""".split()
+"""
 CORE = (
     "common memory reduce transport protocol p2p collectives fault engine trace runtime bootstrap"
 )
@@ -74,7 +74,7 @@ def cpp_layer(name):
 
 each_language = pytest.mark.parametrize(
     ("read", "layer_of", "order"),
-    [(python_graph, python_layer, PYTHON), (cpp_graph, cpp_layer, CPP)],
+    [(python_graph, python_layer, PYTHON.split()), (cpp_graph, cpp_layer, CPP)],
     ids=["python", "c++"],
 )
 

@@ -112,9 +112,9 @@ Collective::Collective(Membership membership, const Signature& signature, const 
       signature_(signature),
       name_(name != nullptr ? name : name_of(signature.kind)) {
   if (signature.peer) membership.check("root", *signature.peer);
-  hash(std::string_view(name_));
+  if (name != nullptr) hash(std::string_view(name));
+  hash((static_cast<uint64_t>(signature.kind) << 8U) + static_cast<uint64_t>(signature.op));
   hash(root());
-  hash(static_cast<uint64_t>(signature.op));
 }
 
 void Collective::add(Arrays outputs, Arrays inputs, const std::optional<Splits>& splits) {

@@ -30,6 +30,7 @@ Progress CollectiveQueue::step() {
   ended_.push_back(std::move(pending_.front()));
   pending_.pop_front();
   ++completed_;
+  --size_;
   return kDone;
 }
 
@@ -39,10 +40,11 @@ void CollectiveQueue::fail_all(const SharedFailure& failure) noexcept {
     ended_.push_back(std::move(collective));
   }
   pending_.clear();
+  size_ = 0;
 }
 
 const Collective* CollectiveQueue::find(uint64_t sequence) const {
-  const bool is_pending = sequence >= completed_ && sequence - completed_ < pending_.size();
+  const bool is_pending = sequence >= completed_ && sequence - completed_ < size_;
   return is_pending ? pending_[sequence - completed_].get() : nullptr;
 }
 

@@ -17,9 +17,11 @@ class CollectiveQueue {
                   Operations& ended)
       : schedule_(rank, std::move(topology), links), p2p_(p2p), ended_(ended) {}
 
-  void push(Pointer collective) {
+  void push(Pointer&& collective) {
+    Collective& added = *collective;
     pending_.push_back(std::move(collective));
-    pending_.back()->sequence = issued_++;
+    added.sequence = issued_++;
+    ++size_;
   }
   // Call this once for each collective, when it has become the oldest.
   void start_oldest();
@@ -28,7 +30,8 @@ class CollectiveQueue {
   void fail_all(const SharedFailure& failure) noexcept;
 
   const std::deque<Pointer>& pending() const { return pending_; }
-  bool empty() const { return pending_.empty(); }
+  size_t size() const { return size_; }
+  bool empty() const { return size_ == 0; }
   uint64_t issued() const { return issued_; }
   uint64_t completed() const { return completed_; }
   // Null unless the collective with this sequence number is pending.
@@ -42,6 +45,7 @@ class CollectiveQueue {
   P2PEngine& p2p_;
   Operations& ended_;
   std::deque<Pointer> pending_;
+  size_t size_ = 0;  // A deque is slow to work out its size.
   uint64_t issued_ = 0;
   uint64_t completed_ = 0;
   // These two are about the oldest collective.

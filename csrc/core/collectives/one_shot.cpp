@@ -14,7 +14,7 @@ OneShot::OneShot(int rank, const Links& links)
   for (int step = 1; step < size; ++step) peers_.push_back({(rank + step) % size});
 }
 
-bool OneShot::start(const Collective& collective, Fingerprint fingerprint) {
+[[gnu::flatten]] bool OneShot::start(const Collective& collective, Fingerprint fingerprint) {
   if (collective.parts().empty()) {
     reducer_ = nullptr;
     own_ = result_ = {};
@@ -100,7 +100,7 @@ Progress OneShot::step() {
   return kDone;
 }
 
-void OneShot::take_fingerprint(Peer& peer) {
+[[gnu::always_inline]] inline void OneShot::take_fingerprint(Peer& peer) {
   peer.frame = links_[peer.rank]->peek(Lane::kCollective);
   if (!peer.frame) return;
   const Fingerprint theirs = fingerprint_in(*peer.frame, peer.rank);
@@ -108,7 +108,7 @@ void OneShot::take_fingerprint(Peer& peer) {
   balance_ += theirs.balance;
 }
 
-void OneShot::write_outputs() {
+[[gnu::always_inline]] inline void OneShot::write_outputs() {
   for (const Peer& peer : peers_) {
     const Frame& frame = *peer.frame;  // NOLINT(*-unchecked-optional-access): all have arrived
     if (frame.exposed || frame.body.size() != peer.destination.size()) {

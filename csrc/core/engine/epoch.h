@@ -24,7 +24,7 @@ struct Epoch {
         agreement(members, round, links, messages, heartbeat, ended) {}
 
   // Pending collectives and transfers. Votes do not count.
-  size_t pending() const { return collectives.pending().size() + p2p.pending().size(); }
+  size_t pending() const { return collectives.size() + p2p.pending().size(); }
   bool working() const { return !collectives.empty() || !p2p.pending().empty(); }
 
   const Membership membership;

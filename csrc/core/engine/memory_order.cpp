@@ -31,7 +31,7 @@ void MemoryOrder::forget_dependencies() noexcept {
 
 // Compares `accesses_` with the pending operations, if those are few and not yet in the index.
 bool MemoryOrder::is_clear_of_few_pending() {
-  const size_t pending = collectives_.pending().size() + p2p_.pending().size();
+  const size_t pending = collectives_.size() + p2p_.pending().size();
   if (!hazards_.empty() || pending > kFewOperations) return false;
   const size_t own_accesses = accesses_.size();
   each_pending([&](const Operation& operation) { operation.list_accesses(accesses_); });

@@ -78,7 +78,7 @@ inline bool Session::is_native(const Call& call) const {
   return first == nullptr || (first->is_cpu() && native_on_cpu_);
 }
 
-inline WorkPointer Session::issue_cached(const Call& call) {
+[[gnu::always_inline]] inline WorkPointer Session::issue_cached(const Call& call) {
   if (hook_.is_set() || !is_native(call)) return issue(call);
   if (WorkPointer work = cache_->take(call)) {
     work->submit(call.options.timeout.value_or(timeout()));

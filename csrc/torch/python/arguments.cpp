@@ -131,8 +131,14 @@ void Arguments::refuse_integers(at::TensorList tensors) {
   }
 }
 
-const at::Tensor& Arguments::to_tensor(size_t index, const char* wanted, PyObject* value) const {
-  if (THPVariable_CheckExact(value)) return THPVariable_Unpack(value);
+inline const at::Tensor& Arguments::to_tensor(size_t index, const char* wanted,
+                                              PyObject* value) const {
+  return THPVariable_CheckExact(value) ? THPVariable_Unpack(value)
+                                       : unpack_subclass(index, wanted, value);
+}
+
+const at::Tensor& Arguments::unpack_subclass(size_t index, const char* wanted,
+                                             PyObject* value) const {
   if (!THPVariable_Check(value)) wrong_type(index, wanted, value);
   if (!has_type_ending(value, "AsyncCollectiveTensor")) return THPVariable_Unpack(value);
   // The result of a functional collective is waited for by any use. It keeps `elem` alive.

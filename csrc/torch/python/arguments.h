@@ -67,6 +67,7 @@ class Arguments {
   bool has_torch_peer_and_tag() const;
   static void refuse_integers(at::TensorList tensors);
   const at::Tensor& to_tensor(size_t index, const char* wanted, PyObject* value) const;
+  const at::Tensor& unpack_subclass(size_t index, const char* wanted, PyObject* value) const;
   static ReduceOp to_op(PyObject* value);
   static Duration to_timeout(PyObject* value);
   int64_t to_integer(size_t index, PyObject* value) const;

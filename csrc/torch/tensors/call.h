@@ -53,8 +53,8 @@ struct Call {
   };
   using Parts = c10::SmallVector<Part, 1>;
 
-  Call(const Signature& signature, at::TensorList outputs, at::TensorList inputs,
-       const CallOptions& options)
+  [[gnu::always_inline]] Call(const Signature& signature, at::TensorList outputs,
+                              at::TensorList inputs, const CallOptions& options)
       : signature(signature), options(options) {
     parts.push_back({outputs, inputs});
   }
@@ -86,6 +86,7 @@ std::shared_ptr<Operation> make_operation(const Call& call, Membership membershi
         sends ? view.input(list[0]) : view.output(list[0]), signature.peer, signature.tag);
   }
   auto collective = std::make_shared<Collective>(membership, signature);
+  if (signature.kind == CallKind::kBarrier) return collective;
   for (const Call::Part& part : call.parts) {
     Arrays outputs;
     Arrays inputs;

@@ -135,9 +135,13 @@ bool Tensors::bind(Array& array, const at::Tensor& tensor) {
 }
 
 bool Tensors::is_plain(const at::Tensor& tensor) {
-  // This is asked first, as a subclass would answer the other questions by running Python code.
-  return !tensor.unsafeGetTensorImpl()->is_python_dispatch() && tensor.is_cpu() &&
-         is_dense(tensor) && !tensor.is_conj() && !tensor.is_neg() && tensor.is_contiguous();
+  // Any other key marks a device, a layout, a conjugate or negative bit, or a subclass, which would
+  // answer further questions by running Python code.
+  static constexpr c10::DispatchKeySet kIgnored({c10::DispatchKey::AutogradCPU,
+                                                 c10::DispatchKey::ADInplaceOrView,
+                                                 c10::DispatchKey::AutocastCPU});
+  return (tensor.key_set() | kIgnored) == (c10::DispatchKeySet(c10::DispatchKey::CPU) | kIgnored) &&
+         tensor.is_contiguous();
 }
 
 bool Tensors::fits(const Array& array, const at::Tensor& tensor) {
