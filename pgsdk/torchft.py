@@ -20,7 +20,7 @@ from pgsdk._common.errors import AbortedError, StoreError, UsageError
 from pgsdk._torch_compat import process_group
 from pgsdk._torch_compat.torch_private.training import GradBucket
 from pgsdk.stores import MemoryStore, TCPStore
-from pgsdk.stores._prefix import View
+from pgsdk.stores._store import View
 
 __all__ = ["DistributedDataParallel", "ProcessGroup"]
 

@@ -1,4 +1,4 @@
-"""The base class: torch's store methods, built on three primitives."""
+"""What all stores share: torch's store methods, built on three primitives."""
 
 import operator
 import re
@@ -7,16 +7,14 @@ from collections.abc import Iterable
 from datetime import timedelta
 from typing import TYPE_CHECKING, NoReturn
 
+import torch.distributed as dist
 from typing_extensions import Self
 
 from pgsdk._common.deadline import MAX_SECONDS, Timeout, to_seconds
 from pgsdk._common.errors import StoreError, UsageError
 from pgsdk._common.text import past_limit, printable
-from pgsdk.stores import _keepalive, _torch
+from pgsdk.stores import _keepalive
 from pgsdk.stores._call import Call
-
-if TYPE_CHECKING:
-    from pgsdk.stores._prefix import PrefixStore
 
 Value = str | bytes | bytearray | memoryview
 
@@ -26,13 +24,8 @@ MAX_VALUE_BYTES = 256 << 20
 INT64 = range(-(2**63), 2**63)
 
 
-class Store(_torch.Store):
-    """A key-value store that ranks meet through. Every method is safe from any thread.
-
-    A subclass calls `super().__init__()` and writes `_read`, `_swap` and `_keys`. It may also write
-    `_watch`, so that waits do not poll, and `_close`. The other underscored methods have generic
-    versions that a subclass replaces where its server has something better.
-    """
+class BaseStore(dist.Store):
+    """`Store`, without the methods that make views, which are stores themselves."""
 
     max_value_bytes = MAX_VALUE_BYTES
     if TYPE_CHECKING:
@@ -43,14 +36,13 @@ class Store(_torch.Store):
     def __init__(self, *, timeout: Timeout = 300) -> None:
         super().__init__()
         self._closed = False
-        self._made_from: Store | None = None
         self.set_timeout(timeout)
         _keepalive.sweep()
 
     @property
     def closed(self) -> bool:
         """Whether this store, or one that it is a view of, was closed."""
-        return self._closed or (self._made_from is not None and self._made_from.closed)
+        return self._closed
 
     def set(self, key: str, value: Value) -> None:
         self._set(checked_key(key), self._value(value), self._call("set", key))
@@ -125,18 +117,6 @@ class Store(_torch.Store):
         seconds = 0.0 if timeout == timedelta(0) else max(to_seconds(timeout), 0.001)
         # The C++ half keeps it, in whole milliseconds, because torch reads and sets it there.
         super().set_timeout(timedelta(seconds=seconds))
-
-    def prefix(self, name: str) -> "PrefixStore":
-        """A view of this store whose keys are apart from those of every other name."""
-        from pgsdk.stores._prefix import PrefixStore
-
-        return PrefixStore(name, self)
-
-    def clone(self) -> "Store":
-        """A view of the same keys with a timeout of its own. Closing it leaves this store open."""
-        from pgsdk.stores._prefix import View
-
-        return View(self)
 
     def close(self) -> None:
         """Frees this object's resources and ends its blocked calls. Keys are not deleted."""
@@ -270,7 +250,7 @@ class Store(_torch.Store):
         raise UsageError(f"{self!r} has no queues, so no {method}. Number the items with add().")
 
 
-def seconds_of(store: _torch.Store) -> float:
+def seconds_of(store: dist.Store) -> float:
     """Any store's timeout. torch spells "none" as zero."""
     timeout: timedelta = store.timeout  # type: ignore[attr-defined]
     return timeout.total_seconds() if timeout > timedelta(0) else MAX_SECONDS

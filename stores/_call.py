@@ -12,7 +12,7 @@ from pgsdk._common.text import printable
 from pgsdk._common.threads import is_abandoned
 
 if TYPE_CHECKING:
-    from pgsdk.stores._base import Store
+    from pgsdk.stores._base import BaseStore
 
 # No single wait lasts longer than this, so that a call notices `close()`, and also a Ctrl-C that
 # the kernel delivered to another thread.
@@ -25,11 +25,13 @@ _enclosing: ContextVar["Call | None"] = ContextVar("pgsdk_store_call", default=N
 class Call(Deadline):
     """The deadline that a store's primitives are given. Only one thread uses it."""
 
-    def __init__(self, store: "Store", seconds: float, action: str, key: str | None = None) -> None:
+    def __init__(
+        self, store: "BaseStore", seconds: float, action: str, key: str | None = None
+    ) -> None:
         super().__init__(seconds)
         self.action = action
         self.key = key
-        self._stores: tuple[Store, ...] = (store,)
+        self._stores: tuple[BaseStore, ...] = (store,)
         self._backoff = 50e-6
         outer = _enclosing.get()
         if outer is not None:

@@ -11,9 +11,7 @@ from pgsdk.stores._call import Call
 from pgsdk.stores._chunks import Placeholder, needs_chunks
 from pgsdk.stores._connection import Connection, ProtocolError
 from pgsdk.stores._etcd_wire import Json, Login, Wire, decode, encode, parsing
-from pgsdk.stores._external import ExternalStore
-from pgsdk.stores._request_ids import RequestId, RequestIds
-from pgsdk.stores._url import parse_server
+from pgsdk.stores._external import ExternalStore, RequestId
 
 T = TypeVar("T")
 
@@ -64,10 +62,10 @@ def _fetch(wire: Wire, name: bytes) -> _Entry:
     return _Entry(None, 0)
 
 
+@parsing()
 def _handshake(login: Login, connection: Connection) -> Wire:
     wire = Wire(login, connection)
-    with parsing():
-        wire.ask("kv/range", {**_one(_NAMESPACE), "count_only": True})
+    wire.ask("kv/range", {**_one(_NAMESPACE), "count_only": True})
     return wire
 
 
@@ -78,57 +76,55 @@ class EtcdStore(ExternalStore):
     max_value_bytes = 64 << 20
 
     def __init__(self, url: str, *, timeout: Timeout = 300) -> None:
-        super().__init__(timeout=timeout)
-        self._url = parse_server(url, "etcd")
+        super().__init__(url, "etcd", timeout)
         if self._url.password and not self._url.username:
             raise UsageError("An etcd URL with a password needs a user name too.")
-        self._request_ids = RequestIds()
         self._lease = _Lease(0, 0)
         self._connect(functools.partial(_handshake, Login(self._url)))
 
     def _ask(self, call: Call, path: str, body: Json, read: Callable[[Json], T]) -> T:
         """Sends a request that does no harm if it is applied twice."""
 
+        @parsing()
         def request(wire: Wire) -> T:
-            with parsing():
-                return read(wire.ask(path, body))
+            return read(wire.ask(path, body))
 
         return self._pool.run(call, request)
 
     def _write(self, call: Call, conditions: list[Json], kind: str, change: Json) -> bool:
         """Makes `change` once, if `conditions` hold. Returns whether they did."""
 
+        @parsing()
         def send(wire: Wire, request_id: RequestId) -> tuple[bool, list[Placeholder | None]]:
             name = _REQUEST_IDS + request_id.name
-            with parsing():
-                entry = {**_one(name), "lease": self._lease_for(wire, request_id.seconds)}
-                made, refused = ({"request_put": {**entry, "value": encode(v)}} for v in _OUTCOMES)
-                success = [{f"request_{kind}": {**change, "prev_kv": True}}, made]
-                attempt = {"compare": conditions, "success": success, "failure": [refused]}
-                once = {
-                    "compare": [_changed_at(name, 0)],
-                    "success": [
-                        {"request_txn": attempt},
-                        {"request_delete_range": _one(_REQUEST_IDS + request_id.obsolete)},
-                    ],
-                    "failure": [{"request_range": _one(name)}],
-                }
-                try:
-                    first = wire.ask("kv/txn", once)["responses"][0]
-                except ProtocolError as error:
-                    if "lease not found" not in str(error):
-                        raise
-                    self._lease = _Lease(0, 0)
-                    raise ConnectionError(error) from None
-                if "response_range" in first:
-                    return decode(first["response_range"]["kvs"][0]["value"]) == _OUTCOMES[0], []
-                if not first["response_txn"].get("succeeded"):
-                    return False, []
-                answer = first["response_txn"]["responses"][0][f"response_{kind}"]
-                pairs = answer.get("prev_kvs", [answer.get("prev_kv", {})])
-                return True, [self._placeholder(decode(pair.get("value", ""))) for pair in pairs]
+            entry = {**_one(name), "lease": self._lease_for(wire, request_id.seconds)}
+            made, refused = ({"request_put": {**entry, "value": encode(v)}} for v in _OUTCOMES)
+            success = [{f"request_{kind}": {**change, "prev_kv": True}}, made]
+            attempt = {"compare": conditions, "success": success, "failure": [refused]}
+            once = {
+                "compare": [_changed_at(name, 0)],
+                "success": [
+                    {"request_txn": attempt},
+                    {"request_delete_range": _one(_REQUEST_IDS + request_id.obsolete)},
+                ],
+                "failure": [{"request_range": _one(name)}],
+            }
+            try:
+                first = wire.ask("kv/txn", once)["responses"][0]
+            except ProtocolError as error:
+                if "lease not found" not in str(error):
+                    raise
+                self._lease = _Lease(0, 0)
+                raise ConnectionError(error) from None
+            if "response_range" in first:
+                return decode(first["response_range"]["kvs"][0]["value"]) == _OUTCOMES[0], []
+            if not first["response_txn"].get("succeeded"):
+                return False, []
+            answer = first["response_txn"]["responses"][0][f"response_{kind}"]
+            pairs = answer.get("prev_kvs", [answer.get("prev_kv", {})])
+            return True, [self._placeholder(decode(pair.get("value", ""))) for pair in pairs]
 
-        applied, replaced = self._request_ids.write(self._pool, call, send)
+        applied, replaced = self._write_once(call, send)
         for placeholder in replaced:
             self._discard(placeholder, call)
         return applied
@@ -144,10 +140,8 @@ class EtcdStore(ExternalStore):
         placeholder = Placeholder.new(len(value)) if needs_chunks(value, _CHUNK_BYTES) else None
         for name, part in placeholder.chunks(_CHUNK_BYTES) if placeholder else ():
             self._ask(call, "kv/put", {**_one(name), "value": encode(value[part])}, bool)
-        change = {
-            **_one(_name(key)),
-            "value": encode(placeholder.encode() if placeholder else value),
-        }
+        stored = placeholder.encode() if placeholder else value
+        change = {**_one(_name(key)), "value": encode(stored)}
         if not (applied := self._write(call, conditions, "put", change)):
             self._discard(placeholder, call)
         return applied
@@ -169,11 +163,11 @@ class EtcdStore(ExternalStore):
         return self._ask(call, "kv/range", {**_all_under(_NAMESPACE), "keys_only": True}, read)
 
     def _watch(self, key: str, call: Call) -> None:
+        @parsing()
         def listen(wire: Wire) -> None:
-            with parsing():
-                reply = wire.ask("kv/range", {**_one(_name(key)), "count_only": True})
-                if not _count(reply):
-                    wire.await_event(_name(key), int(reply["header"]["revision"]))
+            reply = wire.ask("kv/range", {**_one(_name(key)), "count_only": True})
+            if not _count(reply):
+                wire.await_event(_name(key), int(reply["header"]["revision"]))
 
         self._pool.run(call, listen, reuse=False)
 
@@ -189,23 +183,21 @@ class EtcdStore(ExternalStore):
         return self._write(call, [exists], "delete_range", _one(_name(key)))
 
     def _load(self, key: str, call: Call) -> _Entry:
+        @parsing()
         def load(wire: Wire) -> _Entry:
             broken = None
-            with parsing():
-                while True:
-                    entry = _fetch(wire, _name(key))
-                    placeholder = self._placeholder(entry.value or b"")
-                    if placeholder is None:
-                        return entry
-                    if placeholder == broken:
-                        raise ProtocolError(
-                            "a chunk of this large value is missing from the server"
-                        )
-                    names = (name for name, _ in placeholder.chunks(_CHUNK_BYTES))
-                    value = b"".join(_fetch(wire, name).value or b"" for name in names)
-                    if len(value) == placeholder.size:
-                        return _Entry(value, entry.revision)
-                    broken = placeholder  # It was replaced while it was being read.
+            while True:
+                entry = _fetch(wire, _name(key))
+                placeholder = self._placeholder(entry.value or b"")
+                if placeholder is None:
+                    return entry
+                if placeholder == broken:
+                    raise ProtocolError("a chunk of this large value is missing from the server")
+                names = (name for name, _ in placeholder.chunks(_CHUNK_BYTES))
+                value = b"".join(_fetch(wire, name).value or b"" for name in names)
+                if len(value) == placeholder.size:
+                    return _Entry(value, entry.revision)
+                broken = placeholder  # It was replaced while it was being read.
 
         return self._pool.run(call, load)
 

@@ -64,7 +64,7 @@ class _Reader(io.RawIOBase):
     """A connection as a file, from which `http.client` parses one response."""
 
     def __init__(self, connection: Connection) -> None:
-        self._channel = connection
+        self._connection = connection
 
     def makefile(self, mode: str) -> io.BufferedReader:
         return io.BufferedReader(self)
@@ -73,7 +73,7 @@ class _Reader(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        data = self._channel.recv(len(buffer))
+        data = self._connection.recv(len(buffer))
         buffer[: len(data)] = data
         return len(data)
 
@@ -82,7 +82,7 @@ class Wire:
     """The protocol on one HTTP connection. Use it inside `parsing()`."""
 
     def __init__(self, login: Login, connection: Connection) -> None:
-        self._login, self._channel = login, connection
+        self._login, self._connection = login, connection
 
     def ask(self, path: str, body: Json) -> Json:
         if self._login.url.username and not self._login.token:
@@ -159,7 +159,7 @@ class Wire:
             f"Content-Length: {len(data)}",
             *([f"Authorization: {token}"] if token else []),
         ]
-        self._channel.sendall("\r\n".join([*lines, "", ""]).encode() + data)
-        response = http.client.HTTPResponse(_Reader(self._channel))  # type: ignore[arg-type]
+        self._connection.sendall("\r\n".join([*lines, "", ""]).encode() + data)
+        response = http.client.HTTPResponse(_Reader(self._connection))  # type: ignore[arg-type]
         response.begin()
         return response

@@ -14,9 +14,9 @@ from pgsdk._common import fork
 from pgsdk._common.deadline import Timeout
 from pgsdk._common.errors import Error, StoreError, UsageError
 from pgsdk._common.text import printable
-from pgsdk.stores._base import Store
 from pgsdk.stores._call import Call
 from pgsdk.stores._file_log import FormatError, Index, header, record
+from pgsdk.stores._store import Store
 
 T = TypeVar("T")
 

@@ -7,26 +7,27 @@ that is being collected looks at the C++ reference count, and is retained here w
 
 import sys
 
-from pgsdk._common.torch_private import cpp_references
-from pgsdk.stores import _torch
+import torch.distributed as dist
 
-_retained: dict[int, _torch.Store] = {}
+from pgsdk._common.torch_private import cpp_references
+
+_retained: dict[int, dist.Store] = {}
 # The cycle collector finalizes everything that a store refers to before it sees that the store was
 # retained. So the objects that a store depends on, such as its connections, are kept here too.
 _dependencies: dict[int, tuple[object, ...]] = {}
 
 
-def _held_by_cpp(store: _torch.Store) -> bool:
+def _held_by_cpp(store: dist.Store) -> bool:
     count = cpp_references(store)
     return count is None or count > 1  # If the count cannot be read, leaking is safer.
 
 
-def add_dependencies(store: _torch.Store, *parts: object) -> None:
+def add_dependencies(store: dist.Store, *parts: object) -> None:
     """Keeps `parts`, which must not refer back to `store`, for as long as `store` is usable."""
     _dependencies[id(store)] = parts
 
 
-def retain_if_used(store: _torch.Store) -> None:
+def retain_if_used(store: dist.Store) -> None:
     """Retains a store that is being collected, if C++ still uses it."""
     if _held_by_cpp(store):
         _retained[id(store)] = store

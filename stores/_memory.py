@@ -5,8 +5,8 @@ import threading
 
 from pgsdk._common.deadline import Timeout
 from pgsdk._common.errors import UsageError
-from pgsdk.stores._base import Store
 from pgsdk.stores._call import Call
+from pgsdk.stores._store import Store
 
 
 class MemoryStore(Store):

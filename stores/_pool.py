@@ -145,15 +145,11 @@ class Pool(Generic[W]):
         self._closed = True
         self._drop_idle()
 
-    def _after_fork(self) -> None:
-        self._drop_idle()
-
-    def __del__(self) -> None:
-        self._drop_idle()
-
     def _drop_idle(self) -> None:
         while entry := self._pop():
             entry[0].close()
+
+    _after_fork = __del__ = _drop_idle
 
     def _pop(self) -> tuple[Connection, W] | None:
         with suppress(IndexError):

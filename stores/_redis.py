@@ -7,10 +7,8 @@ from pgsdk._common.deadline import Timeout
 from pgsdk._common.errors import StoreError
 from pgsdk._common.text import past_limit
 from pgsdk.stores._call import Call
-from pgsdk.stores._external import ExternalStore
+from pgsdk.stores._external import ExternalStore, RequestId
 from pgsdk.stores._redis_wire import Wire
-from pgsdk.stores._request_ids import RequestId, RequestIds
-from pgsdk.stores._url import parse_server
 
 T = TypeVar("T")
 
@@ -70,9 +68,7 @@ class RedisStore(ExternalStore):
     """A store at `redis://user:password@host:port/database`, or `rediss://` for TLS."""
 
     def __init__(self, url: str, *, timeout: Timeout = 300) -> None:
-        super().__init__(timeout=timeout)
-        self._url = parse_server(url, "redis")
-        self._request_ids = RequestIds()
+        super().__init__(url, "redis", timeout)
         self._connect(functools.partial(Wire, self._url))
 
     def _ask(self, call: Call, *command: str | bytes | int) -> Any:
@@ -85,7 +81,7 @@ class RedisStore(ExternalStore):
             script, limit = _PRELUDE + _ONCE % body, self.max_value_bytes
             return wire.ask("EVAL", script, len(keys), *keys, limit, request_id.seconds, *args)
 
-        return self._result(self._request_ids.write(self._pool, call, send), call)
+        return self._result(self._write_once(call, send), call)
 
     def _result(self, reply: object, call: Call) -> bytes | None:
         limit = self.max_value_bytes

@@ -9,11 +9,12 @@ from pgsdk._common.deadline import Timeout
 from pgsdk._common.errors import Error, UsageError
 from pgsdk._common.text import host_port, past_limit
 from pgsdk.stores import _keepalive
-from pgsdk.stores._base import Store, checked_sum
+from pgsdk.stores._base import checked_sum
 from pgsdk.stores._call import Call
 from pgsdk.stores._chunks import PLACEHOLDER_BYTES, Placeholder, needs_chunks
 from pgsdk.stores._connection import ProtocolError
 from pgsdk.stores._pool import Pool
+from pgsdk.stores._store import Store
 from pgsdk.stores._tcp_once import AtMostOnce
 from pgsdk.stores._tcp_server import RENDEZVOUS_QUEUE, Server, bind, check_listener
 from pgsdk.stores._tcp_wire import MAX_PAYLOAD_BYTES, Handshake, Op, Wire, request
@@ -119,18 +120,12 @@ class TCPStore(Store):
             # A server that was slow to answer has the item all the same, so it is removed too.
             seconds = _ANNOUNCE_SECONDS if answered else _ANNOUNCE_SECONDS / 2
             if sent:
-                with (
-                    suppress(Error),
-                    self._pool.without_retry(self._despite_close(seconds)) as wire,
-                ):
+                # This call is not tied to this store, which another thread may have closed.
+                leaving = Call(Store(), seconds, "leaving")
+                with suppress(Error), self._pool.without_retry(leaving) as wire:
                     wire.send(request(Op.QUEUE_POP, _name(RENDEZVOUS_QUEUE)))
                     if wire.integer():
                         wire.value()
-
-    @staticmethod
-    def _despite_close(seconds: float) -> Call:
-        """A call that goes on even if another thread has closed this store meanwhile."""
-        return Call(Store(), seconds, "leaving")
 
     def _write(self, key: str, call: Call, attempt: Callable[[Wire, AtMostOnce], T]) -> T:
         once = AtMostOnce()
@@ -253,9 +248,8 @@ class TCPStore(Store):
                 wire.send(request(Op.GET, name))
                 parts.append(wire.value(MAX_PAYLOAD_BYTES))
             if sum(map(len, parts)) == placeholder.size:
-                return raw, b"".join(
-                    [*parts, raw[PLACEHOLDER_BYTES:]]
-                )  # The tail was appended later.
+                appended = raw[PLACEHOLDER_BYTES:]
+                return raw, b"".join([*parts, appended])
             broken = placeholder  # It was replaced while it was being read.
 
     def _upload(self, wire: Wire, key: str, value: bytes) -> tuple[bytes, bytes]:
@@ -265,27 +259,20 @@ class TCPStore(Store):
         placeholder = Placeholder.new(len(value))
         for name, part in placeholder.chunks(MAX_PAYLOAD_BYTES):
             wire.send(request(Op.SET, name, value[part]))
-        return placeholder.encode(), request(
-            Op.APPEND, _placeholder_list(key), placeholder.encode()
-        )
+        stored = placeholder.encode()
+        return stored, request(Op.APPEND, _placeholder_list(key), stored)
 
     def _delete_stale_chunks(self, wire: Wire, key: str) -> None:
         """Deletes the chunks of values that were replaced."""
         # A placeholder is listed after it was stored, so if the key lacks it now, it is stale.
         wire.send(request(Op.GET, _placeholder_list(key)), request(Op.GET, _name(key)))
         listed, held = wire.value(MAX_PAYLOAD_BYTES), wire.value()[:PLACEHOLDER_BYTES]
-        entries = [
-            listed[at : at + PLACEHOLDER_BYTES] for at in range(0, len(listed), PLACEHOLDER_BYTES)
-        ]
-        dead = [
-            Placeholder.parse(entry, self.max_value_bytes) for entry in entries if entry != held
-        ]
-        names = [
-            name
-            for placeholder in dead
-            if placeholder
-            for name, _ in placeholder.chunks(MAX_PAYLOAD_BYTES)
-        ]
+        starts = range(0, len(listed), PLACEHOLDER_BYTES)
+        entries = [listed[at : at + PLACEHOLDER_BYTES] for at in starts]
+        names = []
+        for entry in entries:
+            if entry != held and (stale := Placeholder.parse(entry, self.max_value_bytes)):
+                names += [name for name, _ in stale.chunks(MAX_PAYLOAD_BYTES)]
         if held in entries:
             wire.send(request(Op.COMPARE_SET, _placeholder_list(key), listed, held))
             wire.value()

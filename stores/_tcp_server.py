@@ -12,12 +12,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from datetime import timedelta
 
+import torch.distributed as dist
+
 from pgsdk._common import fork
 from pgsdk._common.deadline import Deadline
 from pgsdk._common.errors import Error, StoreError, UsageError
 from pgsdk._common.limits import shortage
 from pgsdk._common.text import printable
-from pgsdk.stores import _torch
 from pgsdk.stores._call import Call
 from pgsdk.stores._connection import check_name, is_literal, resolve
 
@@ -111,7 +112,7 @@ class Server:
     """
 
     def __init__(self, listener: socket.socket, shared: bool) -> None:
-        self._torch: _torch.TCPStore | None = None
+        self._torch: dist.TCPStore | None = None
         self._listener = listener
         self._bound, self.port = listener.getsockname()[:2]
         self.address: str = _LOOPBACK_OF.get(self._bound, self._bound)
@@ -122,7 +123,7 @@ class Server:
             with ExitStack() as spare:
                 for _ in range(_DESCRIPTORS):
                     spare.enter_context(listener.dup())
-            self._torch = _torch.TCPStore(
+            self._torch = dist.TCPStore(
                 self.address,
                 self.port,
                 is_master=True,

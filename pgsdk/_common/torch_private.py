@@ -3,10 +3,7 @@
 import ctypes
 import functools
 
-from torch._C._distributed_c10d import HashStore, PrefixStore, Store, TCPStore
-
-# The classes are public in `torch.distributed`, but a type checker finds them only here.
-__all__ = ["HashStore", "PrefixStore", "Store", "TCPStore", "cpp_references"]
+from torch.distributed import HashStore, PrefixStore, Store
 
 
 def cpp_references(store: Store) -> int | None:

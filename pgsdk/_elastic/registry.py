@@ -17,7 +17,7 @@ from pgsdk._rendezvous.claims import ClaimKey
 from pgsdk._rendezvous.endpoint import Endpoint
 from pgsdk._rendezvous.records import GATHERING, RELEASING, RUNNING, Member
 from pgsdk.stores._external import ExternalStore
-from pgsdk.stores._prefix import CLAIM_KEY, layers
+from pgsdk.stores._store import CLAIM_KEY, layers
 
 _ADMISSION = "pgsdk-admission-"
 _CLEAN_UP_SECONDS = 1.0

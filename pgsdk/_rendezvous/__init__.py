@@ -25,7 +25,7 @@ from pgsdk._rendezvous.records import FORMING, LIVE, RELEASING, Claim
 from pgsdk._rendezvous.restarts import SupervisedStore, is_superseded
 from pgsdk._settings import Settings
 from pgsdk.stores._introspect import in_rendezvous
-from pgsdk.stores._prefix import CLAIM_KEY
+from pgsdk.stores._store import CLAIM_KEY
 
 __all__ = ["in_use", "join_group", "own_addresses", "read_claim"]
 

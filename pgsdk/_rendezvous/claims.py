@@ -17,7 +17,7 @@ from pgsdk._common.threads import BackgroundCall, start, within
 from pgsdk._rendezvous.endpoint import Endpoint
 from pgsdk._rendezvous.quiet_client import quiet_client
 from pgsdk._rendezvous.records import RELEASING, Claim, Member
-from pgsdk.stores._prefix import CLAIM_KEY
+from pgsdk.stores._store import CLAIM_KEY
 
 T = TypeVar("T")
 

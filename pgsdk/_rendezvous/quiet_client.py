@@ -10,17 +10,16 @@ from collections.abc import Iterator
 
 import torch.distributed as dist
 
-from pgsdk._common import torch_private as private
 from pgsdk._native import prefix_of
 from pgsdk.stores import TCPStore
-from pgsdk.stores._prefix import View, layers
+from pgsdk.stores._store import View, layers
 
 
 @contextlib.contextmanager
 def quiet_client(store: dist.Store, seconds: float) -> Iterator[dist.Store | None]:
     """The keys of `store`, through our client in place of torch's. None if the server is gone."""
     *wrappers, root = layers(store)
-    if not isinstance(root, private.TCPStore):
+    if not isinstance(root, dist.TCPStore):
         yield store
         return
     try:
@@ -35,5 +34,5 @@ def quiet_client(store: dist.Store, seconds: float) -> Iterator[dist.Store | Non
             if isinstance(wrapper, View):
                 chain.append(View(chain[-1], *wrapper._names))
             else:
-                chain.append(private.PrefixStore(prefix_of(wrapper).decode(), chain[-1]))
+                chain.append(dist.PrefixStore(prefix_of(wrapper).decode(), chain[-1]))
         yield chain[-1]

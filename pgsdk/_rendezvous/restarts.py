@@ -10,7 +10,7 @@ import os
 
 from pgsdk._rendezvous.endpoint import Endpoint
 from pgsdk._rendezvous.records import LIVE, Claim
-from pgsdk.stores._prefix import View
+from pgsdk.stores._store import View
 
 
 class SupervisedStore(View):

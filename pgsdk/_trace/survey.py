@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
+import torch.distributed as dist
+
 from pgsdk._common.deadline import Deadline
 from pgsdk._common.errors import DeadlineError, PeerError, PrefixInUseError, UsageError
 from pgsdk._common.fields import Malformed
@@ -19,8 +21,8 @@ from pgsdk._rendezvous.records import LIVE, RELEASING, Claim, Member
 from pgsdk._rendezvous.status import ask_status
 from pgsdk._settings import checked_secret
 from pgsdk._trace.records import Status, read_status
-from pgsdk.stores import Store, _torch, open_store
-from pgsdk.stores._prefix import CLAIM_KEY, View
+from pgsdk.stores import Store, open_store
+from pgsdk.stores._store import CLAIM_KEY, View
 from pgsdk.stores._url import parse
 
 _ASKED_AT_ONCE = 256
@@ -75,9 +77,9 @@ class Survey:
             raise PrefixInUseError("the claim changed meanwhile, so someone is using this prefix.")
         self._store(prefix).delete_key(CLAIM_KEY)
 
-    def _store(self, prefix: str) -> _torch.Store:
+    def _store(self, prefix: str) -> dist.Store:
         path = (self._path + prefix).removesuffix("/")
-        return _torch.PrefixStore(path, self._root) if path else self._root
+        return dist.PrefixStore(path, self._root) if path else self._root
 
     def _key(self, prefix: str) -> ClaimKey:
         return ClaimKey(self._store(prefix), self._secret)

@@ -12,10 +12,11 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 
 from pgsdk._backends.torch_private import make_gloo
 from pgsdk._common.errors import ClosedError, DeadlineError, StoreError, UsageError
-from pgsdk.stores import Store, _torch
+from pgsdk.stores import Store
 from pgsdk.testing._asserts import equal, raises
 
 T = TypeVar("T")
@@ -263,7 +264,7 @@ class StoreConformance:
 
     def test_calls_from_torch(self) -> None:
         store = self._open()
-        outer: Any = _torch.PrefixStore("outer", store.prefix("inner"))
+        outer: Any = dist.PrefixStore("outer", store.prefix("inner"))
         outer = outer.clone()
         gc.collect()  # Only torch's C++ refers to the views now.
         outer.set("a", b"\xff")

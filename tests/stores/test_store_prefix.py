@@ -8,7 +8,7 @@ import torch.distributed as dist
 from pgsdk import DeadlineError, UsageError
 from pgsdk.stores import EtcdStore, FileStore, MemoryStore, PrefixStore, RedisStore
 from pgsdk.stores._introspect import in_rendezvous, prefix_name, server_host
-from pgsdk.stores._prefix import CLAIM_KEY
+from pgsdk.stores._store import CLAIM_KEY
 
 
 def test_plain_names_give_the_keys_that_torch_gives():

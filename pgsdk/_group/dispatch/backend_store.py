@@ -3,11 +3,12 @@
 import contextlib
 import json
 
+import torch.distributed as dist
+
 from pgsdk._common.errors import Error
-from pgsdk._common.torch_private import PrefixStore as TorchPrefixStore
 from pgsdk._rendezvous.quiet_client import quiet_client
 from pgsdk.stores import Store
-from pgsdk.stores._prefix import View
+from pgsdk.stores._store import View
 
 # If the store takes longer than this to answer, the keys are left in it.
 _SWEEP_SECONDS = 2.0
@@ -33,7 +34,7 @@ class BackendStore:
         self._recording = _Recording(prefix)
         self._recording.set_timeout(timeout)
         # Nested views are merged into one. torch's class in between keeps the recording in use.
-        self.store: Store = View(TorchPrefixStore("", self._recording))
+        self.store: Store = View(dist.PrefixStore("", self._recording))
         self.store.set_timeout(timeout)
 
     def abandon(self) -> None:

@@ -1,13 +1,15 @@
-"""Views of another store: `PrefixStore`, and what `clone()` returns."""
+"""The public `Store`, and the views of it that `prefix` and `clone` return."""
 
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import torch.distributed as dist
+
 from pgsdk._common.errors import Error, StoreError, UsageError
 from pgsdk._common.text import printable
-from pgsdk.stores import _keepalive, _torch
-from pgsdk.stores._base import Store, checked_key, seconds_of
+from pgsdk.stores import _keepalive
+from pgsdk.stores._base import BaseStore, checked_key, seconds_of
 from pgsdk.stores._call import Call
 
 T = TypeVar("T")
@@ -25,41 +27,54 @@ def _escape_key(key: str) -> str:
     return key.replace("%", "%25") if key.endswith("/" + CLAIM_KEY) else _escape(key)
 
 
-def layers(store: _torch.Store) -> Iterator[_torch.Store]:
-    """`store`, then each store under it."""
-    yield store
-    while isinstance(store, View | _torch.PrefixStore):
-        store = store.underlying_store
-        yield store
+class Store(BaseStore):
+    """A key-value store that ranks meet through. Every method is safe from any thread.
+
+    A subclass calls `super().__init__()` and writes `_read`, `_swap` and `_keys`. It may also write
+    `_watch`, so that waits do not poll, and `_close`. The other underscored methods have generic
+    versions that a subclass replaces where its server has something better.
+    """
+
+    def prefix(self, name: str) -> "PrefixStore":
+        """A view of this store whose keys are apart from those of every other name."""
+        return PrefixStore(name, self)
+
+    def clone(self) -> "Store":
+        """A view of the same keys with a timeout of its own. Closing it leaves this store open."""
+        return View(self)
 
 
 class View(Store):
     """The keys of any torch store under a chain of names, with its own timeout and `close()`."""
 
-    def __init__(self, store: _torch.Store, *names: str, owns_store: bool = False) -> None:
-        if not isinstance(store, _torch.Store):
+    def __init__(self, store: dist.Store, *names: str, owns_store: bool = False) -> None:
+        if not isinstance(store, dist.Store):
             raise UsageError(f"Expected a torch.distributed.Store, not {type(store).__name__}.")
         super().__init__(timeout=seconds_of(store))
-        if isinstance(store, Store):
-            store._call("making a view")
-            self._made_from = store
+        self._made_from = store if isinstance(store, Store) else None
+        if self._made_from is not None:
+            self._made_from._call("making a view")
         if not all(checked_key(name, "prefix") for name in names):
             raise UsageError("A store prefix must not be empty.")
         # Nested views are flattened, or the inner one would escape the outer one's separator.
         if isinstance(store, View):
             names = store._names + names
             store = store.underlying_store
-        self.underlying_store: _torch.Store = store
+        self.underlying_store: dist.Store = store
         self._names: tuple[str, ...] = names
         self._inner: Any = store  # torch's stubs lack half of the methods.
         self._path = "".join(_escape(name) + "/" for name in names)
         self._owns_store = owns_store
-        *_, root = layers(store)
+        root = root_of(store)
         # torch's own waits ignore Ctrl-C and hold the connection, so those stores are polled.
         self._polls = not isinstance(root, Store)
         if isinstance(root, Store):
             self.max_value_bytes = root.max_value_bytes
         _keepalive.add_dependencies(self, store, self._made_from)
+
+    @property
+    def closed(self) -> bool:
+        return self._closed or (self._made_from is not None and self._made_from.closed)
 
     def __repr__(self) -> str:
         return repr(self._inner) + "".join(f'.prefix("{printable(n)}")' for n in self._names)
@@ -133,5 +148,18 @@ class PrefixStore(View):
     It starts with `store`'s timeout. Closing it leaves `store` open.
     """
 
-    def __init__(self, name: str, store: _torch.Store) -> None:
+    def __init__(self, name: str, store: dist.Store) -> None:
         super().__init__(store, name)
+
+
+def layers(store: dist.Store) -> Iterator[dist.Store]:
+    """`store`, then each store under it."""
+    yield store
+    while isinstance(store, View | dist.PrefixStore):
+        store = store.underlying_store
+        yield store
+
+
+def root_of(store: dist.Store) -> dist.Store:
+    """The store under all views, ours and torch's."""
+    return [*layers(store)][-1]
