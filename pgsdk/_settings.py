@@ -1,5 +1,6 @@
 """Checks what a group is made with, and fills in what the environment says."""
 
+import contextlib
 import operator
 import os
 from collections.abc import Mapping
@@ -103,9 +104,10 @@ def checked_place(rank: object, size: object) -> tuple[int | None, int]:
 
 
 def checked_integer(name: str, value: object) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise UsageError(f"{name} must be an integer, not {value!r}.")
-    return operator.index(value)
+    with contextlib.suppress(TypeError):  # A tensor or an array has `__index__`, but may refuse.
+        if hasattr(value, "__index__") and not isinstance(value, bool):
+            return operator.index(value)
+    raise UsageError(f"{name} must be an integer, not {value!r}.")
 
 
 def _option(options: Mapping[str, object], name: str) -> str | None:

@@ -1,6 +1,6 @@
 """Makes and calls torch's own backends, which takes some of its private API."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -30,10 +30,6 @@ def make_nccl(store: Store, rank: int, ranks: Sequence[int], timeout: timedelta,
     return nccl(store, rank, len(ranks), options)
 
 
-def reduce_scatter_single(group: Any) -> Callable[[torch.Tensor, torch.Tensor], Any]:
+def reduce_scatter_single(group: Any) -> Any:
     """The one-tensor reduce_scatter of one of torch's groups, which was private at first."""
-    name = "reduce_scatter_single"
-    if not hasattr(group, name):
-        name = "_reduce_scatter_base"
-    method: Callable[[torch.Tensor, torch.Tensor], Any] = getattr(group, name)
-    return method
+    return getattr(group, "reduce_scatter_single", None) or group._reduce_scatter_base

@@ -37,34 +37,34 @@ def add_parser(add: AddParser) -> None:
 def inspect(args: argparse.Namespace) -> None:
     from pgsdk._common.fields import Malformed
     from pgsdk._trace.diagnosis import describe
-    from pgsdk._trace.survey import survey
+    from pgsdk._trace.inspector import open_inspector
 
-    with survey(args.url, to_seconds(args.timeout)) as store:
-        records = {prefix: record for prefix in store.prefixes() if (record := store.read(prefix))}
+    with open_inspector(args.url, to_seconds(args.timeout)) as inspector:
+        records = inspector.records()
         if not records:
             print("No group holds a prefix here.")
         for prefix, record in records.items():
             try:
-                claim, trusted = store.decode(record)
+                claim, trusted = inspector.decode(record)
             except Malformed as error:
                 print(f"{_name(prefix)}: its record cannot be read: {error}.")
                 continue
-            lines = describe(_name(prefix), claim, trusted, store.visit(claim, trusted))
+            lines = describe(_name(prefix), claim, trusted, inspector.holders(claim, trusted))
             print(*lines, sep="\n", flush=True)
 
 
 def release(args: argparse.Namespace) -> None:
     from pgsdk._common.fields import Malformed
-    from pgsdk._trace.survey import Health, survey
+    from pgsdk._trace.inspector import Health, open_inspector
 
     prefix = args.prefix.strip().strip("/")
-    with survey(args.url, to_seconds(args.timeout)) as store:
-        if not (record := store.read(prefix)):
+    with open_inspector(args.url, to_seconds(args.timeout)) as inspector:
+        if not (record := inspector.read(prefix)):
             raise UsageError(
                 f"no group holds {_name(prefix)}. `inspect` lists those that are held."
             )
         try:
-            holders = store.visit(*store.decode(record))
+            holders = inspector.holders(*inspector.decode(record))
         except Malformed as error:
             if not args.force:
                 raise PrefixInUseError(
@@ -77,7 +77,7 @@ def release(args: argparse.Namespace) -> None:
             shown = "".join(f"  {h.member} {h.health.value}\n" for h in obstacles[:_HOLDERS_SHOWN])
             advice = "End those processes first." if alive else _FORCE_ADVICE
             raise PrefixInUseError(f"{_name(prefix)} is still held:\n{shown}{advice}")
-        store.delete(prefix, record)
+        inspector.delete(prefix, record)
     print(f"Released {_name(prefix)}.")
 
 

@@ -39,7 +39,7 @@ def load_json(data: bytes | str) -> dict[str, Any]:
     return checked(value, dict, name="it")  # type: ignore[no-any-return]
 
 
-def checked(value: Any, kind: type, allowed: Allowed = None, name: str = "a field") -> Any:
+def checked(value: Any, kind: type, allowed: Allowed = None, *, name: str) -> Any:
     """Returns `value` if it is a `kind` that lies in the range, or matches the pattern."""
     if type(value) is kind and (
         allowed is None
@@ -52,17 +52,6 @@ def checked(value: Any, kind: type, allowed: Allowed = None, name: str = "a fiel
     elif allowed is not None:
         expected += f" that matches {allowed.pattern}"
     raise Malformed(f"{name} is {_shown(value)}, but must be {expected}")
-
-
-def checked_list(value: Any, limit: int | None = MAX_ITEMS, name: str = "a field") -> list[Any]:
-    items: list[Any] = checked(value, list, name=name)
-    if limit is not None and len(items) > limit:
-        raise Malformed(f"{name} has {len(items):,} items, and the limit is {limit:,}")
-    return items
-
-
-def checked_ranks(value: Any) -> list[int]:
-    return Fields({"ranks": value}).counts("ranks", range(MAX_ITEMS))
 
 
 class Fields:
@@ -83,13 +72,16 @@ class Fields:
         return self._values.get(key) is not None
 
     def get(self, key: str, kind: type, allowed: Allowed = None) -> Any:
-        return checked(self._values.get(key, _MISSING), kind, allowed, self._prefix + key)
+        return checked(self._values.get(key, _MISSING), kind, allowed, name=self._prefix + key)
 
     def count(self, key: str, allowed: range = _COUNTS) -> int:
         return self.get(key, int, allowed)  # type: ignore[no-any-return]
 
     def counts(self, key: str, allowed: range = _COUNTS) -> list[int]:
-        return [checked(value, int, allowed, path) for path, value in self.items(key)]
+        return [checked(value, int, allowed, name=path) for path, value in self.items(key)]
+
+    def ranks(self, key: str) -> list[int]:
+        return self.counts(key, range(MAX_ITEMS))
 
     def text(self, key: str) -> str:
         """A string, made safe to print on one line."""
@@ -104,7 +96,9 @@ class Fields:
     def items(self, key: str, limit: int | None = MAX_ITEMS) -> Iterator[tuple[str, Any]]:
         """The path and the unchecked value of each item of a list."""
         path = self._prefix + key
-        values = checked_list(self._values.get(key, _MISSING), limit, path)
+        values = self.get(key, list)
+        if limit is not None and len(values) > limit:
+            raise Malformed(f"{path} has {len(values):,} items, and the limit is {limit:,}")
         return ((f"{path}[{index}]", value) for index, value in enumerate(values))
 
 

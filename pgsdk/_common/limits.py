@@ -28,6 +28,13 @@ def shortage(error: object) -> str | None:
     return None
 
 
+def explain(error: BaseException) -> str:
+    """The message of a system error, with advice if it ran into one of the process's limits."""
+    text = os.strerror(errno.ENOMEM) if isinstance(error, MemoryError) else str(error).rstrip(".")
+    advice = None if "ulimit" in text else shortage(text)
+    return f"{text}. {advice}" if advice else f"{text}."
+
+
 def raise_if_shortage(error: OSError) -> None:
     """Raises `error` if a local limit caused it, so that no peer or network is blamed."""
     if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):

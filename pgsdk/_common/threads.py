@@ -1,9 +1,7 @@
 """Threads for calls that ignore time and Ctrl-C, such as name lookups and torch's stores."""
 
 import _thread
-import errno
 import math
-import os
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -12,7 +10,7 @@ from typing import Generic, TypeVar
 
 from pgsdk._common.deadline import Deadline
 from pgsdk._common.errors import DeadlineError, Error
-from pgsdk._common.limits import shortage
+from pgsdk._common.limits import explain
 
 T = TypeVar("T")
 
@@ -33,13 +31,6 @@ def start(function: Callable[[], None]) -> None:
     else:
         return
     function()  # Some versions of Python start no threads while exiting.
-
-
-def explain(error: BaseException) -> str:
-    """The message of a system error, with advice if it ran into one of the process's limits."""
-    text = os.strerror(errno.ENOMEM) if isinstance(error, MemoryError) else str(error).rstrip(".")
-    advice = None if "ulimit" in text else shortage(text)
-    return f"{text}. {advice}" if advice else f"{text}."
 
 
 class BackgroundCall(Generic[T]):

@@ -3,6 +3,7 @@
 import contextlib
 import secrets
 import time
+from typing import NamedTuple
 
 from pgsdk._common.deadline import Deadline
 from pgsdk._common.errors import Error, PeerError
@@ -15,13 +16,21 @@ from pgsdk._elastic.admission import (
     form_second_group,
 )
 from pgsdk._elastic.record_keeper import log
-from pgsdk._elastic.step_sync import Decision
 from pgsdk._elastic.worker import Worker
 from pgsdk._rendezvous.records import Member
 
 # The job can go on without its store, so it waits only briefly for it, and tries again later.
 _STORE_SECONDS = 1.0
 _STORE_RETRY_SECONDS = 5.0
+
+
+class Decision(NamedTuple):
+    """What rank 0 has decided, from the waiting newcomers and the job's record."""
+
+    newcomers: int = 0  # How many to admit now.
+    admission_id: int = 0  # It names the prefix on which they meet the members.
+    generation: int = 0  # That of the record that lists them.
+    excluded: bool = False  # The record no longer lists these workers, so all must drop out.
 
 
 def decide(worker: Worker, admitting: bool) -> tuple[list[Member], Decision]:

@@ -15,7 +15,7 @@ from pgsdk._elastic.membership import ElasticMembership
 from pgsdk._elastic.state import State
 from pgsdk._elastic.worker import Worker, lone_store
 from pgsdk._native import MAX_RANKS
-from pgsdk._settings import Settings, checked_integer, checked_store
+from pgsdk._settings import checked_integer, checked_store
 from pgsdk._torch_compat.process_group import ProcessGroup
 from pgsdk._torch_compat.replicas import restart_outdated_ddps
 
@@ -108,7 +108,6 @@ class Elastic:
             )
         if options is None or isinstance(options, Mapping):
             options = {"heartbeat_timeout": heartbeat_timeout, **(options or {})}
-        settings = Settings.check(backend, timeout, secret, options)
         checked_store(store)
         self._state = State(state, checked_integer("step", step))
         # It keeps these settings with every later membership, and passes them to its subgroups.
@@ -121,9 +120,7 @@ class Elastic:
             secret=secret,
             options=options,
         )
-        self._membership = ElasticMembership(
-            Worker(self._group, store, sizes, self._state, settings)
-        )
+        self._membership = ElasticMembership(Worker(self._group, store, sizes, self._state))
         self._closed = False
 
     @property

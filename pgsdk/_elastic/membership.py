@@ -14,10 +14,9 @@ from pgsdk._common.errors import (
 )
 from pgsdk._common.limits import shortage
 from pgsdk._elastic.admission import LOSSES
-from pgsdk._elastic.admitting import admit, decide, dismiss
+from pgsdk._elastic.admitting import Decision, admit, decide, dismiss
 from pgsdk._elastic.joining import join
 from pgsdk._elastic.record_keeper import log
-from pgsdk._elastic.step_sync import Decision, synchronize
 from pgsdk._elastic.worker import Worker
 
 # A step that times out, or whose backend raises, is worth a few more tries, but not endless ones.
@@ -132,13 +131,28 @@ class ElasticMembership:
         return len(self.worker.members) < size
 
     def _synchronize(self, proposed: Decision) -> Decision | None:
-        """Rank 0's decision, or None if something had to be mended first."""
-        worker = self.worker
+        """Makes the members begin a step alike. Returns rank 0's decision, or None if something
+        had to be mended first.
+
+        A member that left its loop in the middle may lack the last step, and takes another's state.
+        """
+        worker, group, state = self.worker, self.worker.group, self.worker.state
+        own = state.step, not state.in_doubt, worker.faults, *proposed
         try:
-            worker.faults, decision = synchronize(
-                worker.group, worker.state, worker.faults, proposed
-            )
+            # An object goes over the group's own links, whatever its backends are.
+            answers = group.allgather_object(own).result()
+            progress = [each[:2] for each in answers]
+            source = progress.index(max(progress))
+            whole = progress[source][0], True
+            behind = [r for r, each in enumerate(progress) if each != whole and r != source]
+            if group.rank() == source:
+                state.in_doubt = False
+                if behind:
+                    state.send(group, behind)
+            elif group.rank() in behind:
+                state.receive(group, source, may_go_back=False)
         except LOSSES:
             self.recover(in_step=False)
             return None
-        return decision
+        worker.faults = max(each[2] for each in answers)
+        return None if behind else Decision(*answers[0][3:])

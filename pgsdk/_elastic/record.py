@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pgsdk._common.fields import checked, checked_list, load_json
+from pgsdk._common.fields import Fields, load_json
 from pgsdk._rendezvous import read_claim
 from pgsdk._rendezvous.records import Claim, Member
 
@@ -32,11 +32,12 @@ class JobRecord(Claim):
 def read_record(record: bytes, secret: bytes) -> tuple[JobRecord, bool]:
     """The record, and whether it was written with this secret."""
     claim, trusted = read_claim(record, secret)
-    get = (load_json(record.split(b" ", 2)[2]) if trusted else {}).get
+    stored = load_json(record.split(b" ", 2)[2]) if trusted else {}
+    fields = Fields({"founded": 0, "generation": 0, "absent": [], **stored})
     job = JobRecord(
         **vars(claim),
-        founded=checked(get("founded", 0), int),
-        generation=checked(get("generation", 0), int),
-        absent=tuple(map(Member.parse, checked_list(get("absent", [])))),
+        founded=fields.get("founded", int),
+        generation=fields.get("generation", int),
+        absent=tuple(Member.parse(value, path) for path, value in fields.items("absent")),
     )
     return job, trusted

@@ -49,7 +49,7 @@ class State:
     def receive(self, group: Group, source: int, may_go_back: bool) -> None:
         """Takes `source`'s state and step, wholly or not at all."""
         saved, others, step = group.recv_object(source).result()
-        if checked(step, int) < self.step and not may_go_back:
+        if checked(step, int, name="step") < self.step and not may_go_back:
             raise MismatchError(
                 f"the job is at step {step}, but this worker has committed {self.step} steps of "
                 "it. The job must have split, and this worker keeps its own state."

@@ -13,7 +13,6 @@ from pgsdk._elastic.state import State
 from pgsdk._group.context import GroupContext
 from pgsdk._rendezvous.endpoint import Endpoint
 from pgsdk._rendezvous.records import Member
-from pgsdk._settings import Settings
 from pgsdk._torch_compat.process_group import ProcessGroup
 from pgsdk.stores import MemoryStore
 from pgsdk.stores._introspect import prefix_name
@@ -28,12 +27,10 @@ def lone_store(job: dist.Store) -> dist.Store:
 
 
 class Worker:
-    def __init__(
-        self, group: ProcessGroup, store: dist.Store, sizes: range, state: State, settings: Settings
-    ) -> None:
+    def __init__(self, group: ProcessGroup, store: dist.Store, sizes: range, state: State) -> None:
         self.group, self.store, self.sizes = group, store, sizes
-        self.state, self.settings = state, settings
-        self.registry = JobRegistry(store, settings.secret)
+        self.state, self.settings = state, group._settings
+        self.registry = JobRegistry(store, self.settings.secret)
         self.members: list[Member] = []  # By rank. It is empty while this worker is not one.
         self.job_has_run = False
         self.job_nonce: str | None = None  # That of the job in which this worker has taken steps.

@@ -301,7 +301,7 @@ class BaseProcessGroup(IntrospectionMixin, Group):
         return self._changes.adopt(self, context)
 
     def _reconfigure_handle(self) -> str:
-        return self._handles.own(self._lifetime.context.address)
+        return self._handles.own(self._lifetime.context.root.address)
 
     def _seconds(self, timeout: Timeout | None) -> float:
         return self._session.timeout if timeout is None else to_seconds(timeout)

@@ -35,11 +35,8 @@ class Changes:
         listeners: Sequence[Listener],
     ) -> None:
         self._lock, self._lifetime, self._session = lock, lifetime, session
-        self._dispatchers, self._instrumentation, self._listeners = (
-            dispatchers,
-            instrumentation,
-            listeners,
-        )
+        self._dispatchers, self._instrumentation = dispatchers, instrumentation
+        self._listeners = listeners
         self._reconfiguring = threading.RLock()
         self._latest_request = object()  # Replacing it cancels a reconfigure that is under way.
         # For each membership, a token of the one call that may shrink it.

@@ -3,19 +3,19 @@
 import contextlib
 import threading
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch.distributed as dist
 
 from pgsdk._common.closing import close_wholly
 from pgsdk._common.deadline import Deadline
 from pgsdk._common.errors import Error, RendezvousError
+from pgsdk._common.limits import explain
 from pgsdk._common.text import printable
-from pgsdk._common.threads import explain
 from pgsdk._group.progress import Progress
 from pgsdk._native import Communicator, GroupBootstrap
 from pgsdk._rendezvous import join_group
-from pgsdk._rendezvous.held_claim import HeldClaim
+from pgsdk._rendezvous.claims import HeldClaim
 from pgsdk._settings import Settings
 from pgsdk.stores._introspect import prefix_name
 
@@ -26,32 +26,22 @@ class Root:
 
     store: dist.Store
     address: str
-    crowded: bool
+    oversubscribed: bool
 
 
+@dataclass(eq=False, repr=False)
 class GroupContext:
     """A `shrink` keeps this object, and a `reconfigure` replaces it."""
 
-    def __init__(
-        self,
-        store: dist.Store,
-        name: str,
-        unique_id: str,
-        root: Root,
-        bootstrap: GroupBootstrap,
-        communicator: Communicator,
-        claim: HeldClaim | None = None,
-    ) -> None:
-        self.store = store
-        self.name = name
-        self.unique_id = unique_id  # That of the group's first membership.
-        self.root = root
-        self.address = root.address
-        self.communicator = communicator
-        self.claim = claim  # A subgroup holds no claim in the store.
-        self.released = False
-        self._bootstrap = bootstrap
-        self._claiming = threading.RLock()
+    store: dist.Store
+    name: str
+    unique_id: str  # That of the group's first membership.
+    root: Root
+    bootstrap: GroupBootstrap
+    communicator: Communicator
+    claim: HeldClaim | None = None  # A subgroup holds no claim in the store.
+    released: bool = False
+    _claiming: "threading.RLock" = field(default_factory=threading.RLock)
 
     @classmethod
     def join(
@@ -62,8 +52,9 @@ class GroupContext:
         try:
             with making(name):
                 claim = join_group(store, rank, size, settings, deadline)
-                root = Root(store, claim.endpoint.member.address, claim.crowded)
-                communicator = claim.bootstrap.start(name, root.crowded, settings.heartbeat_timeout)
+                root = Root(store, claim.endpoint.member.address, claim.oversubscribed)
+                silence = settings.heartbeat_timeout
+                communicator = claim.bootstrap.start(name, root.oversubscribed, silence)
             return cls(store, name, claim.nonce, root, claim.bootstrap, communicator, claim)
         except BaseException:
             if communicator is not None:
@@ -85,10 +76,10 @@ class GroupContext:
         # torch's PrefixStore is far cheaper to make than ours, and accepts a closed store.
         store = dist.PrefixStore(f"pgsdk.subgroup.{unique_id}", root.store)
         bootstrap = progress.once(
-            "bootstrap", self._bootstrap.derive, bytes.fromhex(unique_id), root_ranks
+            "bootstrap", self.bootstrap.derive, bytes.fromhex(unique_id), root_ranks
         )
         communicator = progress.once(
-            "communicator", bootstrap.start, name, root.crowded, settings.heartbeat_timeout
+            "communicator", bootstrap.start, name, root.oversubscribed, settings.heartbeat_timeout
         )
         return GroupContext(store, name, unique_id, root, bootstrap, communicator)
 
@@ -101,7 +92,7 @@ class GroupContext:
     def release(self) -> None:
         with self._claiming:
             if self.claim is None:
-                self._bootstrap.close()
+                self.bootstrap.close()
             else:
                 self.claim.release()
             self.released = True

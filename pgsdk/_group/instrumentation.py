@@ -15,8 +15,8 @@ from typing_extensions import Self
 
 from pgsdk._common.atomic import Step
 from pgsdk._common.errors import Error, UsageError
+from pgsdk._common.limits import explain
 from pgsdk._common.text import printable
-from pgsdk._common.threads import explain
 from pgsdk._group.context import GroupContext
 from pgsdk._native import MAX_RECORDS, Observer, Session
 from pgsdk._settings import from_environment
@@ -85,10 +85,6 @@ class Instrumentation:
                 "%s: joined %d ranks", _label(reader.origin), reader.observer.rank_and_size()[1]
             )
 
-    @property
-    def _thread(self) -> threading.Thread | None:
-        return self._reader.thread
-
     def status(self, records: int = MAX_RECORDS) -> Status:
         return read_status(self._reader.observer.status(records))
 
@@ -110,7 +106,8 @@ class Instrumentation:
         return handle
 
     def remove(self, handle: HookHandle) -> None:
-        listening = self._thread is not None and self._thread.is_alive()
+        thread = self._reader.thread
+        listening = thread is not None and thread.is_alive()
         try:
             if listening and handle in self._hooks:
                 self._reader.observer.flush()

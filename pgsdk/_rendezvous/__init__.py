@@ -15,12 +15,11 @@ from pgsdk._common.deadline import Deadline
 from pgsdk._common.errors import PrefixInUseError, RendezvousError
 from pgsdk._common.fields import Malformed
 from pgsdk._rendezvous.addresses import REACH_ADVICE, is_loopback, own_addresses
-from pgsdk._rendezvous.claims import ClaimKey
+from pgsdk._rendezvous.claims import ClaimKey, HeldClaim
 from pgsdk._rendezvous.endpoint import Endpoint
 from pgsdk._rendezvous.follower import Follower, LeaderLost
-from pgsdk._rendezvous.held_claim import HeldClaim
 from pgsdk._rendezvous.leader import Leader
-from pgsdk._rendezvous.participant import Formed, Participant, conflict, explained
+from pgsdk._rendezvous.participant import Participant, conflict, explained
 from pgsdk._rendezvous.records import FORMING, LIVE, RELEASING, Claim
 from pgsdk._rendezvous.restarts import SupervisedStore, is_superseded
 from pgsdk._settings import Settings
@@ -62,13 +61,13 @@ def _join(
     participant = Participant(key, settings.secret, endpoint, deadline, supervised)
     try:
         with in_rendezvous(store):
-            return HeldClaim(_lead_or_follow(participant), key, endpoint)
+            return _lead_or_follow(participant)
     except BaseException:
         key.withdraw(participant.claims, endpoint, _WITHDRAWAL_WAIT_SECONDS)
         raise
 
 
-def _lead_or_follow(participant: Participant) -> Formed:
+def _lead_or_follow(participant: Participant) -> HeldClaim:
     own = participant.endpoint.member
     participant.seen.update(own.ranks)
     stale = b""  # The record to replace. It is empty unless its holders are gone.

@@ -6,7 +6,7 @@ import errno
 import ipaddress
 import os
 import socket
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch.distributed as dist
 
@@ -151,11 +151,8 @@ def _resolve(host: str, deadline: Deadline) -> list[str]:
 
 def _look_up(host: str) -> list[str]:
     found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
-    return _ipv4_first(_plain(str(entry[4][0])) for entry in found)
-
-
-def _ipv4_first(addresses: Iterable[str]) -> list[str]:
-    return sorted(dict.fromkeys(addresses), key=family_of)
+    addresses = dict.fromkeys(_plain(str(entry[4][0])) for entry in found)
+    return sorted(addresses, key=family_of)  # Those of IPv4 come first.
 
 
 def _served_everywhere(port: int) -> bool:

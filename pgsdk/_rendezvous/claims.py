@@ -14,9 +14,10 @@ from pgsdk._common.errors import AbortedError, Error, StoreError
 from pgsdk._common.fields import Malformed
 from pgsdk._common.text import printable
 from pgsdk._common.threads import BackgroundCall, start, within
+from pgsdk._native import GroupBootstrap
 from pgsdk._rendezvous.endpoint import Endpoint
 from pgsdk._rendezvous.quiet_client import quiet_client
-from pgsdk._rendezvous.records import RELEASING, Claim, Member
+from pgsdk._rendezvous.records import LIVE, RELEASING, Claim, Member
 from pgsdk.stores._store import CLAIM_KEY
 
 T = TypeVar("T")
@@ -69,10 +70,8 @@ class ClaimKey:
     def delete(self) -> None:
         """Only for a prefix that no other group can have. A failure of the store is ignored."""
         with contextlib.suppress(RuntimeError, OSError):
-            within(Deadline(_RELEASE_SECONDS), "the store", self._delete)
-
-    def _delete(self) -> None:
-        self._store.delete_key(CLAIM_KEY)
+            deadline = Deadline(_RELEASE_SECONDS)
+            within(deadline, "the store", lambda: self._store.delete_key(CLAIM_KEY))
 
     def renew(self, claims: Callable[[], Sequence[Claim]]) -> None:
         """Writes the last of `claims()`, if the key is missing or holds an earlier one.
@@ -123,7 +122,7 @@ class ClaimKey:
                     held = key._swap(held, mark)
                 with self._deleting:
                     if held == mark and not self._retired:
-                        key._delete()
+                        store.delete_key(CLAIM_KEY)
 
         with contextlib.suppress(RuntimeError, OSError):
             # A delete is never cut short, as the store might still apply it after a takeover.
@@ -179,3 +178,53 @@ class ClaimKey:
         except (RuntimeError, OSError) as error:
             raise StoreError(f"the store failed: {printable(error)}") from error
         return b"" if held == expected else held  # That is how torch reports a missing key.
+
+
+class HeldClaim:
+    """A formed group's claim on its prefix, as one of its ranks holds it."""
+
+    def __init__(
+        self, claim: Claim, bootstrap: GroupBootstrap, key: ClaimKey, endpoint: Endpoint
+    ) -> None:
+        self.bootstrap, self.endpoint, self._key = bootstrap, endpoint, key
+        self.nonce = claim.nonce
+        self.members = claim.members  # Those that formed the group, by rank.
+        self._claims = [claim]  # Each version of the claim that the store may hold.
+
+    @property
+    def oversubscribed(self) -> bool:
+        """Whether the ranks on this machine outnumber the cores that they may use."""
+        here = [m for m in self.members if m.boot == self.endpoint.member.boot]
+        cores = 0
+        for member in here:
+            cores |= int(member.cpus, 16)
+        return len(here) > cores.bit_count()
+
+    def keep(self, initial_ranks: Sequence[int]) -> None:
+        """Rewrites the claim to list only the survivors of a shrink. It is harmless to repeat.
+
+        A rank that is out may have released the old claim already, or may still try to.
+        """
+        survivors = tuple(self.members[rank] for rank in initial_ranks)
+        claim = Claim(LIVE, self.nonce, survivors)
+        if not self._claims:
+            return
+        if claim not in self._claims:
+            self._claims.append(claim)
+        if survivors[0].nonce == self.endpoint.member.nonce:
+            self._key.renew(lambda: self._claims)
+
+    def disown_prefix(self) -> None:
+        """For a prefix that is used only once, and whose key the caller deletes."""
+        self._claims = []
+
+    def release(self) -> None:
+        """Frees the prefix. The first member to leave does so for all."""
+        claims = self._claims
+        try:
+            self._claims = []
+            self._key.release(claims, self.endpoint.member)
+            self._key.retire(self.endpoint.close)
+        except BaseException:
+            self._key.withdraw(claims, self.endpoint, 0)
+            raise

@@ -4,11 +4,12 @@ import contextlib
 
 from pgsdk._common.deadline import Deadline
 from pgsdk._common.errors import DeadlineError, RendezvousError
-from pgsdk._common.fields import Malformed, checked, checked_list, checked_ranks
+from pgsdk._common.fields import Fields, Malformed
 from pgsdk._rendezvous.addresses import REACH_ADVICE
 from pgsdk._rendezvous.channel import BROKEN, Message, connect, receive, send, wait
+from pgsdk._rendezvous.claims import HeldClaim
 from pgsdk._rendezvous.link_setup import LinkSetup
-from pgsdk._rendezvous.participant import Formed, Participant, error_message, raise_if_error
+from pgsdk._rendezvous.participant import Participant, error_message, raise_if_error
 from pgsdk._rendezvous.records import Claim
 from pgsdk._rendezvous.restarts import is_superseded
 
@@ -38,7 +39,7 @@ class Follower:
         self._live: Claim | None = None
         self._formed = False
 
-    def run(self) -> Formed:
+    def run(self) -> HeldClaim:
         if self._forming.lobby_port:
             raise LeaderLost("it has an older version of pgsdk", reached=False)
         with contextlib.closing(self._channel):
@@ -81,11 +82,12 @@ class Follower:
 
     def _take(self, message: Message) -> None:
         raise_if_error(message)
-        if "present" in message:
-            self._present = checked_list(message["present"])
-            self._participant.seen.update(checked_ranks(message.get("seen")))
-        elif "claim" in message:
-            record = checked(message["claim"], str).encode(errors="replace")
+        fields = Fields(message)
+        if "present" in fields:
+            self._present = [rank for _, rank in fields.items("present")]
+            self._participant.seen.update(fields.ranks("seen"))
+        elif "claim" in fields:
+            record = fields.get("claim", str).encode(errors="replace")
             live, _ = Claim.decode(record, self._participant.secret)
             if self._own.nonce not in (member.nonce for member in live.members):
                 raise Malformed("the table of ranks lacks this one")
@@ -109,7 +111,7 @@ class Follower:
             self._leader.ranks,
         )
 
-    def _connect(self, live: Claim) -> Formed:
+    def _connect(self, live: Claim) -> HeldClaim:
         participant, deadline = self._participant, self._participant.deadline
         with contextlib.closing(LinkSetup(participant.endpoint, live.members, self._key)) as links:
             while links.missing:
@@ -124,4 +126,4 @@ class Follower:
                     f"the other ranks did not connect within the timeout of {deadline.seconds:g} s."
                 )
             self._read(deadline.next_wait())
-        return Formed(live, links.bootstrap)
+        return HeldClaim(live, links.bootstrap, participant.key, participant.endpoint)

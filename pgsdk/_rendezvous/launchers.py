@@ -12,8 +12,7 @@ from pathlib import Path
 
 from pgsdk._common.deadline import Deadline, Timeout
 from pgsdk._common.errors import DeadlineError, StoreError, UsageError
-from pgsdk._common.limits import shortage
-from pgsdk._common.threads import explain
+from pgsdk._common.limits import explain, shortage
 from pgsdk._rendezvous.addresses import is_elsewhere
 from pgsdk._rendezvous.restarts import SupervisedStore
 from pgsdk._settings import from_environment

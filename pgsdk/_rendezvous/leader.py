@@ -9,18 +9,14 @@ Either side may send `error` instead, and then gives up.
 """
 
 import contextlib
+from dataclasses import replace
 
 from pgsdk._common.errors import RendezvousError
-from pgsdk._common.fields import checked_ranks
+from pgsdk._common.fields import Fields
 from pgsdk._rendezvous.channel import BROKEN, Channel, ChannelServer, Message, receive, send
+from pgsdk._rendezvous.claims import HeldClaim
 from pgsdk._rendezvous.link_setup import LinkSetup
-from pgsdk._rendezvous.participant import (
-    Formed,
-    Participant,
-    conflict,
-    error_message,
-    raise_if_error,
-)
+from pgsdk._rendezvous.participant import Participant, conflict, error_message, raise_if_error
 from pgsdk._rendezvous.records import LIVE, Claim, Member
 
 
@@ -34,7 +30,7 @@ class Leader:
         self._followers: dict[Channel, Member] = {}
         self._unconnected: set[Channel] | None = None  # It is None until the ranks are assigned.
 
-    def run(self) -> Formed:
+    def run(self) -> HeldClaim:
         try:
             self._gather()
             return self._connect(self._assign_ranks())
@@ -96,7 +92,7 @@ class Leader:
 
     def _register(self, channel: Channel, message: Message) -> None:
         member = Member.parse(message.get("member"))
-        self._participant.seen.update(checked_ranks(message.get("seen")))
+        self._participant.seen.update(Fields(message).ranks("seen"))
         error = conflict(self._members(), member)
         self._followers[channel] = member  # It must hear of a conflict too.
         if error is not None:
@@ -107,7 +103,7 @@ class Leader:
         participant, forming = self._participant, self._forming
         taken = {member.rank for member in self._members()}
         free = (rank for rank in range(self._own.size) if rank not in taken)
-        ranked = [m.with_rank(next(free)) if m.rank is None else m for m in self._members()]
+        ranked = [replace(m, rank=next(free)) if m.rank is None else m for m in self._members()]
         self._followers = dict(zip(self._followers, ranked[1:], strict=True))
         live = Claim(LIVE, forming.nonce, tuple(sorted(ranked, key=lambda m: m.rank or 0)))
         participant.claims.append(live)
@@ -119,7 +115,7 @@ class Leader:
         self._server.close(but=list(self._followers))
         return live
 
-    def _connect(self, live: Claim) -> Formed:
+    def _connect(self, live: Claim) -> HeldClaim:
         participant, deadline = self._participant, self._participant.deadline
         self._unconnected = set(self._followers)
         # The links are set up first, so that this rank is ready when the first follower connects.
@@ -132,4 +128,4 @@ class Leader:
                 for channel in links.wait(list(self._followers), deadline.next_wait()):
                     self._read(channel)
         self._tell_all({"formed": True})
-        return Formed(live, links.bootstrap)
+        return HeldClaim(live, links.bootstrap, participant.key, participant.endpoint)

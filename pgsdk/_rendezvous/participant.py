@@ -5,11 +5,9 @@ from dataclasses import dataclass, field
 
 from pgsdk._common.deadline import Deadline
 from pgsdk._common.errors import DeadlineError, Error, RendezvousError
-from pgsdk._common.fields import checked, checked_ranks
-from pgsdk._common.limits import shortage
+from pgsdk._common.fields import Fields
+from pgsdk._common.limits import explain, shortage
 from pgsdk._common.text import name_ranks, printable
-from pgsdk._common.threads import explain
-from pgsdk._native import GroupBootstrap
 from pgsdk._rendezvous.addresses import REACH_ADVICE
 from pgsdk._rendezvous.channel import Message
 from pgsdk._rendezvous.claims import ClaimKey
@@ -58,12 +56,6 @@ class Participant:
         )
 
 
-@dataclass(frozen=True)
-class Formed:
-    claim: Claim
-    bootstrap: GroupBootstrap
-
-
 def conflict(members: Sequence[Member], new: Member) -> RendezvousError | None:
     """Why `new` cannot be in one group with `members`, if it cannot."""
 
@@ -106,7 +98,7 @@ def error_message(error: OSError | RuntimeError, own: Member) -> Message:
 def raise_if_error(message: Message) -> None:
     """Raises the error that a peer has sent, as text that is short and safe to print."""
     if "error" in message:
-        lines = checked(message["error"], str).split("\n")[:20]
+        lines = Fields(message).get("error", str).split("\n")[:20]
         text = "\n".join(printable(line[:200]) + printable(line[200:]) for line in lines)
         kind = DeadlineError if message.get("late") else RendezvousError
-        raise kind(text, checked_ranks(message.get("ranks")))
+        raise kind(text, Fields(message).ranks("ranks"))

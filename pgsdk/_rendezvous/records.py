@@ -1,6 +1,5 @@
 """What ranks tell each other about themselves, and the record that claims a prefix."""
 
-import dataclasses
 import hmac
 import re
 import socket
@@ -77,9 +76,6 @@ class Member:
     def fields(self) -> dict[str, Any]:
         # Records are compared as bytes, so one that was read without "others" is written without.
         return {name: value for name, value in vars(self).items() if value != ()}
-
-    def with_rank(self, rank: int) -> "Member":
-        return dataclasses.replace(self, rank=rank)
 
     @property
     def addresses(self) -> tuple[str, ...]:

@@ -14,11 +14,11 @@ import torch.distributed as dist
 from pgsdk._common.deadline import Timeout
 from pgsdk._common.errors import UsageError
 from pgsdk._group.base import BaseProcessGroup
-from pgsdk._torch_compat import adapter, checkpoint, mesh, patches, pipelines, replicas
-from pgsdk._torch_compat.adapter import adapter_of, is_ours
+from pgsdk._torch_compat import adapter, checkpoint, mesh, patches, replicas
+from pgsdk._torch_compat.adapter import adapter_of, disable, find_adapter, is_ours
 from pgsdk._torch_compat.patches import Need
 from pgsdk._torch_compat.scopes import call_on, given_to_call, our_default, scoped
-from pgsdk._torch_compat.torch_private import callers, groups
+from pgsdk._torch_compat.torch_private import callers, groups, meshes
 from pgsdk._torch_compat.torch_private.callers import Caller
 from pgsdk._torch_compat.torch_private.patching import Target
 from pgsdk._torch_compat.torch_private.world import WorldView, extend_world
@@ -67,6 +67,17 @@ def _check_save(save: callers.Save) -> object:
     return save.group
 
 
+def _track_stage(stage: Any) -> None:
+    """A pipeline stage remembers which rank holds each stage, so it ends with its membership."""
+    # Not every constructor that asks is a stage's.
+    if hasattr(stage, "group") and (found := find_adapter(stage.group or _plain_default())):
+        found.track(stage, _outdate_stage)
+
+
+def _outdate_stage(stage: object) -> None:
+    disable(stage, meshes.STAGE_METHODS, "pipeline stage")
+
+
 def _check_destroy(group: object) -> object:
     if scoped() is None:
         return None
@@ -107,7 +118,7 @@ _RULES: dict[Caller, Callable[[Any], object]] = {
     Caller.MODEL: _holder_of_model,
     Caller.ZERO: replicas.track_zero,
     Caller.SAVE: _check_save,
-    Caller.STAGE: pipelines.track,
+    Caller.STAGE: _track_stage,
     Caller.BATCH_NORM: _check_batch_norm,
     Caller.ROOTED: _check_rooted,
     Caller.DESTROY: _check_destroy,

@@ -1,1 +1,1 @@
-"""What a group tells of itself: records, statistics, hooks, logging and traces."""
+"""Reads what ranks have recorded: their status, their trace files, and who waits for whom."""

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from pgsdk._common.text import name_ranks
 from pgsdk._rendezvous.records import FORMING, LIVE, RELEASING, Claim, Member
+from pgsdk._trace.inspector import Health, Holder
 from pgsdk._trace.records import Record, Status
-from pgsdk._trace.survey import Health, Holder
 
 # Ranks answer at slightly different moments, so a shorter wait says nothing.
 _STUCK_SECONDS = 0.5

@@ -119,7 +119,7 @@ def parse_status(fields: Fields) -> Status:
         failure=_lines(fields.get("failure", str)) if fields.has_value("failure") else None,
         now=_seconds(fields.count("now")),
         wall=_seconds(fields.count("wall")),
-        awaited=fields.counts("awaited", range(MAX_RANKS)),
+        awaited=fields.ranks("awaited"),
         stats=Stats(_totals(fields.children("totals")), fields.count("pending"), waited),
         records=[_record(each) for each in fields.children("records", limit=None)],
     )

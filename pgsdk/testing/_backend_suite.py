@@ -1,5 +1,6 @@
 """What every backend must do, as tests that pytest collects from a subclass."""
 
+import functools
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -36,9 +37,7 @@ def _values(seed: int, *shape: int, dtype: torch.dtype = torch.float32) -> Tenso
 
 
 def _reduced(terms: Sequence[Tensor], op: str) -> Tensor:
-    result = terms[0]
-    for term in terms[1:]:
-        result = _COMBINE[op](result, term)
+    result = functools.reduce(_COMBINE[op], terms)
     return result / len(terms) if op == "avg" else result
 
 

@@ -30,7 +30,7 @@ from support.networks import ADDRESSES, cut, enter, two_hosts
 
 import pgsdk
 from pgsdk.__main__ import main
-from pgsdk._rendezvous.status import ask_status
+from pgsdk._trace.inspector import ask_status
 
 
 def command(*words):

@@ -307,6 +307,8 @@ def test_bad_arguments_are_refused_and_use_up_no_subgroup(pair):
         (lambda: pg.subgroup([0, -1]), "the ranks are 0 to 1"),
         (lambda: pg.subgroup(itertools.repeat(0)), "0 twice"),
         (lambda: pg.subgroup([0, 1.0]), "integer"),
+        (lambda: pg.subgroup(torch.tensor([0.0, 1.0])), "each rank must be an integer"),
+        (lambda: pg.split(torch.tensor([0, 1])), "color must be an integer"),
         (lambda: pg.subgroup({0, 1}), "not set"),
         (lambda: pg.subgroup(0), "not int"),
         (lambda: pg.subgroup([0, 1], timeout=0), "timeout"),

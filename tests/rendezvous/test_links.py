@@ -26,7 +26,7 @@ from support.harness import (
 import pgsdk
 from pgsdk._common.deadline import Deadline
 from pgsdk._rendezvous.records import Claim
-from pgsdk._rendezvous.status import ask_status
+from pgsdk._trace.inspector import ask_status
 from pgsdk.testing import RankError, launch
 
 # The first is just past the size up to which all ranks of a host are linked from the start.

@@ -196,7 +196,7 @@ def test_a_stuck_hook_holds_up_nothing_and_its_backlog_is_bounded(groups, caplog
     pg.close()
     assert not seen
     go_on.set()
-    pg._instrumentation._thread.join(60)
+    pg._instrumentation._reader.thread.join(60)
     assert seen == list(range(16385))
     assert "missed 6 operations" in caplog.text
 
@@ -223,12 +223,12 @@ def test_a_failure_hook_hears_of_each_failure_and_may_mend_it(groups):
 
 def test_hooks_keep_neither_a_group_nor_a_thread_alive():
     (pg,) = make_groups(1)
-    assert pg._instrumentation._thread is None
+    assert pg._instrumentation._reader.thread is None
     for add in (pg.on_start, pg.on_end, pg.on_failure):
         handle = add(lambda _, group=pg: group.rank())
     pg.barrier().wait()
     pg.on_end(id).remove()  # Lets the hooks catch up.
-    listener, alive = pg._instrumentation._thread, weakref.ref(pg)
+    listener, alive = pg._instrumentation._reader.thread, weakref.ref(pg)
     del pg, add
     gc.collect()
     assert alive() is None

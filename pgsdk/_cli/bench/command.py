@@ -94,8 +94,8 @@ def add_parser(add: AddParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     cpus = sorted(os.sched_getaffinity(0))
-    crowded = 2 * len(cpus)
-    group_sizes = args.ranks or ([2, crowded] if 2 < crowded <= MAX_DEFAULT_RANKS else [2])
+    doubled = 2 * len(cpus)
+    group_sizes = args.ranks or ([2, doubled] if 2 < doubled <= MAX_DEFAULT_RANKS else [2])
     if args.ops != ["barrier"]:
         _check_memory(max(args.sizes), max(group_sizes))
     if args.json:

@@ -64,8 +64,8 @@ def command(plan: Plan) -> tuple[list[str], dict[str, str]]:
     """What goes before a worker's command line, and into its environment."""
     launcher = find(plan.launcher)
     assert launcher is not None
-    makers = {"openmpi": _open_mpi, "mpich": _mpich, "oneccl": _intel_mpi}
-    words, variables = makers[str(plan.launcher)](launcher.path, plan)
+    commands = {"openmpi": _open_mpi, "mpich": _mpich, "oneccl": _intel_mpi}
+    words, variables = commands[str(plan.launcher)](launcher.path, plan)
     # This spares MPI the locks that it would take for callers on many threads.
     return words, {"MPI4PY_RC_THREADS": "0"} | variables
 
@@ -76,7 +76,7 @@ def _open_mpi(path: Path, plan: Plan) -> tuple[list[str], dict[str, str]]:
         "btl": "self,tcp" if plan.transport == "tcp" else "self,sm",
         "btl_tcp_if_include": "lo",
         # A rank that spins on a shared core keeps its peer waiting for a whole time slice.
-        "mpi_yield_when_idle": str(int(plan.crowded)),
+        "mpi_yield_when_idle": str(int(plan.oversubscribed)),
     }
     words = [str(path), "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
     words += ["--host", f"localhost:{plan.ranks}", "-n", str(plan.ranks)]
@@ -91,7 +91,7 @@ def _mpich(path: Path, plan: Plan) -> tuple[list[str], dict[str, str]]:
         "UCX_TLS": "self,sm",
         "MPIR_CVAR_CH4_CMA_ENABLE": "1",  # One copy for large messages, as Open MPI makes.
     }
-    if plan.crowded:
+    if plan.oversubscribed:
         # MPICH yields as it lets go of its lock, which it has only when set up for threads.
         variables |= {"MPI4PY_RC_THREADS": "1", "MPIR_CVAR_POLLS_BEFORE_YIELD": "1"}
     return [str(path), "-launcher", "fork", *_ON_LOOPBACK, "-n", str(plan.ranks)], variables
@@ -105,7 +105,7 @@ def _intel_mpi(path: Path, plan: Plan) -> tuple[list[str], dict[str, str]]:
         "I_MPI_ROOT": str(prefix),
         "I_MPI_FABRICS": "shm",
         "I_MPI_PIN": "0",
-        "I_MPI_THREAD_YIELD": "2" if plan.crowded else "0",
+        "I_MPI_THREAD_YIELD": "2" if plan.oversubscribed else "0",
         "CCL_ROOT": str(prefix),
         "CCL_KVS_IFACE": "lo",
         # Its worker thread needs a core of its own for each rank.

@@ -70,7 +70,7 @@ def _persistent(case: Case) -> dict[str, Call]:
     comm, in_place, add = mpi().COMM_WORLD, mpi().IN_PLACE, mpi().SUM
     out, src, to, origin = _message(case.output), _message(case.input), case.next, case.previous
     term, total = (in_place, out) if case.rank == ROOT else (out, None)
-    makers: dict[str, Callable[[], list[Any]]] = {
+    factories: dict[str, Callable[[], list[Any]]] = {
         "allreduce": lambda: [comm.Allreduce_init(in_place, out)],
         "broadcast": lambda: [comm.Bcast_init(out, ROOT)],
         "reduce": lambda: [comm.Reduce_init(term, total, add, ROOT)],
@@ -82,7 +82,7 @@ def _persistent(case: Case) -> dict[str, Call]:
         "barrier": lambda: [comm.Barrier_init()],
         "sendrecv": lambda: [comm.Recv_init(out, origin), comm.Send_init(src, to)],
     }
-    requests = makers[case.op]()
+    requests = factories[case.op]()
     for request in requests:
         weakref.finalize(case, request.Free)  # Each holds scratch space of the tensor's size.
     first, last = requests[0], requests[-1]

@@ -54,7 +54,7 @@ class Plan:
     tensors: str = "plain"
 
     @property
-    def crowded(self) -> bool:
+    def oversubscribed(self) -> bool:
         return self.ranks > len(self.cpus)
 
     @property

@@ -37,15 +37,9 @@ class BackendStore:
         self.store: Store = View(dist.PrefixStore("", self._recording))
         self.store.set_timeout(timeout)
 
-    def abandon(self) -> None:
-        """Ends blocked calls, and deletes every key that this rank knows of."""
-        self._leave(failed=True)
-
-    def close(self) -> None:
-        """Others may still read this rank's keys, so the last rank to close deletes them all."""
-        self._leave(failed=False)
-
-    def _leave(self, failed: bool) -> None:
+    def close(self, *, failed: bool) -> None:
+        """Ends blocked calls. Others may still read this rank's keys, so the last rank to close
+        deletes them all. But if the group has `failed`, each deletes those that it knows of."""
         if self.store.closed:
             return
         self.store.close()

@@ -59,7 +59,7 @@ class BackendInstance:
         elif not self._aborted:  # c10d's shutdown would wait for what was aborted.
             self._quietly("shutdown")
         self.backend = None
-        self._keys.abandon() if self._aborted else self._keys.close()
+        self._keys.close(failed=self._aborted)
 
     def _quietly(self, method: str) -> None:
         try:
@@ -73,7 +73,7 @@ class BackendBuilder:
         self, membership: Membership, settings: Settings, new_group: Callable[..., _native.Group]
     ) -> None:
         self._new_group = new_group
-        self._store, self._host = membership.context.store, membership.context.address
+        self._store, self._host = membership.context.store, membership.context.root.address
         self._membership, self._settings = membership, settings
         self._lock = threading.Lock()
         self._keys: list[BackendStore] = []
@@ -107,7 +107,7 @@ class BackendBuilder:
         with self._lock:
             self._aborted = True
         for keys in self._keys:
-            keys.abandon()
+            keys.close(failed=True)
 
     def _native(self, context: BackendContext) -> object:
         """A second group, so that the wait for a device's data holds up no other collective."""

@@ -3,6 +3,7 @@
 import contextlib
 import enum
 import errno
+import functools
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -15,10 +16,10 @@ from pgsdk._common.errors import DeadlineError, PeerError, PrefixInUseError, Usa
 from pgsdk._common.fields import Malformed
 from pgsdk._common.text import printable
 from pgsdk._rendezvous.addresses import is_loopback
+from pgsdk._rendezvous.channel import BROKEN, connect, wait
 from pgsdk._rendezvous.claims import ClaimKey
 from pgsdk._rendezvous.endpoint import Endpoint
 from pgsdk._rendezvous.records import LIVE, RELEASING, Claim, Member
-from pgsdk._rendezvous.status import ask_status
 from pgsdk._settings import checked_secret
 from pgsdk._trace.records import Status, read_status
 from pgsdk.stores import Store, open_store
@@ -26,6 +27,7 @@ from pgsdk.stores._store import CLAIM_KEY, View
 from pgsdk.stores._url import parse
 
 _ASKED_AT_ONCE = 256
+_MAX_STATUS_BYTES = 64 << 20
 
 
 class Health(enum.Enum):
@@ -43,7 +45,7 @@ class Holder:
     trouble: str | None = None  # Why a holder that is alive gave no status.
 
 
-class Survey:
+class Inspector:
     """Prefixes are written as in the store's keys: escaped names, joined with slashes."""
 
     def __init__(self, store: Store, endpoint: Endpoint, timeout: float) -> None:
@@ -53,12 +55,13 @@ class Survey:
         self._timeout = timeout
         self._secret = checked_secret(None)
 
-    def prefixes(self) -> list[str]:
-        """The claimed prefixes under that of the store's URL."""
+    def records(self) -> dict[str, bytes]:
+        """The record of each claimed prefix under that of the store's URL."""
         keys: list[str] = self._root.list_keys()
         inside = (key.removeprefix(self._path) for key in keys if key.startswith(self._path))
         parts = (key.rpartition("/") for key in inside)
-        return sorted(prefix for prefix, _, name in parts if name == CLAIM_KEY)
+        prefixes = sorted(prefix for prefix, _, name in parts if name == CLAIM_KEY)
+        return {prefix: record for prefix in prefixes if (record := self.read(prefix))}
 
     def read(self, prefix: str) -> bytes:
         return self._key(prefix).read(Deadline(self._timeout))
@@ -66,9 +69,10 @@ class Survey:
     def decode(self, record: bytes) -> tuple[Claim, bool]:
         return Claim.decode(record, self._secret)
 
-    def visit(self, claim: Claim, trusted: bool) -> list[Holder]:
+    def holders(self, claim: Claim, trusted: bool) -> list[Holder]:
+        check = functools.partial(self._check_health, claim, trusted)
         with ThreadPoolExecutor(_ASKED_AT_ONCE) as pool:
-            return list(pool.map(lambda member: self._visit(claim, trusted, member), claim.members))
+            return list(pool.map(check, claim.members))
 
     def delete(self, prefix: str, record: bytes) -> None:
         """Deletes the claim only if it is still `record`, as `ClaimKey.release` does."""
@@ -84,7 +88,7 @@ class Survey:
     def _key(self, prefix: str) -> ClaimKey:
         return ClaimKey(self._store(prefix), self._secret)
 
-    def _visit(self, claim: Claim, trusted: bool, member: Member) -> Holder:
+    def _check_health(self, claim: Claim, trusted: bool, member: Member) -> Holder:
         code = self._endpoint.check(member, trusted)
         if code == errno.ECONNREFUSED:
             return Holder(member, Health.GONE)
@@ -107,13 +111,37 @@ class Survey:
 
 
 @contextlib.contextmanager
-def survey(url: str, timeout: float) -> Iterator[Survey]:
+def open_inspector(url: str, timeout: float) -> Iterator[Inspector]:
     parsed = parse(url)
     if parsed.scheme == "file" and not os.path.exists(parsed.path):  # Opening would make it.
         raise UsageError(f"there is no store at {printable(parsed.path)}.")
-    with open_store(url, timeout=timeout) as store:
-        endpoint = Endpoint(None, 1, "survey", ["127.0.0.1"], False)
-        try:
-            yield Survey(store, endpoint, timeout)
-        finally:
-            endpoint.close()
+    with (
+        open_store(url, timeout=timeout) as store,
+        contextlib.closing(Endpoint(None, 1, "inspector", ["127.0.0.1"], False)) as endpoint,
+    ):
+        yield Inspector(store, endpoint, timeout)
+
+
+def ask_status(claim: Claim, member: Member, secret: bytes, deadline: Deadline) -> list[bytes]:
+    """Asks `member` for the state of its groups.
+
+    It gives one text for the claim's group, unless `member` has closed it, and one for each
+    subgroup, without taking its GIL. If it does not answer, the error is a `DeadlineError`. If it
+    is gone, or is not of this claim and secret, the error is a `PeerError`.
+    """
+    texts: list[bytes] = []
+    room = _MAX_STATUS_BYTES
+    with contextlib.closing(connect(member, claim.key(secret), for_status=True)) as channel:
+        while not deadline.expired():
+            wait([channel], deadline.next_wait())
+            try:
+                text = channel.receive(room)
+            except BROKEN as error:
+                reason = f"{member} gave no status at {member.where}: {error}."
+                raise PeerError(reason, member.ranks) from None
+            if text == b"":
+                return texts
+            if text is not None:
+                texts.append(text)
+                room -= len(text)
+    raise DeadlineError(f"{member} did not answer within {deadline.seconds:g} s.", member.ranks)
