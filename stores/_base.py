@@ -36,13 +36,14 @@ class BaseStore(dist.Store):
     def __init__(self, *, timeout: Timeout = 300) -> None:
         super().__init__()
         self._closed = False
+        self._made_from: BaseStore | None = None
         self.set_timeout(timeout)
         _keepalive.sweep()
 
     @property
     def closed(self) -> bool:
         """Whether this store, or one that it is a view of, was closed."""
-        return self._closed
+        return self._closed or (self._made_from is not None and self._made_from.closed)
 
     def set(self, key: str, value: Value) -> None:
         self._set(checked_key(key), self._value(value), self._call("set", key))

@@ -51,9 +51,9 @@ class View(Store):
         if not isinstance(store, dist.Store):
             raise UsageError(f"Expected a torch.distributed.Store, not {type(store).__name__}.")
         super().__init__(timeout=seconds_of(store))
-        self._made_from = store if isinstance(store, Store) else None
-        if self._made_from is not None:
-            self._made_from._call("making a view")
+        if isinstance(store, Store):
+            store._call("making a view")
+            self._made_from = store
         if not all(checked_key(name, "prefix") for name in names):
             raise UsageError("A store prefix must not be empty.")
         # Nested views are flattened, or the inner one would escape the outer one's separator.
@@ -71,10 +71,6 @@ class View(Store):
         if isinstance(root, Store):
             self.max_value_bytes = root.max_value_bytes
         _keepalive.add_dependencies(self, store, self._made_from)
-
-    @property
-    def closed(self) -> bool:
-        return self._closed or (self._made_from is not None and self._made_from.closed)
 
     def __repr__(self) -> str:
         return repr(self._inner) + "".join(f'.prefix("{printable(n)}")' for n in self._names)
