@@ -3,7 +3,7 @@
 import operator
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import TYPE_CHECKING, NoReturn
 
@@ -153,8 +153,9 @@ class BaseStore(dist.Store):
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
-    def __del__(self) -> None:
-        if not sys.is_finalizing():
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # At exit this may run after the module's globals are gone, hence the default argument.
+        if not is_finalizing():
             _keepalive.retain_if_used(self)
 
     def __repr__(self) -> str:

@@ -3,7 +3,7 @@
 import errno
 import ssl
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Generic, TypeVar
 
 from pgsdk._common import fork
@@ -152,9 +152,10 @@ class Pool(Generic[W]):
     _after_fork = __del__ = _drop_idle
 
     def _pop(self) -> tuple[Connection, W] | None:
-        with suppress(IndexError):
+        try:  # Not `suppress`: at exit, `__del__` may run after the module's globals are gone.
             return self._idle.pop()
-        return None
+        except IndexError:
+            return None
 
     def _take(self, call: Call) -> tuple[Connection, W]:
         while not self._gone and (entry := self._pop()):

@@ -8,7 +8,7 @@ import socket
 import sys
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from datetime import timedelta
 
@@ -163,8 +163,9 @@ class Server:
                 if port == self.port and (host == self._bound or self._bound in _LOOPBACK_OF):
                     fork.disarm(fd)
 
-    def __del__(self) -> None:
-        if not sys.is_finalizing():
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # At exit this may run after the module's globals are gone, hence the default argument.
+        if not is_finalizing():
             self.linger()
             self.stop()
 

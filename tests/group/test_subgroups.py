@@ -255,7 +255,7 @@ def churning(pg):
     def held():
         return len(descriptors()), len(os.listdir("/proc/self/task")), len(shared_segments())
 
-    # The parent starts its callback thread on first need, which must not fall inside the measurement.
+    # The parent starts its callback thread on first need, which must come before the measurement.
     arrived = pg.recv(torch.zeros(1), 1 - pg.rank()).get_future()
     pg.barrier().wait()
     pg.send(torch.zeros(1), 1 - pg.rank()).wait()

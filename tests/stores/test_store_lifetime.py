@@ -174,3 +174,18 @@ def test_an_exiting_server_waits_for_clients_in_a_rendezvous(python):
             process.wait(1.5)
         assert client.add("n", 1) == 1
     assert (process.communicate(timeout=30)[1], process.returncode) == ("", 0)
+
+
+# Python clears the modules that are still alive at exit, the last imported first.
+OUTLIVES_ITS_MODULE = """
+import json, sys
+from pgsdk.stores import TCPStore
+
+json.kept = TCPStore("127.0.0.1", 0, is_server=True).prefix("view")
+sys.kept = list(sys.modules.values())
+"""
+
+
+def test_a_store_that_outlives_its_module_ends_quietly(python):
+    process = python(OUTLIVES_ITS_MODULE)
+    assert (process.communicate(timeout=30)[1], process.returncode) == ("", 0)
