@@ -105,7 +105,7 @@ def test_peers_map_it_read_only_and_everything_is_given_back():
 
 
 def giving_up(store, rank, size, sends):
-    """Rank 0 changes a tensor that it had exposed to a frozen peer, which then wakes and reads it."""
+    """Rank 0 changes a tensor that it had exposed to a frozen peer, which wakes and reads it."""
     with group(store, rank, size) as pg:
         tensor = pg.empty(LARGE).fill_(rank + 1)
         pids = pg.allgather_object(os.getpid()).result()
