@@ -106,7 +106,6 @@ void Engine::fail(const Failure& failure) {
 void Engine::end_pending(SharedFailure failure) noexcept {
   failure_ = std::move(failure);
   epoch_->detector.stop();
-  earliest_deadline_ = TimePoint();  // The deadlines of votes are not checked during a diagnosis.
   must_announce_leaving_ = false;
   for (const auto& link : links_) {
     if (link && link->transport() != nullptr) link->transport()->revoke();
@@ -338,15 +337,17 @@ void Engine::start_countdown(Operation& operation, TimePoint now) {
 void Engine::check_timers(TimePoint now) {
   if (const std::optional<Failure> failure = epoch_->detector.verdict(now)) return fail(*failure);
   if (epoch_->detector.diagnosing() || now < earliest_deadline_) return;
-  earliest_deadline_ = kNever;
+  TimePoint earliest = kNever;
   std::vector<Operation*> overdue;
   const auto check = [&](Operation& operation) {
     if (operation.deadline <= now) return overdue.push_back(&operation);
-    earliest_deadline_ = std::min(earliest_deadline_, operation.deadline);
+    earliest = std::min(earliest, operation.deadline);
   };
   for (const auto& collective : epoch_->collectives.pending()) check(*collective);
   for (const auto& transfer : epoch_->p2p.pending()) check(*transfer);
   for (Vote* vote : epoch_->agreement.waiting()) check(*vote);
+  // It moves on only once nothing is overdue, so that an exception below loses no deadline.
+  if (overdue.empty()) earliest_deadline_ = earliest;
   std::ranges::sort(overdue, {}, &Operation::deadline);
   for (Operation* operation : overdue) end_overdue(*operation, operation->timeout, now);
 }

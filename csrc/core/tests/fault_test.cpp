@@ -1,5 +1,6 @@
 // Ranks that die, abort, close, freeze or come late, and links that break.
 #include "core/tests/simulator.h"
+#include "core/tests/wiring.h"
 
 namespace pgsdk::test {
 namespace {
@@ -180,6 +181,34 @@ TEST(a_transfer_with_a_rank_that_closes_fails_at_once, 100) {
   sim.settle();
   check_failure(sim.calls(0)[0]->failure, Cause::kPeer, {1}, "closed the group");
   CHECK(sim.elapsed() < 1s);
+}
+
+TEST(a_peer_that_answers_no_heartbeat_is_named_ahead_of_the_deadline, 4) {
+  std::vector<Links> mesh = random_mesh(random, 2);
+  Engine engine("test", 0, std::move(mesh[0]), {1s, true});
+  Call call;
+  call.collective({0, 2}).barrier().timeout = 1h;
+  TimePoint now{};
+  engine.submit(call.operation, now);
+  for (; now < TimePoint(2s) && !call.operation->done(); now += 50ms) engine.check_peers(now);
+  CHECK(call.operation->done() && now >= TimePoint(1s));
+  check_failure(call.operation->failure(), Cause::kDeadline, {1}, "heartbeat");
+}
+
+TEST(a_deadline_outlasts_any_allocation_that_fails_as_it_passes, 1) {
+  for (int skipped = 0; skipped < 60; ++skipped) {
+    std::vector<Links> mesh = random_mesh(random, 2);
+    Engine engine("test", 0, std::move(mesh[0]));
+    const auto vote = std::make_shared<Vote>(Membership{0, 2}, true, false);
+    vote->timeout = 1s;
+    engine.submit(vote, {});
+    {
+      const FailingAllocations failing(skipped, 1);
+      FailingAllocations::survived([&] { engine.check_peers(TimePoint(2s)); });
+    }
+    engine.check_peers(TimePoint(3s));
+    CHECK(vote->done(), "after " + std::to_string(skipped) + " allocations");
+  }
 }
 
 }  // namespace

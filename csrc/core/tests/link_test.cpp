@@ -104,5 +104,24 @@ TEST(a_reduction_sleeps_on_every_socket_that_it_needs, 1) {
   CHECK(poll(events.data(), events.size(), 0) > 0);
 }
 
+// A plan would need memory, the first time.
+TEST(a_small_collective_needs_no_plan, 1) {
+  auto [near, far] = link_pair(Medium::kShm, 0, 1, 2, false);
+  std::array<Links, 2> links{Links(2), Links(2)};
+  links[0][1] = std::move(near);
+  links[1][0] = std::move(far);
+  std::array<uint32_t, 2> values{2, 3};
+  std::array<Call, 2> calls;
+  std::list<Schedule> schedules;
+  for (int rank = 0; rank < 2; ++rank) {
+    const Array array(&values[rank], kUint32, Shape{1});
+    const Collective& call = calls[rank].collective({rank, 2}).allreduce({array}, ReduceOp::kSum);
+    Schedule& schedule = schedules.emplace_back(rank, Topology(2, {}), links[rank]);
+    const FailingAllocations failing(0, 1);
+    CHECK(FailingAllocations::survived([&] { schedule.start(call), schedule.step(); }));
+  }
+  CHECK(schedules.front().step() == Progress::kDone && values[0] == 5 && values[1] == 5);
+}
+
 }  // namespace
 }  // namespace pgsdk::test

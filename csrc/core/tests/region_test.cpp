@@ -108,7 +108,7 @@ TEST(what_a_rank_writes_after_giving_up_never_passes_for_a_result, 150) {
   CHECK(std::ranges::count(pair.values(1), 3) == ExposingPair::kCount);
 }
 
-TEST(a_lender_is_not_done_until_its_memory_has_been_read, 40) {
+TEST(a_sender_is_not_done_until_its_memory_has_been_read, 40) {
   ExposingPair pair(random);
   while (!pair.calls[0]->done()) pair.engines[random.one_in(5) ? 1 : 0]->advance({});
   std::ranges::fill(pair.values(0), 77);

@@ -6,7 +6,7 @@
 #include <cstring>
 
 #include "core/common/failure.h"
-#include "torch/tensors/tensors.h"
+#include "torch/tensors/dtype.h"
 
 namespace pgsdk {
 namespace {

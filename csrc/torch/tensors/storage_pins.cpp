@@ -8,8 +8,6 @@
 #include <atomic>
 #include <mutex>
 
-#include "torch/tensors/shared_tensors.h"
-
 namespace pgsdk {
 namespace {
 
@@ -72,13 +70,12 @@ void free_default_memory(void* context) { free_once_unpinned(context, pins().def
 
 }  // namespace
 
-Pin pin_memory(const c10::Storage& storage) {
+Pin pin_memory(const c10::Storage& storage, bool deleter_waits) {
   Pins& all = pins();
   c10::DataPtr& memory = storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
   std::unique_lock lock(all.mutex);
-  if (memory.get_deleter() != free_default_memory &&
-      !memory.compare_exchange_deleter(all.default_deleter, free_default_memory) &&
-      region_of(storage) == nullptr) {
+  if (!deleter_waits && memory.get_deleter() != free_default_memory &&
+      !memory.compare_exchange_deleter(all.default_deleter, free_default_memory)) {
     lock.unlock();
     return pin_storage(storage);
   }

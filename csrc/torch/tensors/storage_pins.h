@@ -12,7 +12,8 @@ using Pin = const void*;
 
 // If the storage lets go of its memory, that is freed only at the last `unpin`. Memory of an
 // allocator that cannot be made to wait is pinned as by `pin_storage`.
-Pin pin_memory(const c10::Storage& storage);
+// `deleter_waits` says that the memory's deleter goes through `free_once_unpinned` already.
+Pin pin_memory(const c10::Storage& storage, bool deleter_waits);
 // The storage refuses to be resized.
 Pin pin_storage(const c10::Storage& storage);
 // Returns true if the storage has released the memory meanwhile.

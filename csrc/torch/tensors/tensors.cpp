@@ -2,7 +2,6 @@
 
 #include <ATen/EmptyTensor.h>
 
-#include <array>
 #include <string>
 
 #include "core/common/failure.h"
@@ -12,35 +11,6 @@
 
 namespace pgsdk {
 namespace {
-
-Element element_of(at::ScalarType type) {
-  static constexpr std::array<std::pair<at::ScalarType, Element>, 20> kElements = {{
-      {at::kBool, Element::kBool},
-      {at::kChar, Element::kInt8},
-      {at::kShort, Element::kInt16},
-      {at::kInt, Element::kInt32},
-      {at::kLong, Element::kInt64},
-      {at::kByte, Element::kUint8},
-      {at::kUInt16, Element::kUint16},
-      {at::kUInt32, Element::kUint32},
-      {at::kUInt64, Element::kUint64},
-      {at::kFloat8_e4m3fn, Element::kFloat8E4M3},
-      {at::kFloat8_e4m3fnuz, Element::kFloat8E4M3Fnuz},
-      {at::kFloat8_e5m2, Element::kFloat8E5M2},
-      {at::kFloat8_e5m2fnuz, Element::kFloat8E5M2Fnuz},
-      {at::kHalf, Element::kFloat16},
-      {at::kBFloat16, Element::kBfloat16},
-      {at::kFloat, Element::kFloat32},
-      {at::kDouble, Element::kFloat64},
-      {at::kComplexHalf, Element::kComplex32},
-      {at::kComplexFloat, Element::kComplex64},
-      {at::kComplexDouble, Element::kComplex128},
-  }};
-  for (const auto& [known, element] : kElements) {
-    if (known == type) return element;
-  }
-  return Element::kOpaque;
-}
 
 bool is_dense(const at::Tensor& tensor) {
   return tensor.layout() == at::kStrided && !tensor.is_nested() && !tensor.is_quantized();
@@ -70,23 +40,6 @@ LocalWork& made_on_demand(std::unique_ptr<LocalWork>& work) {
 }
 
 }  // namespace
-
-const DType& dtype_of(at::ScalarType type) {
-  struct Table {
-    Table() {
-      for (size_t i = 0; i < dtypes.size(); ++i) {
-        const auto each = static_cast<at::ScalarType>(i);
-        names[i] = c10::getDtypeNames(each).first;
-        dtypes[i] = {element_of(each), static_cast<uint8_t>(c10::elementSize(each)), names[i]};
-      }
-    }
-    std::array<std::string, static_cast<size_t>(at::ScalarType::Undefined)> names;
-    std::array<DType, static_cast<size_t>(at::ScalarType::Undefined)> dtypes;
-  };
-  // It is never destroyed, as threads may outlive destructors.
-  static const Table& table = *new Table;
-  return table.dtypes.at(static_cast<size_t>(type));
-}
 
 void refuse_two_devices(at::Device first, at::Device second) {
   refuse("the tensors of one call must be on one device, but got \"" + first.str() + "\" and \"" +
@@ -213,7 +166,9 @@ void Tensors::add_copies(const Staged& staged) {
 
 void Tensors::pin() {
   pins_.reserve(storages_.size());
-  for (const c10::Storage& storage : storages_) pins_.push_back(pin_memory(storage));
+  for (const c10::Storage& storage : storages_) {
+    pins_.push_back(pin_memory(storage, region_of(storage) != nullptr));
+  }
 }
 
 bool Tensors::unpin() noexcept {

@@ -10,12 +10,12 @@
 #include "core/fault/agreement.h"
 #include "core/memory/array.h"
 #include "torch/tensors/call.h"
+#include "torch/tensors/dtype.h"
 #include "torch/tensors/result_builder.h"
 #include "torch/tensors/storage_pins.h"
 
 namespace pgsdk {
 
-const DType& dtype_of(at::ScalarType type);
 // Refuses a tensor that is not dense, or has no memory of its own.
 void check_plain_memory(const at::Tensor& tensor);
 [[noreturn]] void refuse_two_devices(at::Device first, at::Device second);
