@@ -7,7 +7,6 @@
 #include <cerrno>
 #include <system_error>
 
-#include "core/bootstrap/group_connections.h"
 #include "core/common/limits.h"
 #include "core/common/thread.h"
 #include "core/memory/sealed_file.h"

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "core/bootstrap/group_connections.h"
+#include "core/bootstrap/connection_manager.h"
 #include "core/runtime/communicator.h"
 
 namespace pgsdk {

@@ -1,4 +1,4 @@
-#include "core/bootstrap/group_connections.h"
+#include "core/bootstrap/connection_manager.h"
 
 #include <sys/eventfd.h>
 

@@ -3,7 +3,7 @@
 #include <memory>
 #include <vector>
 
-#include "core/bootstrap/group_connections.h"
+#include "core/bootstrap/connection_manager.h"
 #include "core/transport/link.h"
 
 namespace pgsdk {

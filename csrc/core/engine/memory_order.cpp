@@ -52,7 +52,9 @@ void MemoryOrder::index_pending() {
     if (operation.use) return;  // It is a send that has been copied aside.
     accesses_.clear();
     operation.list_accesses(accesses_);
-    added.emplace_back(&operation, hazards_.add(operation, accesses_));
+    added.emplace_back(
+        &operation,
+        hazards_.add(operation, operation.type == Operation::Type::kCollective, accesses_));
   });
   for (auto& [operation, use] : added) operation->use = std::move(use);
 }
@@ -75,7 +77,8 @@ void MemoryOrder::order_after_pending(Operation& operation) {
   for (const auto& use : earlier) {
     if (use->operation().type == kSend) p2p_.copy_aside(static_cast<Transfer&>(use->operation()));
   }
-  std::shared_ptr<Hazards::Use> use = hazards_.add(operation, accesses_);
+  std::shared_ptr<Hazards::Use> use =
+      hazards_.add(operation, operation.type == kCollective, accesses_);
   // A recv may yet be withdrawn, and so cannot stand in for the sends that it waits for.
   if (operation.type == kCollective && !earlier.empty()) hazards_.forget_overwritten(accesses_);
   use->earlier = std::move(earlier);

@@ -4,7 +4,6 @@
 #include <bit>
 
 #include "core/memory/overlap.h"
-#include "core/protocol/operation.h"
 
 namespace pgsdk {
 namespace {
@@ -40,10 +39,11 @@ bool conflict(const Access& first, const Access& second) {
                        : share_a_byte(*second.array, *first.array);
 }
 
-std::shared_ptr<Hazards::Use> Hazards::add(Operation& operation, std::span<const Access> accesses) {
+std::shared_ptr<Hazards::Use> Hazards::add(Operation& operation, bool collective,
+                                           std::span<const Access> accesses) {
   auto use = std::make_shared<Use>(*this, operation);
   use->entries_.reserve(accesses.size());
-  const uint8_t type = operation.type == Operation::Type::kCollective ? kCollective : 0;
+  const uint8_t type = collective ? kCollective : 0;
   for (const Access& access : accesses) {
     const Key key{static_cast<uint8_t>(type + (access.written ? kWrites : 0)),
                   static_cast<uint8_t>(std::bit_width(access.end - access.begin)), access.begin,

@@ -45,7 +45,7 @@ class Hazards {
 
   bool empty() const { return uses_ == 0; }
   // The arrays must stay where they are until the use is released.
-  std::shared_ptr<Use> add(Operation& operation, std::span<const Access> accesses);
+  std::shared_ptr<Use> add(Operation& operation, bool collective, std::span<const Access> accesses);
   // The uses that conflict with `accesses`. Operations on exactly the same view of memory already
   // wait for each other, unless they are sends, so only the latest of those is listed.
   Uses conflicts(std::span<const Access> accesses, bool with_collectives) const;

@@ -75,7 +75,7 @@ void JobTable::claim_memory(Job& job) {
            ", which is still pending on the backend \"" + job.backend +
            "\". Wait for that first, or pass another tensor.");
   }
-  job.use = hazards_.add(*job.operation, accesses);
+  job.use = hazards_.add(*job.operation, !job.is_transfer(), accesses);
 }
 
 void JobTable::check_readable(std::span<const Access> accesses) {
