@@ -21,7 +21,7 @@ MODULE_NAME = "_pgsdk_native"
 _BUILDS_KEPT = 4
 _PROGRESS_SECONDS = 0.5
 # Parsing headers costs more than most files do, so each of these folders is compiled as one unit,
-# at its level. Parsing torch's headers a second time would cost more than a third core could save.
+# at its level. A second unit with torch's headers would add a fifth to the build's CPU time.
 _UNITS = {"torch": "-O2", "core": "-O3"}
 _PACKAGE = Path(__file__).resolve().parent
 _PREBUILT = _PACKAGE / "_prebuilt"

@@ -178,6 +178,21 @@ def test_a_subclass_may_use_the_group_while_it_is_looked_at():
         assert {len(work.result()[0]) for work in kept} == {1, 2, 3, 4} and memory.eq(1).all()
 
 
+def barriers(pg):
+    for turn in range(ROUNDS):
+        earlier = pg.allreduce(tensor := torch.ones(LARGE // 16))
+        pg.barrier().wait()
+        assert (
+            earlier.is_success()
+            and tensor.eq(2).all()
+            and pg.records()[-1].sequence == 2 * turn + 1
+        )
+
+
+def test_a_repeated_barrier_still_waits():
+    assert min(run(repeating, 2, args=(barriers,))) > 0
+
+
 def any_source(pg):
     for source in (1, 2) * ROUNDS:
         if pg.rank() == source:

@@ -17,7 +17,14 @@ class MatchQueue {
  public:
   // Gives the entry's place in the order, which `erase` takes.
   int64_t push_back(int32_t tag, int peer, Entry entry) {
-    entries_.emplace(Key{tag, peer, ++last_}, std::move(entry));
+    const Key key{tag, peer, ++last_};
+    if (spare_) {
+      spare_.key() = key;
+      spare_.mapped() = std::move(entry);
+      entries_.insert(std::move(spare_));
+    } else {
+      entries_.emplace(key, std::move(entry));
+    }
     return last_;
   }
   void push_front(int32_t tag, int peer, Entry entry) {
@@ -43,7 +50,8 @@ class MatchQueue {
       next = first_from(tag, std::max(other + 1, peer));
     }
     if (oldest == entries_.end()) return std::nullopt;
-    return std::move(entries_.extract(oldest).mapped());
+    spare_ = entries_.extract(oldest);
+    return std::move(spare_.mapped());
   }
 
   // Calls `visit(tag, entry)`, which must not change the queue.
@@ -65,6 +73,8 @@ class MatchQueue {
   }
 
   std::map<Key, Entry> entries_;
+  // The last node that was taken is used again, so that a stream of calls needs no allocation.
+  typename std::map<Key, Entry>::node_type spare_;
   int64_t first_ = 0;
   int64_t last_ = 0;
 };

@@ -36,7 +36,7 @@ SendHeader::SendHeader(const Transfer& transfer) : bytes(transfer.array.bytes) {
 
 Job::Job(const Call& from, Duration timeout)
     : call(from), timeout(timeout), deadline(Clock::now() + timeout) {
-  for (const auto& [outputs, inputs] : from.parts) {
+  for (const auto& [outputs, inputs] : from.parts()) {
     results.insert(results.end(), outputs.begin(), outputs.end());
     tensors_.insert(tensors_.end(), outputs.begin(), outputs.end());
     tensors_.insert(tensors_.end(), inputs.begin(), inputs.end());
@@ -47,12 +47,12 @@ Job::Job(const Call& from, Duration timeout)
     if (tensor.device() != device) refuse_two_devices(device, tensor.device());
   }
   at::TensorList rest = tensors_;
-  for (Call::Part& part : call.parts) {
-    for (at::TensorList* side : {&part.outputs, &part.inputs}) {
-      *side = rest.slice(0, side->size());
-      rest = rest.slice(side->size());
-    }
+  for (const auto& [outputs, inputs] : from.parts()) {
+    parts_.push_back({rest.slice(0, outputs.size()), rest.slice(outputs.size(), inputs.size())});
+    rest = rest.slice(outputs.size() + inputs.size());
   }
+  call.first = parts_[0];
+  call.fused = parts_;
   if (from.splits) {
     output_splits_.assign(from.splits->output.begin(), from.splits->output.end());
     input_splits_.assign(from.splits->input.begin(), from.splits->input.end());

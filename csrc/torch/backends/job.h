@@ -91,6 +91,7 @@ class Job {
 
  private:
   TensorVector tensors_;
+  std::vector<Call::Part> parts_;
   std::vector<int64_t> output_splits_;
   std::vector<int64_t> input_splits_;
   at::Tensor factor_;

@@ -21,7 +21,7 @@ Staging::Staging(const Call& call, int rank, int size, bool on_device, TimePoint
   const bool wide_input =
       kind == CallKind::kReduceScatter || kind == CallKind::kScatter || kind == CallKind::kAlltoall;
   const Splits splits = call.splits.value_or(Splits());
-  for (const auto& [outputs, inputs] : call.parts) {
+  for (const auto& [outputs, inputs] : call.parts()) {
     const at::Tensor& sample = (outputs.empty() ? inputs : outputs)[0];
     if (kind != CallKind::kSend) {
       step.output = wide_output ? wide(outputs, sample, Use::kWrite, splits.output)
@@ -48,7 +48,7 @@ void Staging::add_in_place(const Call& call, Step step, int rank) {
   if (step.kind == CallKind::kBroadcast) use = rank == step.root() ? Use::kRead : Use::kWrite;
   if (step.kind == CallKind::kReduce && rank != step.root()) use = Use::kScratch;
   std::map<at::ScalarType, TensorVector> by_type;
-  for (const at::Tensor& tensor : call.parts[0].outputs) {
+  for (const at::Tensor& tensor : call.first.outputs) {
     if (tensor.numel() > 0) by_type[tensor.scalar_type()].push_back(tensor);
   }
   for (const auto& [type, tensors] : by_type) {

@@ -23,7 +23,7 @@ WorkPointer CallHook::before(const Call& call, Membership membership) const {
   if (call.options.staged != nullptr || call.options.factor != nullptr) {
     refuse("inside a Join, an allreduce takes each tensor once, and no PREMUL_SUM.");
   }
-  const at::TensorList tensors = call.parts[0].outputs;
+  const at::TensorList tensors = call.first.outputs;
   const auto is_plain = [](const at::Tensor& tensor) {
     return tensor.defined() && tensor.is_cpu() && !tensor.is_sparse();
   };

@@ -351,25 +351,24 @@ class NativeBackend final : public c10d::Backend {
                        const c10d::AllgatherOptions& options) {
     check_paired(wides.size(), inputs.size());
     SeparateInputs separate(*session_);
-    Call::Parts parts;
+    std::vector<Call::Part> parts;
     for (size_t i = 0; i < inputs.size(); ++i) {
       parts.push_back({wides[i], separate.of_gather(inputs[i], wides[i])});
     }
-    return session_->issue({{kAllgather}, std::move(parts), converted(options, separate.staged())});
+    return session_->issue({{kAllgather}, parts, converted(options, separate.staged())});
   }
 
   Result reduce_and_scatter(at::TensorList outputs, c10::ArrayRef<at::TensorList> wides,
                             const c10d::ReduceScatterOptions& options) {
     check_paired(outputs.size(), wides.size());
     SeparateInputs separate(*session_);
-    Call::Parts parts;
+    std::vector<Call::Part> parts;
     for (size_t i = 0; i < outputs.size(); ++i) {
       parts.push_back({outputs[i], separate.of_scatter(wides[i], outputs[i])});
     }
     const Reduction how(options.reduceOp, outputs);
-    return session_->issue({{kReduceScatter, how.op},
-                            std::move(parts),
-                            how.scaling(converted(options, separate.staged()))});
+    return session_->issue(
+        {{kReduceScatter, how.op}, parts, how.scaling(converted(options, separate.staged()))});
   }
 
   // Needs the GIL.

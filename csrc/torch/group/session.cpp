@@ -34,19 +34,18 @@ void Session::dispatch_with(std::shared_ptr<backends::Dispatcher> dispatcher) {
   dispatcher_.swap(dispatcher);
 }
 
+bool Session::is_sparse(const Call& call) {
+  const at::TensorList outputs = call.first.outputs;
+  return call.signature.kind == CallKind::kAllreduce && outputs.size() == 1 &&
+         outputs[0].is_sparse();
+}
+
 WorkPointer Session::issue(const Call& call) {
-  const CallKind kind = call.signature.kind;
   if (hook_.is_set()) {
     if (WorkPointer instead = hook_.before(call, membership())) return instead;
   }
-  const at::TensorList outputs = call.parts[0].outputs;
-  if (kind == CallKind::kAllreduce && outputs.size() == 1 && outputs[0].is_sparse()) {
-    return issue_sparse(call);
-  }
-  // A barrier also waits for the collectives that are pending on other backends.
-  const bool follows_jobs =
-      kind == CallKind::kBarrier && has_dispatched_ && dispatcher()->table().unfinished() > 0;
-  return is_native(call) && !follows_jobs ? submit_natively(call) : dispatch(call);
+  if (is_sparse(call)) return issue_sparse(call);
+  return is_native(call) ? submit_natively(call) : dispatch(call);
 }
 
 WorkPointer Session::issue_natively(const Call& call) {
@@ -80,7 +79,7 @@ WorkPointer Session::submit_natively(const Call& call) {
     auto& allreduce = static_cast<Collective&>(*operation);
     allreduce.compress(compression_);
     // The outputs are scaled before the ranks have compared their calls. A failure must undo that.
-    if (kept.factor) kept.scale(call.parts[0].outputs, *kept.factor);
+    if (kept.factor) kept.scale(call.first.outputs, *kept.factor);
     if (options.restore || kept.factor) allreduce.restore_on_failure();
     return operation;
   });
@@ -88,7 +87,7 @@ WorkPointer Session::submit_natively(const Call& call) {
 
 WorkPointer Session::issue_sparse(const Call& call) {
   if (call.options.factor != nullptr) refuse("a sparse tensor takes no PREMUL_SUM.");
-  const at::Tensor& tensor = call.parts[0].outputs[0];
+  const at::Tensor& tensor = call.first.outputs[0];
   check_summable(tensor, call.signature.op);
   communicator()->prepare_to_watch();
   WorkPointer work = issue(call.signature, call.options, [&](Membership membership, Tensors& kept) {

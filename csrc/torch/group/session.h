@@ -51,6 +51,7 @@ class Session {
 
  private:
   bool is_native(const Call& call) const;
+  static bool is_sparse(const Call& call);
   std::shared_ptr<backends::Dispatcher> dispatcher() const;
   // Makes `check_readable` refuse a sparse tensor until `operation` has replaced its values.
   void note_sparse_output(const at::Tensor& tensor, const std::shared_ptr<Operation>& operation);
@@ -75,7 +76,10 @@ class Session {
 
 inline bool Session::is_native(const Call& call) const {
   const at::Tensor* first = call.first_tensor();
-  return first == nullptr || (first->is_cpu() && native_on_cpu_);
+  if (first != nullptr) return first->is_cpu() && native_on_cpu_;
+  // A barrier also waits for the collectives that are pending on other backends.
+  return call.signature.kind != CallKind::kBarrier || !has_dispatched_ ||
+         dispatcher()->table().unfinished() == 0;
 }
 
 [[gnu::always_inline]] inline WorkPointer Session::issue_cached(const Call& call) {
@@ -85,7 +89,7 @@ inline bool Session::is_native(const Call& call) const {
     return batches_.note(std::move(work));
   }
   std::weak_ptr<WorkCache> cache = cache_;  // During the call, the membership may change.
-  WorkPointer work = issue(call);
+  WorkPointer work = is_sparse(call) ? issue_sparse(call) : submit_natively(call);
   work->keep_for(std::move(cache));
   return work;
 }

@@ -186,7 +186,7 @@ struct Barrier {
 Finishes once every rank has called it, and this rank's earlier collectives have finished.)doc";
 
   static WorkPointer call(Session& session, const Arguments& in) {
-    return session.issue({{kBarrier}, {}, {}, in.timeout(0)});
+    return session.issue_cached({{kBarrier}, {}, {}, in.timeout(0)});
   }
 };
 

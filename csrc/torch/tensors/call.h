@@ -3,7 +3,6 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <c10/util/SmallVector.h>
 
 #include <optional>
 #include <vector>
@@ -51,24 +50,23 @@ struct Call {
     at::TensorList outputs;
     at::TensorList inputs;
   };
-  using Parts = c10::SmallVector<Part, 1>;
 
-  [[gnu::always_inline]] Call(const Signature& signature, at::TensorList outputs,
-                              at::TensorList inputs, const CallOptions& options)
-      : signature(signature), options(options) {
-    parts.push_back({outputs, inputs});
-  }
-  Call(const Signature& signature, Parts parts, const CallOptions& options)
-      : signature(signature), parts(std::move(parts)), options(options) {}
+  Call(const Signature& signature, at::TensorList outputs, at::TensorList inputs,
+       const CallOptions& options)
+      : signature(signature), first{outputs, inputs}, options(options) {}
+  Call(const Signature& signature, std::span<const Part> fused, const CallOptions& options)
+      : signature(signature), first(fused[0]), fused(fused), options(options) {}
 
+  std::span<const Part> parts() const { return fused.empty() ? std::span(&first, 1) : fused; }
   // Null if the call has no tensors.
   const at::Tensor* first_tensor() const {
-    const at::TensorList side = parts[0].outputs.empty() ? parts[0].inputs : parts[0].outputs;
+    const at::TensorList side = first.outputs.empty() ? first.inputs : first.outputs;
     return side.empty() ? nullptr : side.data();
   }
 
   Signature signature;
-  Parts parts;  // There are several in a fused allgather or reduce_scatter.
+  Part first;
+  std::span<const Part> fused;  // All parts of an allgather or a reduce_scatter that has several.
   CallOptions options;
   std::optional<Splits> splits;  // Set for an alltoall of two tensors.
 };
@@ -79,7 +77,7 @@ std::shared_ptr<Operation> make_operation(const Call& call, Membership membershi
   const Signature& signature = call.signature;
   if (signature.is_transfer()) {
     const bool sends = signature.kind == CallKind::kSend;
-    const at::TensorList list = sends ? call.parts[0].inputs : call.parts[0].outputs;
+    const at::TensorList list = sends ? call.first.inputs : call.first.outputs;
     if (list.size() != 1) refuse("expected one tensor, got " + std::to_string(list.size()) + ".");
     return std::make_shared<Transfer>(
         sends ? Operation::Type::kSend : Operation::Type::kRecv, membership,
@@ -87,7 +85,7 @@ std::shared_ptr<Operation> make_operation(const Call& call, Membership membershi
   }
   auto collective = std::make_shared<Collective>(membership, signature);
   if (signature.kind == CallKind::kBarrier) return collective;
-  for (const Call::Part& part : call.parts) {
+  for (const Call::Part& part : call.parts()) {
     Arrays outputs;
     Arrays inputs;
     outputs.reserve(part.outputs.size());
@@ -96,7 +94,7 @@ std::shared_ptr<Operation> make_operation(const Call& call, Membership membershi
     for (const at::Tensor& tensor : part.inputs) inputs.push_back(view.input(tensor));
     collective->add(std::move(outputs), std::move(inputs), call.splits);
   }
-  if (call.parts.size() > 1) collective->check_fused_overlap();
+  if (call.fused.size() > 1) collective->check_fused_overlap();
   return collective;
 }
 

@@ -28,10 +28,11 @@ bool all_fit(std::span<const Array> arrays, at::TensorList tensors) {
 
 // Flattened, as half of its instructions would otherwise be calls of small functions.
 [[gnu::flatten]] WorkPointer WorkCache::take(const Call& call) {
-  const auto [outputs, inputs] = call.parts[0];
+  const auto [outputs, inputs] = call.first;
   const at::Tensor* first = call.first_tensor();
-  if (first == nullptr || !Tensors::is_plain(*first)) return {};
-  WorkPointer work = std::move(works_[hash_of(call.signature, first->sizes()) % works_.size()]);
+  if (first != nullptr && !Tensors::is_plain(*first)) return {};
+  const at::IntArrayRef shape = first != nullptr ? first->sizes() : at::IntArrayRef();
+  WorkPointer work = std::move(works_[hash_of(call.signature, shape) % works_.size()]);
   if (!work || work->signature_ != call.signature) return {};
   Operation& operation = *work->operation_;
   const Sides sides = operation.sides();
@@ -56,10 +57,12 @@ bool all_fit(std::span<const Array> arrays, at::TensorList tensors) {
   if (!cache || !work->operation_->done() || work->operation_->failure()) return;
   const Sides sides = work->operation_->sides();
   const size_t count = sides.outputs.size() + sides.inputs.size();
-  if (count == 0 || count > kMaxTensorsInAWork) return;
+  const bool barrier = work->signature_.kind == CallKind::kBarrier;
+  if ((count == 0 && !barrier) || count > kMaxTensorsInAWork) return;
   work->tensors().release();  // This comes first, as it may run Python code that uses the cache.
-  const Array& first = (sides.outputs.empty() ? sides.inputs : sides.outputs)[0];
-  cache->works_[hash_of(work->signature_, first.shape) % cache->works_.size()].swap(work);
+  const std::span<const Array> side = sides.outputs.empty() ? sides.inputs : sides.outputs;
+  const std::span<const int64_t> shape = barrier ? std::span<const int64_t>() : side[0].shape;
+  cache->works_[hash_of(work->signature_, shape) % cache->works_.size()].swap(work);
 }
 
 }  // namespace pgsdk
