@@ -157,7 +157,7 @@ class BaseProcessGroup(IntrospectionMixin, Group):
         """
         parent, settings = self._membership, self._inherit(backend, timeout)
 
-        def build(_: str, progress: Progress) -> Any:
+        def build(_: str, progress: Progress) -> Self | None:
             selection = subgroups.by_color(self, parent, progress, color, key, settings)
             if self._membership is not parent:
                 raise AbortedError("the group changed its members during this split().")
@@ -165,8 +165,7 @@ class BaseProcessGroup(IntrospectionMixin, Group):
                 return None
             return self._build_subgroup(parent, progress, selection, settings)
 
-        made: dict[str, Self | None] = parent.subgroup_calls.finish({"": "split"}, build)
-        return made[""]
+        return parent.subgroup_calls.finish({"": "split"}, build)[""]
 
     def grid(
         self,

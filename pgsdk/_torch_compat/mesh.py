@@ -12,7 +12,7 @@ from pgsdk._group.subgroups import sizes_of_axes
 from pgsdk._torch_compat import patches
 from pgsdk._torch_compat.adapter import adapter_of, disable, find_adapter, is_ours
 from pgsdk._torch_compat.patches import Need
-from pgsdk._torch_compat.scopes import call_on, our_default, scope, scoped
+from pgsdk._torch_compat.scopes import call_in_scope, call_on, our_default, scoped
 from pgsdk._torch_compat.torch_private import groups, meshes
 from pgsdk._torch_compat.torch_private.patching import Target
 
@@ -24,8 +24,8 @@ def device_mesh(
     group: BaseProcessGroup, device_type: str, axes: Mapping[str, int]
 ) -> dist.DeviceMesh:
     sizes = sizes_of_axes("device_mesh", axes, group.size()).values() if axes else [group.size()]
-    with scope(group):
-        return dist.init_device_mesh(device_type, tuple(sizes), mesh_dim_names=tuple(axes) or None)
+    shape, names = tuple(sizes), tuple(axes) or None
+    return call_in_scope(group, dist.init_device_mesh, device_type, shape, mesh_dim_names=names)
 
 
 def is_over_ours(mesh: dist.DeviceMesh) -> bool:
@@ -64,8 +64,7 @@ def init(original: Callable[..., None], mesh: dist.DeviceMesh, *args: Any, **kwa
     group = found if is_ours(found) else None
     if group is not None:
         setattr(mesh, _GROUP_NAME, group.group_name)
-    with scope(group):
-        original(mesh, *args, **kwargs)
+    call_in_scope(group, original, mesh, *args, **kwargs)
     if group is not None:
         meshes.tell_mesh_apart(mesh, group.group_name, root)
         meshes.keep_with_mesh(mesh, group)
@@ -113,8 +112,7 @@ def from_group(
     single = isinstance(group, dist.ProcessGroup)
     given = [group] if single else list(group)
     if not any(map(is_ours, given)):
-        with scope(None):
-            mesh = original(group if single else given, *args, **kwargs)
+        mesh = call_in_scope(None, original, group if single else given, *args, **kwargs)
         _track(mesh, None)  # `init_process_group` may have made one of ours.
         return mesh
     outer = scoped()
@@ -126,8 +124,7 @@ def from_group(
             )
         outer = group
     subgroups = [adapter_of(each).mesh_group() for each in given]
-    with scope(outer):
-        mesh = original(subgroups[0] if single else subgroups, *args, **kwargs)
+    mesh = call_in_scope(outer, original, subgroups[0] if single else subgroups, *args, **kwargs)
     meshes.tell_mesh_apart(mesh, " ".join(each.group_name for each in (outer, *subgroups)))
     _track(mesh, None)
     return mesh

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -12,6 +12,7 @@ from pgsdk._torch_compat import patches
 from pgsdk._torch_compat.adapter import is_ours
 from pgsdk._torch_compat.patches import Need
 
+T = TypeVar("T")
 _Scoped = TypeVar("_Scoped", bound=BaseProcessGroup | None)
 
 _scoped: ContextVar[BaseProcessGroup | None] = ContextVar("pgsdk.scope", default=None)
@@ -34,15 +35,22 @@ def scoped() -> BaseProcessGroup | None:
     return _scoped.get()
 
 
-def call_on(
-    group_or_mesh: object, function: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> Any:
+def call_in_scope(
+    group: BaseProcessGroup | None, function: Callable[..., T], /, *args: Any, **kwargs: Any
+) -> T:
+    """Calls `function` as in `scope(group)`, but Ctrl-C cannot leave this scope open."""
+    if group is not None:
+        patches.install(Need.GROUP_IS_DEFAULT)
+    context = copy_context()
+    context.run(_scoped.set, group)
+    return context.run(function, *args, **kwargs)
+
+
+def call_on(group_or_mesh: object, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     """Calls a torch function that was given a group or a mesh, but asks for the default group."""
-    token = _given.set(group_or_mesh)
-    try:
-        return function(*args, **kwargs)
-    finally:
-        _given.reset(token)
+    context = copy_context()  # It is dropped afterwards, wherever Ctrl-C lands.
+    context.run(_given.set, group_or_mesh)
+    return context.run(function, *args, **kwargs)
 
 
 def given_to_call() -> object:

@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "core/common/hmac.h"
-#include "core/transport/envelope.h"
+#include "core/transport/fd_passing.h"
 
 namespace pgsdk {
 namespace {
@@ -141,7 +141,7 @@ bool Handshake::proves(const char* role, std::string_view given) const {
 
 // A message is so short that a connected socket takes it whole.
 bool Handshake::send(std::string_view message) {
-  const ssize_t count = send_envelope(
+  const ssize_t count = send_with_fd(
       socket_.get(), message, to_pass_ != nullptr ? std::optional(to_pass_->get()) : std::nullopt);
   if (std::cmp_equal(count, message.size())) return true;
   return count < 0 && errno == EAGAIN ? false : stop_on(count < 0 ? errno : ECONNRESET);
@@ -153,7 +153,7 @@ std::optional<std::string> Handshake::receive(size_t count) {
   const bool takes_memory = local_ && step_ == Step::kHearGreeting && !received_;
   const auto no_fork = hold_off_fork();
   const ssize_t length =
-      receive_envelope(socket_.get(), part, takes_memory ? &received_ : nullptr, &lost_memory_);
+      receive_with_fd(socket_.get(), part, takes_memory ? &received_ : nullptr, &lost_memory_);
   if (length <= 0) {
     if (length == 0 || errno != EAGAIN) stop_on(length == 0 ? ECONNRESET : errno);
     return std::nullopt;

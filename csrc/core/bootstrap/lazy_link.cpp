@@ -118,7 +118,7 @@ class PeerConnector final : public Connector {
     if (!error_.empty()) return error_;
     const PeerState state = connections_->peer_state(peer_);
     if (opened_ && (heard || (!was_late_ && state != PeerState::kAbsent))) return std::nullopt;
-    const std::string unlinked = "closed the group before a link to it was open.";
+    std::string unlinked = "closed the group before a link to it was open.";
     if (!opened_ && state == PeerState::kClosed) return unlinked;
     return "died, or " + unlinked + " Its own log should say which.";
   }

@@ -28,6 +28,7 @@ Diagnosis& FailureDetector::diagnose(const PeerStates& peers, TimePoint now) {
 }
 
 void FailureDetector::receive(int peer, const Frame& frame, TimePoint now) {
+  // NOLINTNEXTLINE(*EnumCastOutOfRange): the engine has checked it
   const auto kind = static_cast<MessageKind>(frame.head.kind);
   if (kind == MessageKind::kQuery) {
     // A diagnosis ends in failure, so a peer has only one. Answers to more could pile up here.

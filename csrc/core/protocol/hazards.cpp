@@ -74,7 +74,8 @@ void Hazards::each_view_near(const Access& access, uint8_t kind, const Visit& vi
 Hazards::Uses Hazards::conflicts(std::span<const Access> accesses, bool with_collectives) const {
   Uses found;
   for (const Access& access : accesses) {
-    for (uint8_t kind = 0; kind <= (with_collectives ? kCollective : 0) + kWrites; ++kind) {
+    const uint8_t last = with_collectives ? kCollective + kWrites : kWrites;
+    for (uint8_t kind = 0; kind <= last; ++kind) {
       if (!access.written && (kind & kWrites) == 0) continue;
       each_view_near(access, kind, [&](const Users& users) {
         if (!conflict(access, users.back().access)) return;

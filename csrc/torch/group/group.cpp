@@ -351,9 +351,9 @@ class NativeBackend final : public c10d::Backend {
                        const c10d::AllgatherOptions& options) {
     check_paired(wides.size(), inputs.size());
     SeparateInputs separate(*session_);
-    std::vector<Call::Part> parts;
+    std::vector<Call::Part> parts(inputs.size());
     for (size_t i = 0; i < inputs.size(); ++i) {
-      parts.push_back({wides[i], separate.of_gather(inputs[i], wides[i])});
+      parts[i] = {wides[i], separate.of_gather(inputs[i], wides[i])};
     }
     return session_->issue({{kAllgather}, parts, converted(options, separate.staged())});
   }
@@ -362,9 +362,9 @@ class NativeBackend final : public c10d::Backend {
                             const c10d::ReduceScatterOptions& options) {
     check_paired(outputs.size(), wides.size());
     SeparateInputs separate(*session_);
-    std::vector<Call::Part> parts;
+    std::vector<Call::Part> parts(outputs.size());
     for (size_t i = 0; i < outputs.size(); ++i) {
-      parts.push_back({outputs[i], separate.of_scatter(wides[i], outputs[i])});
+      parts[i] = {outputs[i], separate.of_scatter(wides[i], outputs[i])};
     }
     const Reduction how(options.reduceOp, outputs);
     return session_->issue(

@@ -14,7 +14,7 @@ namespace {
 // A complex number is two of these, and conjugating it negates the second.
 template <typename Real>
 LocalWork::Kernel multiply_by_turns(double even, double odd) {
-  return [even, odd](std::byte* out, std::span<const std::byte* const> in, size_t bytes) {
+  return [=](std::byte* out, std::span<const std::byte* const> in, size_t bytes) {
     using Wide = at::opmath_type<Real>;
     for (size_t i = 0; i < bytes / sizeof(Real); ++i) {
       Real value{};

@@ -9,7 +9,7 @@
 
 #include "core/common/failure.h"
 #include "core/memory/sealed_file.h"
-#include "core/transport/envelope.h"
+#include "core/transport/fd_passing.h"
 
 namespace pgsdk {
 namespace {
@@ -32,7 +32,7 @@ bool ShmSocket::drain() {
   if (ended_) return false;
   std::array<char, 64> wake_ups{};
   std::optional<Descriptor> file;
-  const ssize_t count = receive_envelope(fd(), wake_ups, &file);
+  const ssize_t count = receive_with_fd(fd(), wake_ups, &file);
   ended_ = count == 0 || (count < 0 && errno != EAGAIN && errno != EINTR);
   if (file) adopt(*file);
   return count > 0;
@@ -59,7 +59,7 @@ bool ShmSocket::share(const Region& region) {
   if (shared_.contains(region.id())) return true;
   std::erase_if(shared_, [](const auto& entry) { return entry.second.expired(); });
   if (shared_.size() >= kMaxRegions) return false;
-  if (send_envelope(fd(), "!", region.fd()) != 1) return false;
+  if (send_with_fd(fd(), "!", region.fd()) != 1) return false;
   shared_.emplace(region.id(), region.weak_from_this());
   return true;
 }
