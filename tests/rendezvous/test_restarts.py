@@ -6,7 +6,6 @@ import os
 import signal
 import sys
 from datetime import timedelta
-from pathlib import Path
 
 import pytest
 import torch.distributed as dist
@@ -143,7 +142,8 @@ def test_only_the_successor_of_a_silent_leader_takes_its_claim_over(monkeypatch)
 
 
 AGENT = """
-import sys, networks
+import sys
+from support import networks
 from torch.distributed.run import main
 
 networks.enter(sys.argv[1])
@@ -173,8 +173,7 @@ signal.pause()
 @pytest.mark.parametrize("backend", ["static", "c10d", "c10d unshared"])
 def test_two_real_agents_go_on_after_a_worker_or_a_node_is_lost(hosts, tmp_path, backend):
     (tmp_path / "worker.py").write_text(WORKER)
-    env = {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parent), *sys.path])}
-    env["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1" if backend == "c10d unshared" else "0"
+    env = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1" if backend == "c10d unshared" else "0"}
     static = backend == "static"
     options = [
         "--nnodes=2",
