@@ -127,7 +127,9 @@ def test_torchs_split_and_merge_and_a_timeout_of_zero():
 def mixed(store, rank, size, backend):
     initialize(backend, store, rank, size)
     world, other = dist.group.WORLD, dist.new_group()
-    half = world.split_group([rank], device_types=[CPU])
+    # From 2.14, torch takes the GPU's backend for the default one, which a split must keep.
+    devices = [CPU] if torch.__version__ < "2.14" else [CPU, CUDA]
+    half = world.split_group([rank], device_types=devices)
     assert [total(rank, group) for group in (world, other, half)] == [11, 11, 10**rank]
     for group in world, other:
         assert group._get_backend(CPU).name() == "pgsdk"
