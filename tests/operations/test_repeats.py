@@ -23,9 +23,16 @@ def reuses(pg):
 
 
 def repeating(pg, program):
-    """Each program must really reuse a Work, or else it would test only first calls."""
-    program(pg)
-    return reuses(pg)
+    """Runs `program` until it has reused a Work on every rank, or it would test only first calls.
+
+    A Work that the progress thread has ended is not kept while that thread still refers to it.
+    """
+    for _ in range(50):
+        before = reuses(pg)
+        program(pg)
+        if pg.agree(reuses(pg) > before).result():
+            return True
+    return False
 
 
 def each_call_on_new_tensors(pg):
@@ -70,8 +77,8 @@ def each_call_many_times(pg):
 
 
 def test_each_call_takes_the_new_tensors(transport):
-    assert min(run(repeating, 3, args=(each_call_on_new_tensors,))) > 0
-    assert min(run(repeating, 2, args=(each_call_many_times,))) > 0
+    assert all(run(repeating, 3, args=(each_call_on_new_tensors,)))
+    assert all(run(repeating, 2, args=(each_call_many_times,)))
 
 
 def calls_that_differ_in_one_thing(pg):
@@ -102,7 +109,7 @@ def calls_that_differ_in_one_thing(pg):
 
 
 def test_calls_that_differ_are_told_apart():
-    assert min(run(repeating, 2, args=(calls_that_differ_in_one_thing,))) > 0
+    assert all(run(repeating, 2, args=(calls_that_differ_in_one_thing,)))
 
 
 def in_place_and_apart(pg):
@@ -115,7 +122,7 @@ def in_place_and_apart(pg):
 
 
 def test_a_call_in_place_is_not_taken_for_one_that_is_not():
-    assert min(run(repeating, 2, args=(in_place_and_apart,))) > 0
+    assert all(run(repeating, 2, args=(in_place_and_apart,)))
 
 
 def test_a_repeat_refuses_what_a_first_call_does():
@@ -179,18 +186,16 @@ def test_a_subclass_may_use_the_group_while_it_is_looked_at():
 
 
 def barriers(pg):
-    for turn in range(ROUNDS):
+    for _ in range(ROUNDS):
         earlier = pg.allreduce(tensor := torch.ones(LARGE // 16))
         pg.barrier().wait()
-        assert (
-            earlier.is_success()
-            and tensor.eq(2).all()
-            and pg.records()[-1].sequence == 2 * turn + 1
-        )
+        assert earlier.is_success() and tensor.eq(2).all()
+        before, barrier = pg.records()[-2:]
+        assert (barrier.name, barrier.sequence) == ("barrier", before.sequence + 1)
 
 
 def test_a_repeated_barrier_still_waits():
-    assert min(run(repeating, 2, args=(barriers,))) > 0
+    assert all(run(repeating, 2, args=(barriers,)))
 
 
 def any_source(pg):
@@ -205,29 +210,27 @@ def any_source(pg):
 
 
 def test_a_repeated_recv_from_any_rank_still_takes_any():
-    assert min(run(repeating, 3, args=(any_source,))) > 0
+    assert all(run(repeating, 3, args=(any_source,)))
 
 
 def repeat_meets_another_call(pg):
-    for _ in range(ROUNDS):
-        pg.allreduce(torch.ones(2, 3)).wait()
+    assert repeating(pg, lambda pg: pg.allreduce(torch.ones(2, 3)).wait())
+    issued = pg.stats().operations["allreduce"].count
     tensor = torch.ones((2, 3) if pg.rank() == 0 else (3, 2))
-    with fails(pgsdk.MismatchError, f"operation {ROUNDS}", "float32[2, 3]", "float32[3, 2]"):
+    with fails(pgsdk.MismatchError, f"operation {issued}", "float32[2, 3]", "float32[3, 2]"):
         pg.allreduce(tensor).wait()
     assert tensor.eq(1).all()
 
 
 def test_a_repeat_is_still_compared_between_ranks(transport):
-    assert min(run(repeating, 2, args=(repeat_meets_another_call,))) > 0
+    run(repeat_meets_another_call, 2)
 
 
 def new_membership(store, rank, size, change):
     with group(store, rank, size) as pg:
         earlier = pg.allreduce(torch.ones(2), "avg")
         earlier.wait()
-        pg.allreduce(torch.ones(2), "avg").wait()
-        pg.allreduce(torch.ones(2), "avg").wait()
-        assert reuses(pg) == 1
+        assert repeating(pg, lambda pg: pg.allreduce(torch.ones(2), "avg").wait())
         pg.broadcast(torch.tensor(rank), 0).wait()
         meet(store, "used", rank, size)
         if rank == 0:
