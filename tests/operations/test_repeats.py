@@ -215,7 +215,7 @@ def test_a_repeated_recv_from_any_rank_still_takes_any():
 
 def repeat_meets_another_call(pg):
     assert repeating(pg, lambda pg: pg.allreduce(torch.ones(2, 3)).wait())
-    issued = pg.stats().operations["allreduce"].count
+    issued = pg.stats().operations["allreduce"].succeeded
     tensor = torch.ones((2, 3) if pg.rank() == 0 else (3, 2))
     with fails(pgsdk.MismatchError, f"operation {issued}", "float32[2, 3]", "float32[3, 2]"):
         pg.allreduce(tensor).wait()
