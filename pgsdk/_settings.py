@@ -11,12 +11,13 @@ import torch.distributed as dist
 from pgsdk._backends.specs import BackendSpec, describe_backends, parse_backend
 from pgsdk._common.deadline import to_seconds
 from pgsdk._common.errors import UsageError
-from pgsdk._native import MAX_RANKS
+from pgsdk._native import MAX_RANKS, MAX_STREAMS
 
 _OPTIONS = (
     "transport",
     "host",
     "interface",
+    "streams",
     "heartbeat_timeout",
     "compression",
     "check",
@@ -29,7 +30,7 @@ _YES, _NO = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 
 @dataclass(frozen=True)
 class Interfaces:
-    """The first of `names` that a host has is used. `setting` is where they came from."""
+    """A host uses those of `names` that it has. `setting` is where they came from."""
 
     setting: str
     names: tuple[str, ...]
@@ -43,6 +44,7 @@ class Settings:
     shares_memory: bool
     host: str | None
     interfaces: Interfaces | None
+    streams: int  # To each interface.
     heartbeat_timeout: float | None
     compression: str | None
     check_devices: bool | None
@@ -74,6 +76,7 @@ class Settings:
             shares_memory=transport.lower() == "auto",
             host=host,
             interfaces=interfaces,
+            streams=_streams(options.get("streams"), interfaces),
             heartbeat_timeout=None if silence is None else to_seconds(silence),
             compression=_compression(options.get("compression")),
             check_devices=_check_devices(options.get("check")),
@@ -133,6 +136,21 @@ def _where_to_listen(options: Mapping[str, object]) -> tuple[str | None, Interfa
     if text is None:
         return None, None
     return None, Interfaces(setting, tuple(name.strip() for name in text.split(",")))
+
+
+def _streams(count: object, interfaces: Interfaces | None) -> int:
+    setting = "the option 'streams'"
+    if count is None:
+        setting, text = "PGSDK_STREAMS", from_environment("PGSDK_STREAMS") or "1"
+        count = int(text) if text.isdecimal() and len(text) < 10 else text
+    if (streams := checked_integer(setting, count)) not in range(1, MAX_STREAMS + 1):
+        raise UsageError(f"{setting} is {streams}, but must be from 1 to {MAX_STREAMS}.")
+    if interfaces is not None and streams * len(set(interfaces.names)) > MAX_STREAMS:
+        raise UsageError(
+            f"{interfaces.setting} names {len(set(interfaces.names))} interfaces, and {setting} "
+            f"gives each {streams}, but a link may have at most {MAX_STREAMS} streams in all."
+        )
+    return streams
 
 
 def _check_devices(check: object) -> bool | None:

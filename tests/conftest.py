@@ -41,7 +41,7 @@ def plain_environment(monkeypatch):
     ours = ("PGSDK_SECRET", "PGSDK_STORE", "PGSDK_TRANSPORT", "PGSDK_INTERFACE", "PGSDK_PATCH")
     torchs = ("RANK", "WORLD_SIZE", "MASTER_", "TORCHELASTIC_", "GLOO_SOCKET_IFNAME")
     for name in list(os.environ):
-        if name.startswith((*ours, *torchs, "SLURM", "OMPI_", "PMI")):
+        if name.startswith((*ours, "PGSDK_STREAMS", *torchs, "SLURM", "OMPI_", "PMI")):
             monkeypatch.delenv(name)
     monkeypatch.setenv("PGSDK_HOST", "127.0.0.1")
 

@@ -16,6 +16,7 @@ from pgsdk._group.progress import Progress
 from pgsdk._native import Communicator, GroupBootstrap
 from pgsdk._rendezvous import join_group
 from pgsdk._rendezvous.claims import HeldClaim
+from pgsdk._rendezvous.cores import Cores, cores_of
 from pgsdk._settings import Settings
 from pgsdk.stores._introspect import prefix_name
 
@@ -26,7 +27,7 @@ class Root:
 
     store: dist.Store
     address: str
-    oversubscribed: bool
+    cores: Cores
 
 
 @dataclass(eq=False, repr=False)
@@ -52,9 +53,10 @@ class GroupContext:
         try:
             with making(name):
                 claim = join_group(store, rank, size, settings, deadline)
-                root = Root(store, claim.endpoint.member.address, claim.oversubscribed)
+                own = claim.endpoint.member
+                root = Root(store, own.address, cores_of(own, claim.members))
                 silence = settings.heartbeat_timeout
-                communicator = claim.bootstrap.start(name, root.oversubscribed, silence)
+                communicator = claim.bootstrap.start(name, root.cores, silence)
             return cls(store, name, claim.nonce, root, claim.bootstrap, communicator, claim)
         except BaseException:
             if communicator is not None:
@@ -79,7 +81,7 @@ class GroupContext:
             "bootstrap", self.bootstrap.derive, bytes.fromhex(unique_id), root_ranks
         )
         communicator = progress.once(
-            "communicator", bootstrap.start, name, root.oversubscribed, settings.heartbeat_timeout
+            "communicator", bootstrap.start, name, root.cores, settings.heartbeat_timeout
         )
         return GroupContext(store, name, unique_id, root, bootstrap, communicator)
 

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from pgsdk._common.deadline import Deadline
 from pgsdk._common.errors import PrefixInUseError, RendezvousError
 from pgsdk._common.fields import Malformed
-from pgsdk._rendezvous.addresses import REACH_ADVICE, is_loopback, own_addresses
+from pgsdk._rendezvous.addresses import REACH_ADVICE, is_loopback, own_addresses, parallel_addresses
 from pgsdk._rendezvous.claims import ClaimKey, HeldClaim
 from pgsdk._rendezvous.endpoint import Endpoint
 from pgsdk._rendezvous.follower import Follower, LeaderLost
@@ -57,7 +57,15 @@ def _join(
 ) -> HeldClaim:
     key, addresses = ClaimKey(store, settings.secret), own_addresses(store, settings, deadline)
     supervised = isinstance(store, SupervisedStore)
-    endpoint = Endpoint(rank, size, settings.backend_in_words, addresses, settings.shares_memory)
+    endpoint = Endpoint(
+        rank,
+        size,
+        settings.backend_in_words,
+        addresses,
+        settings.shares_memory,
+        parallel_addresses(settings),
+        settings.streams,
+    )
     participant = Participant(key, settings.secret, endpoint, deadline, supervised)
     try:
         with in_rendezvous(store):

@@ -5,6 +5,7 @@ import ctypes
 import errno
 import ipaddress
 import os
+import re
 import socket
 from collections.abc import Iterator, Sequence
 
@@ -27,6 +28,8 @@ _OWN_NAME_SECONDS = 1.0
 # A loopback address that no server is likely to be given.
 _SPARE_LOOPBACK = "127.255.255.254"
 _IFF_UP = 1
+_LINK_LOCAL = re.compile(r"fe[89ab][0-9a-f]:")
+_LIBC = ctypes.CDLL(None, use_errno=True)
 
 
 def own_addresses(store: dist.Store, settings: Settings, deadline: Deadline) -> tuple[str, ...]:
@@ -34,7 +37,7 @@ def own_addresses(store: dist.Store, settings: Settings, deadline: Deadline) -> 
     if settings.host is not None:
         return (_of_host(settings.host, deadline),)
     if settings.interfaces is not None:
-        return (_of_interface(settings.interfaces),)
+        return (_of_interfaces(settings.interfaces)[0],)
     host, port = server_host(store), server_port(store)
     targets = [] if host is None else _resolve_if_known(host, deadline)
     source = next(filter(None, map(source_towards, targets)), None)
@@ -48,6 +51,12 @@ def own_addresses(store: dist.Store, settings: Settings, deadline: Deadline) -> 
     usable = [each for each in found if each and not is_loopback(each) and _is_usable(each)]
     fallback = source if source and is_loopback(source) else "127.0.0.1"
     return tuple(dict.fromkeys(usable))[:MAX_ADDRESSES] or (fallback,)
+
+
+def parallel_addresses(settings: Settings) -> list[str]:
+    """The addresses of the chosen interfaces after the first."""
+    wanted = settings.interfaces
+    return _of_interfaces(wanted)[1:] if wanted is not None and len(wanted.names) > 1 else []
 
 
 def listening_address(addresses: Sequence[str]) -> str:
@@ -98,7 +107,7 @@ def _plain(address: str) -> str:
 
 def _is_usable(address: str) -> bool:
     """A link-local IPv6 address needs a scope, which means nothing on another host."""
-    return not (":" in address and ipaddress.ip_address(address).is_link_local)
+    return not _LINK_LOCAL.match(address)
 
 
 def _of_host(host: str, deadline: Deadline) -> str:
@@ -111,12 +120,12 @@ def _of_host(host: str, deadline: Deadline) -> str:
     return address
 
 
-def _of_interface(wanted: Interfaces) -> str:
+def _of_interfaces(wanted: Interfaces) -> list[str]:
+    """The first address of each of them that this host has."""
     present = _interface_addresses()
-    for name in wanted.names:
-        for interface, address in present:
-            if interface == name:
-                return address
+    first = dict(reversed(present))
+    if found := dict.fromkeys(first[name] for name in wanted.names if name in first):
+        return list(found)
     known = ", ".join(dict.fromkeys(interface for interface, _ in present))
     raise RendezvousError(
         f"{wanted.setting} is {','.join(wanted.names)!r}, but no such interface is up and has an "
@@ -180,13 +189,13 @@ class _Entry(ctypes.Structure):
 
 def _interface_addresses() -> list[tuple[str, str]]:
     """The name and address of each interface that is up. Those of IPv4 come first."""
-    libc, first = ctypes.CDLL(None, use_errno=True), ctypes.c_void_p()
-    if libc.getifaddrs(ctypes.byref(first)):
+    first = ctypes.c_void_p()
+    if _LIBC.getifaddrs(ctypes.byref(first)):
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     try:
         found = [(name, address) for name, address in _entries(first.value) if _is_usable(address)]
     finally:
-        libc.freeifaddrs(first)
+        _LIBC.freeifaddrs(first)
     return sorted(found, key=lambda entry: family_of(entry[1]))
 
 

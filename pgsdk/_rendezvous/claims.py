@@ -191,15 +191,6 @@ class HeldClaim:
         self.members = claim.members  # Those that formed the group, by rank.
         self._claims = [claim]  # Each version of the claim that the store may hold.
 
-    @property
-    def oversubscribed(self) -> bool:
-        """Whether the ranks on this machine outnumber the cores that they may use."""
-        here = [m for m in self.members if m.boot == self.endpoint.member.boot]
-        cores = 0
-        for member in here:
-            cores |= int(member.cpus, 16)
-        return len(here) > cores.bit_count()
-
     def keep(self, initial_ranks: Sequence[int]) -> None:
         """Rewrites the claim to list only the survivors of a shrink. It is harmless to repeat.
 

@@ -6,13 +6,13 @@ import os
 import secrets
 import socket
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from pgsdk._common.errors import RendezvousError
 from pgsdk._common.limits import raise_if_shortage
 from pgsdk._common.text import printable
 from pgsdk._native import PROTOCOL_VERSION, ConnectionManager, GroupBootstrap, check_listener
 from pgsdk._rendezvous.addresses import is_loopback, listening_address, source_towards, worth_trying
+from pgsdk._rendezvous.cores import numa_node_of, own_cpus
 from pgsdk._rendezvous.records import Member
 
 _CHECK_SECONDS = 0.3
@@ -28,12 +28,15 @@ class Endpoint:
         backend: str,
         addresses: Sequence[str],
         shares_memory: bool,
+        parallel: Sequence[str] = (),
+        streams: int = 1,
     ) -> None:
         self._root: GroupBootstrap | None = None
         nonce = secrets.token_hex(16)
         boot, network = _this_machine()
+        cpus = own_cpus()
         try:
-            self.manager = ConnectionManager(nonce, listening_address(addresses))
+            self.manager = ConnectionManager(nonce, [listening_address(addresses), *parallel])
         except RuntimeError as error:
             raise RendezvousError(f"cannot listen on {addresses[0]}: {error}.") from None
         self.member = Member(
@@ -49,8 +52,11 @@ class Endpoint:
             pid=os.getpid(),
             boot=boot,
             network=network,
-            cpus=f"{sum(1 << cpu for cpu in os.sched_getaffinity(0) if cpu < 4096):x}",
+            cpus=f"{cpus:x}",
             others=tuple(addresses[1:]),
+            parallel=tuple(parallel),
+            streams=streams,
+            numa_node=numa_node_of(cpus),
         )
 
     def make_root(
@@ -67,7 +73,14 @@ class Endpoint:
         addresses = [reachable.get(member.addresses, member.address) for member in members]
         domains: dict[object, int] = {}
         contacts = [
-            (m.nonce, address, m.port, domains.setdefault(m.memory_domain, len(domains)))
+            (
+                m.nonce,
+                address,
+                m.port,
+                domains.setdefault(m.memory_domain, len(domains)),
+                m.numa_node,
+                [address, *m.parallel] * m.streams,
+            )
             for m, address in zip(members, addresses, strict=True)
         ]
         remote = [a for m, a in zip(members, addresses, strict=True) if not self.is_local(m)]
@@ -120,7 +133,8 @@ class Endpoint:
 def _this_machine() -> tuple[str, int]:
     """The ids of the running kernel and of this thread's network namespace."""
     try:
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        with open("/proc/sys/kernel/random/boot_id", "rb", buffering=0) as file:
+            boot = file.read().decode().strip()
         return boot, os.stat("/proc/thread-self/ns/net").st_ino
     except OSError as error:
         raise_if_shortage(error)

@@ -8,13 +8,14 @@ from typing import Any
 
 from pgsdk._common.fields import Fields, Malformed, checked, dump_json, load_json
 from pgsdk._common.text import host_port, printable
-from pgsdk._native import MAX_RANKS
+from pgsdk._native import MAX_RANKS, MAX_STREAMS
 from pgsdk._rendezvous.addresses import MAX_ADDRESSES, family_of
 
 # The newest format of the record, and of the messages of a rendezvous. Format 2 changes only how
 # the leader of a forming claim is reached, so all other claims are still written as format 1.
 FORMAT_VERSION = 2
 MAX_RECORD_BYTES = 2 << 20
+NO_NUMA_NODE = -1
 
 FORMING, LIVE, RELEASING = "forming", "live", "releasing"
 # The states of an elastic job, before and after it first has enough workers.
@@ -49,6 +50,9 @@ class Member:
     network: int  # The id of the network namespace.
     cpus: str  # The mask of the CPUs that it may run on, in hexadecimal.
     others: tuple[str, ...] = ()  # More addresses to try, where the right one is in doubt.
+    parallel: tuple[str, ...] = ()  # The addresses of more interfaces, which TCP links also use.
+    streams: int = 1  # How many a TCP link has to each interface.
+    numa_node: int = NO_NUMA_NODE
 
     @classmethod
     def parse(cls, values: Any, path: str = "member") -> "Member":
@@ -56,6 +60,9 @@ class Member:
         get = fields.get
         size = get("size", int, range(1, MAX_RANKS + 1))
         others = fields.items("others", MAX_ADDRESSES - 1) if "others" in fields else ()
+        parallel = fields.items("parallel", MAX_STREAMS - 1) if "parallel" in fields else ()
+        addresses = tuple(_checked_address(*each) for each in parallel)
+        most_streams = MAX_STREAMS // (1 + len(addresses))
         return cls(
             rank=get("rank", int, range(size)) if fields.has_value("rank") else None,
             size=size,
@@ -71,11 +78,16 @@ class Member:
             network=get("network", int, range(1 << 64)),
             cpus=get("cpus", str, _CPUS),
             others=tuple(_checked_address(*other) for other in others),
+            parallel=addresses,
+            streams=get("streams", int, range(1, most_streams + 1)) if "streams" in fields else 1,
+            numa_node=(
+                get("numa_node", int, range(1 << 16)) if "numa_node" in fields else NO_NUMA_NODE
+            ),
         )
 
     def fields(self) -> dict[str, Any]:
-        # Records are compared as bytes, so one that was read without "others" is written without.
-        return {name: value for name, value in vars(self).items() if value != ()}
+        # Records are compared as bytes, so one that was read without a field is written without.
+        return {name: v for name, v in vars(self).items() if v != getattr(Member, name, ...)}
 
     @property
     def addresses(self) -> tuple[str, ...]:

@@ -50,12 +50,12 @@ def test_running_out_of_memory_fails_the_group_and_names_the_limit(transport):
 
 
 def called_with_no_descriptor(store, rank, size):
-    """The first and the last rank of so large a group have no link until they use it."""
-    with group(store, rank, size) as pg:
+    """The group is not flat, so rank 2 and the last have no link until they use it."""
+    with group(store, rank, size, options={"transport": "tcp"} if rank == 0 else None) as pg:
         pg.barrier().wait()
         pending = pg.recv(torch.ones(1))
         meet(store, "waiting", rank, size)
-        if rank == 0:
+        if rank == 2:
             store.wait(["none left"])
         with contextlib.ExitStack() as hoard:
             if rank == size - 1:
@@ -65,13 +65,13 @@ def called_with_no_descriptor(store, rank, size):
                         hoard.callback(os.close, os.dup(0))
                 store.set("none left", "")
             with fails(pgsdk.PeerError, "cannot be linked to", "ulimit -n") as caught:
-                (pg.send(torch.ones(LARGE), size - 1) if rank == 0 else pending).wait()
+                (pg.send(torch.ones(LARGE), size - 1) if rank == 2 else pending).wait()
         assert "PGSDK_HOST" not in str(caught.value)
         meet(store, "told", rank, size)
 
 
 def test_a_rank_with_no_descriptor_left_tells_the_rank_that_calls_it(transport):
-    launch(called_with_no_descriptor, 18)
+    launch(called_with_no_descriptor, 4 if transport == "shm" else 10)
 
 
 def unreadable(store, rank, size):

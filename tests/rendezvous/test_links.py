@@ -29,8 +29,9 @@ from pgsdk._rendezvous.records import Claim
 from pgsdk._trace.inspector import ask_status
 from pgsdk.testing import RankError, launch
 
-# The first is just past the size up to which all ranks of a host are linked from the start.
-SIZES = [18, pytest.param(64, marks=[pytest.mark.slow, pytest.mark.timeout(300)])]
+SLOW = [pytest.mark.slow, pytest.mark.timeout(300)]
+# Up to 64 ranks of one host are all linked from the start.
+SIZES = [("tcp", 18), pytest.param("tcp", 64, marks=SLOW), pytest.param("shm", 66, marks=SLOW)]
 
 
 def sockets():
@@ -87,7 +88,7 @@ def sparse_then_dying(store, rank, size, transport):
     return held
 
 
-@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize(("transport", "size"), SIZES, indirect=["transport"])
 def test_a_rank_holds_few_links_opens_more_on_demand_and_hears_of_any_death(transport, size):
     results = launch(sparse_then_dying, size, args=(transport,), check=False, timeout=280)
     assert "code -9" in str(results.pop(size // 2))

@@ -11,6 +11,7 @@
 #include "core/common/thread.h"
 #include "core/memory/sealed_file.h"
 #include "core/transport/shm/shm_transport.h"
+#include "core/transport/tcp/tcp_transport.h"
 
 namespace pgsdk {
 namespace {
@@ -58,19 +59,18 @@ ConnectionManager::Outgoing::Outgoing(GroupConnections& group, InitialRank peer,
                                       size_t memory_bytes, TimePoint start)
     : group(group), peer(peer), dial(group.contact(peer), request, memory_bytes, start) {}
 
-std::shared_ptr<ConnectionManager> ConnectionManager::create(std::string name,
-                                                             std::string address) {
+std::shared_ptr<ConnectionManager> ConnectionManager::create(
+    std::string name, const std::vector<std::string>& addresses) {
   // A forked child has neither the thread nor the descriptors, and must touch nothing.
-  return {new ConnectionManager({std::move(name), std::move(address)}),
-          [](const ConnectionManager* manager) {
+  return {new ConnectionManager(std::move(name), addresses), [](const ConnectionManager* manager) {
             if (!manager->forked()) delete manager;
           }};
 }
 
-ConnectionManager::ConnectionManager(const Contact& own)
-    : name_(own.name),
-      tcp_listener_(listen_at(own, false)),
-      unix_listener_(listen_at(own, true)),
+ConnectionManager::ConnectionManager(std::string name, const std::vector<std::string>& addresses)
+    : name_(std::move(name)),
+      tcp_listeners_(listen_at_each(addresses)),
+      unix_listener_(listen_at({name_, ""}, true)),
       wakeup_(make_eventfd()),
       spare_(Descriptor::duplicate(wakeup_.get())) {}
 
@@ -116,7 +116,9 @@ void ConnectionManager::set_members(std::string key, std::vector<Contact> contac
   key_ = std::move(key);
   contacts_ = std::move(contacts);
   own_rank_ = own_rank;
-  expected_clients_ = (kLaneCount + 1) * contacts_.size();  // Each may dial a link and a probe.
+  // Each member may dial a link and a probe.
+  const size_t streams = std::max<size_t>(1, contacts_.at(own_rank).streams.size());
+  expected_clients_ = ((streams * kLaneCount) + 1) * contacts_.size();
 }
 
 void ConnectionManager::start() {
@@ -199,8 +201,9 @@ void ConnectionManager::serve_ready(const std::set<int>& ready, TimePoint now) {
     incoming = ready.contains(incoming->handshake.socket().get()) ? advance(incoming)
                                                                   : std::next(incoming);
   }
-  for (const Descriptor* listener : {&unix_listener_, &tcp_listener_}) {
-    if (ready.contains(listener->get())) accept_from(*listener, now);
+  if (ready.contains(unix_listener_.get())) accept_from(unix_listener_, now);
+  for (const Descriptor& listener : tcp_listeners_) {
+    if (ready.contains(listener.get())) accept_from(listener, now);
   }
   restore_spare();
   advance_dials(ready, now);
@@ -213,7 +216,7 @@ TimePoint ConnectionManager::arm(std::vector<pollfd>& events, TimePoint now) {
   if (now < accept_paused_until_) {
     until = std::min(until, accept_paused_until_);
   } else {
-    events.push_back({tcp_listener_.get(), POLLIN, 0});
+    for (const Descriptor& listener : tcp_listeners_) events.push_back({listener.get(), POLLIN, 0});
     events.push_back({unix_listener_.get(), POLLIN, 0});
   }
   for (Incoming& incoming : incoming_) events.push_back(incoming.handshake.awaited());
@@ -328,7 +331,8 @@ void ConnectionManager::restore_spare() {
 // Removes the client from the list once it is dealt with, and returns the next one.
 ConnectionManager::IncomingList::iterator ConnectionManager::advance(
     IncomingList::iterator incoming) {
-  // A lane that waits for the other lane sends nothing, so if it is readable, it was closed.
+  // A connection that waits for its link's others sends nothing, so if it is readable, it was
+  // closed.
   if (incoming->handshake.state() == Handshake::State::kDone) return incoming_.erase(incoming);
   try {
     const Handshake::State state = incoming->handshake.advance();
@@ -357,38 +361,50 @@ bool ConnectionManager::serve(Incoming& incoming) {
   return true;
 }
 
-// Returns false if it is one lane of a TCP link, and must wait for the other.
+// Returns false if it is one connection of a TCP link, and must wait for the others.
 bool ConnectionManager::serve_link(Incoming& incoming) {
   Handshake& handshake = incoming.handshake;
   const Request& request = handshake.request();
   if (incoming.shortage != 0 || handshake.lost_memory()) {
     return refuse_link(handshake, incoming.shortage != 0 ? incoming.shortage : EMFILE), true;
   }
-  if (!handshake.local()) return pair_lanes(handshake);
+  if (!handshake.local()) return gather_connections(handshake);
   std::optional<Descriptor>& memory = handshake.memory();
   const Answer answer = memory && is_sealed(*memory) ? answer_link(request) : Answer::kNoMemory;
   if (handshake.reply(answer) && memory) {
-    keep_link(request, answer, {true, std::move(handshake.socket()), std::move(*memory)});
+    LinkDescriptors descriptors{true, {}};
+    descriptors.all.push_back(std::move(handshake.socket()));
+    descriptors.all.push_back(std::move(*memory));
+    keep_link(request, answer, std::move(descriptors));
   }
   return true;
 }
 
-bool ConnectionManager::pair_lanes(Handshake& handshake) {
-  const Request& request = handshake.request();
-  const auto waiting = std::ranges::find_if(incoming_, [&](const Incoming& incoming) {
+bool ConnectionManager::gather_connections(Handshake& handshake) {
+  const Request request = handshake.request();
+  if (request.count % kLaneCount != 0 || request.count > kMaxStreams * kLaneCount ||
+      request.index >= request.count) {
+    return true;
+  }
+  const auto is_of_link = [&](const Incoming& incoming) {
     const Request& other = incoming.handshake.request();
     return incoming.handshake.state() == Handshake::State::kDone && other.group == request.group &&
            other.rank == request.rank && other.attempt == request.attempt &&
-           other.lane != request.lane;
-  });
-  if (waiting == incoming_.end()) return false;
-  Handshake& first = request.lane == 0 ? handshake : waiting->handshake;
-  Handshake& second = request.lane == 0 ? waiting->handshake : handshake;
-  const Answer answer = answer_link(request);
-  if (first.reply(answer) && second.reply(answer)) {
-    keep_link(request, answer, {false, std::move(first.socket()), std::move(second.socket())});
+           other.count == request.count;
+  };
+  std::vector<Handshake*> all(request.count);
+  for (Incoming& each : incoming_) {
+    if (is_of_link(each)) all[each.handshake.request().index] = &each.handshake;
   }
-  incoming_.erase(waiting);
+  if (std::ranges::count(all, nullptr) > 0) return false;
+  const Answer answer = answer_link(request);
+  if (std::ranges::all_of(all, [&](Handshake* each) { return each->reply(answer); })) {
+    LinkDescriptors descriptors{false, {}};
+    for (Handshake* each : all) descriptors.all.push_back(std::move(each->socket()));
+    keep_link(request, answer, std::move(descriptors));
+  }
+  incoming_.remove_if(
+      [&](const Incoming& each) { return &each.handshake != &handshake && is_of_link(each); });
   return true;
 }
 

@@ -35,12 +35,13 @@ class ConnectionManager {
   // How many closed groups are remembered. An older one looks as if it were not made yet.
   static constexpr size_t kMaxRemembered = 4096;
 
-  // Listens on a free port of `address`, and on a Unix socket that is named after `name`.
-  static std::shared_ptr<ConnectionManager> create(std::string name, std::string address);
+  // Listens on a free port of the `addresses`, and on a Unix socket that is named after `name`.
+  static std::shared_ptr<ConnectionManager> create(std::string name,
+                                                   const std::vector<std::string>& addresses);
   ConnectionManager(const ConnectionManager&) = delete;
   ConnectionManager& operator=(const ConnectionManager&) = delete;
 
-  int port() const { return port_of(tcp_listener_); }
+  int port() const { return port_of(tcp_listeners_.front()); }
 
   // Accepts channels from clients that know `key`, of whom `expected` may connect at once. Returns
   // a descriptor that is readable while `take_channels` has news, and open until `refuse_channels`.
@@ -76,7 +77,7 @@ class ConnectionManager {
     Dial dial;
   };
 
-  explicit ConnectionManager(const Contact& own);
+  ConnectionManager(std::string name, const std::vector<std::string>& addresses);
   ~ConnectionManager();
 
   bool forked() const { return generation_ != fork_generation(); }
@@ -103,7 +104,7 @@ class ConnectionManager {
   IncomingList::iterator advance(IncomingList::iterator incoming);
   bool serve(Incoming& incoming);
   bool serve_link(Incoming& incoming);
-  bool pair_lanes(Handshake& handshake);
+  bool gather_connections(Handshake& handshake);
   void refuse_link(Handshake& handshake, int shortage);
   Answer answer_probe(const GroupId& id) const;
   Answer answer_link(const Request& request) const;
@@ -112,7 +113,7 @@ class ConnectionManager {
   void report_status(Handshake& handshake);
 
   const std::string name_;
-  const Descriptor tcp_listener_;
+  const std::vector<Descriptor> tcp_listeners_;
   const Descriptor unix_listener_;
   const Descriptor wakeup_;
   const uint32_t generation_ = fork_generation();

@@ -49,10 +49,16 @@ void Dial::start(const std::string& key, TimePoint now) {
     return;
   }
   ++request_.attempt;
-  for (size_t lane = 0; lane < (wants_link() ? kLaneCount : 1); ++lane) {
-    request_.lane = static_cast<uint8_t>(lane);
-    handshakes_.emplace_back(key, server_, false, request_, nullptr);
+  request_.count = wants_link() ? kLaneCount * std::max<size_t>(1, server_.streams.size()) : 1;
+  for (request_.index = 0; request_.index < request_.count; ++request_.index) {
+    const Contact stream{server_.name, address_for(request_.index), server_.port};
+    handshakes_.emplace_back(key, stream, false, request_, nullptr);
   }
+}
+
+std::string Dial::address_for(size_t connection) const {
+  const bool striped = wants_link() && !local() && !server_.streams.empty();
+  return striped ? server_.streams[connection / kLaneCount] : server_.address;
 }
 
 Dial::State Dial::follow(TimePoint now) {
@@ -60,11 +66,18 @@ Dial::State Dial::follow(TimePoint now) {
   for (Handshake& handshake : handshakes_) {
     const Handshake::State state = handshake.advance();
     answer_ = handshake.answer();
-    // If one lane is refused, the other may never be answered, so it is not waited for.
+    // If one connection is refused, the others may never be answered, so they are not waited for.
     const bool accepted = answer_ == Answer::kPresent || answer_ == Answer::kParked;
     if (state == Handshake::State::kDone && !accepted) return State::kAnswered;
     answered &= state == Handshake::State::kDone;
     error_ = handshake.error();
+    // Only a refusal at its first address proves that a peer has gone.
+    if (const std::string address = address_for(&handshake - handshakes_.data());
+        address != server_.address &&
+        (state == Handshake::State::kNoListener || state == Handshake::State::kFailed)) {
+      error_ += ", on its stream to " + address;
+      return State::kFailed;
+    }
     if (state == Handshake::State::kNoListener) return State::kNoListener;
     if (state == Handshake::State::kFailed) return State::kFailed;
     // The server may have dropped it to make room, or be dying with its listener still open.
@@ -85,8 +98,10 @@ void Dial::hang_up() {
 }
 
 LinkDescriptors Dial::take_descriptors() {
-  return {local(), std::move(handshakes_.front().socket()),
-          std::move(memory_ ? *memory_ : handshakes_.back().socket())};
+  LinkDescriptors descriptors{local(), {}};
+  for (Handshake& handshake : handshakes_) descriptors.all.push_back(std::move(handshake.socket()));
+  if (memory_) descriptors.all.push_back(std::move(*memory_));
+  return descriptors;
 }
 
 }  // namespace pgsdk

@@ -12,11 +12,10 @@
 namespace pgsdk {
 
 // What a link is made from: a Unix socket and a memory file if `shared`, or else a TCP socket for
-// each lane.
+// each lane of each stream.
 struct LinkDescriptors {
   bool shared;
-  Descriptor first;
-  Descriptor second;
+  std::vector<Descriptor> all;
 };
 
 // A request for a link or a probe, which is sent to a peer again and again until it is answered.
@@ -53,6 +52,7 @@ class Dial {
   void start(const std::string& key, TimePoint now);
   State follow(TimePoint now);
   void hang_up();
+  std::string address_for(size_t connection) const;
 
   const Contact& server_;
   Request request_;

@@ -18,6 +18,17 @@ std::vector<int> all_ranks(int size) {
   return root_ranks;
 }
 
+Topology topology_of(const GroupConnections& connections) {
+  std::vector<int> hosts;
+  std::vector<int> numa_nodes;
+  for (int rank = 0; rank < connections.size(); ++rank) {
+    const Contact& contact = connections.contact(static_cast<InitialRank>(rank));
+    hosts.push_back(contact.host);
+    numa_nodes.push_back(contact.numa_node);
+  }
+  return {connections.size(), hosts, numa_nodes};
+}
+
 }  // namespace
 
 GroupBootstrap::GroupBootstrap(const std::shared_ptr<ConnectionManager>& manager, int size)
@@ -28,12 +39,9 @@ GroupBootstrap::GroupBootstrap(const std::shared_ptr<ConnectionManager>& manager
 
 GroupBootstrap::GroupBootstrap(const std::shared_ptr<ConnectionManager>& manager, const GroupId& id,
                                std::vector<int> root_ranks)
-    : connections_(std::make_shared<GroupConnections>(manager, id, std::move(root_ranks))) {
-  for (int rank = 0; rank < connections_->size(); ++rank) {
-    hosts_.push_back(connections_->contact(static_cast<InitialRank>(rank)).host);
-  }
-  partners_ = Topology(connections_->size(), hosts_).partners(index_of(connections_->rank()));
-}
+    : connections_(std::make_shared<GroupConnections>(manager, id, std::move(root_ranks))),
+      topology_(topology_of(*connections_)),
+      partners_(topology_.partners(index_of(connections_->rank()))) {}
 
 void GroupBootstrap::connect_to_partners(TimePoint patience) const {
   for (const int partner : partners_) {
@@ -62,7 +70,7 @@ std::vector<std::pair<int, std::string>> GroupBootstrap::missing() {
   return missing;
 }
 
-std::shared_ptr<Communicator> GroupBootstrap::start(std::string name, bool oversubscribed,
+std::shared_ptr<Communicator> GroupBootstrap::start(std::string name, Cores cores,
                                                     Liveness liveness) {
   const Membership membership{index_of(connections().rank()), connections_->size()};
   // Links that are made and then dropped are gone for good, so a failure after
@@ -72,8 +80,8 @@ std::shared_ptr<Communicator> GroupBootstrap::start(std::string name, bool overs
     connect_to_partners(Clock::now() + kPatience);
     return make_lazy_links(std::exchange(connections_, nullptr), partners_);
   };
-  auto communicator = Communicator::create(std::move(name), membership, make_links, oversubscribed,
-                                           liveness, hosts_);
+  auto communicator =
+      Communicator::create(std::move(name), membership, make_links, cores, liveness, topology_);
   kept->set_status([weak = std::weak_ptr(communicator)] {
     const auto alive = weak.lock();
     return alive ? alive->status() : std::string();

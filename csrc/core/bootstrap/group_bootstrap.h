@@ -25,7 +25,7 @@ class GroupBootstrap {
   int event_fd() const { return connections().event_fd(); }
 
   // It may be called again only if it failed for lack of a thread or a descriptor.
-  std::shared_ptr<Communicator> start(std::string name, bool oversubscribed, Liveness liveness);
+  std::shared_ptr<Communicator> start(std::string name, Cores cores, Liveness liveness);
   // Peers learn that the group has closed once the communicator, if any, has closed too.
   void close() { connections_.reset(); }
 
@@ -36,7 +36,7 @@ class GroupBootstrap {
   GroupConnections& connections() const;
 
   std::shared_ptr<GroupConnections> connections_;
-  std::vector<int> hosts_;
+  Topology topology_;
   std::vector<int> partners_;
 };
 

@@ -37,9 +37,10 @@ enum class Purpose : uint8_t {
 
 struct Request {
   Purpose purpose = Purpose::kStatus;
-  uint8_t lane = 0;      // A TCP link has a connection for each lane.
+  uint8_t index = 0;     // A TCP link has a connection for each lane of each stream.
   InitialRank rank{};    // The client's.
-  uint32_t attempt = 0;  // Equal in the connections of one TCP link.
+  uint16_t count = 1;    // How many connections that is.
+  uint16_t attempt = 0;  // Equal in the connections of one TCP link.
   GroupId group{};
 };
 static_assert(sizeof(Request) == 24);

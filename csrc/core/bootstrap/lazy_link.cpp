@@ -73,15 +73,17 @@ class PeerConnector final : public Connector {
   }
 
   std::unique_ptr<Transport> make_transport(int peer) {
-    auto [shared, first, second] = connections_->take(peer_);
-    const int messages = shared ? -1 : second.get();
-    const auto no_fork = hold_off_fork();
+    auto [shared, all] = connections_->take(peer_);
+    std::vector<int> messages;
+    for (auto index = static_cast<size_t>(Lane::kMessage); !shared && index < all.size();
+         index += kLaneCount) {
+      messages.push_back(all[index].get());
+    }
     std::unique_ptr<Transport> transport =
-        shared
-            ? make_shm_transport(peer, connections_->rank() < peer_, connections_->size(),
-                                 std::move(first), second.get())
-            : make_tcp_transport(peer, connections_->size(), std::move(first), std::move(second));
-    tcp_messages_ = messages;
+        shared ? make_shm_transport(peer, connections_->rank() < peer_, connections_->size(),
+                                    std::move(all[0]), all[1].get())
+               : make_tcp_transport(peer, connections_->size(), std::move(all));
+    tcp_messages_ = std::move(messages);
     opened_ = true;
     return transport;
   }
@@ -98,8 +100,8 @@ class PeerConnector final : public Connector {
     // A connection that has just arrived cannot be refused, as it is owed the last messages.
     if (transport == nullptr) return connections_->seal(peer_);
     // A late peer reads nothing yet, but its kernel keeps what it has received.
-    return tcp_messages_ >= 0 && peer_is_late() && transport->flushed(Lane::kMessage) &&
-           all_acknowledged(tcp_messages_);
+    return !tcp_messages_.empty() && peer_is_late() && transport->flushed(Lane::kMessage) &&
+           std::ranges::all_of(tcp_messages_, all_acknowledged);
   }
 
   bool peer_is_dead() override {
@@ -137,7 +139,7 @@ class PeerConnector final : public Connector {
 
   std::shared_ptr<GroupConnections> connections_;
   InitialRank peer_;
-  int tcp_messages_ = -1;  // The transport owns this socket.
+  std::vector<int> tcp_messages_;  // The transport owns these sockets.
   bool opened_ = false;
   bool was_late_ = false;
   std::string error_;

@@ -13,6 +13,8 @@
 namespace pgsdk {
 namespace {
 
+constexpr int kMaxPortsTried = 16;
+
 struct SocketAddress {
   sockaddr* get() { return reinterpret_cast<sockaddr*>(&storage); }
 
@@ -67,6 +69,22 @@ Descriptor listen_at(const Contact& contact, bool local) {
   checked(bind(listener.get(), address.get(), address.length), "binding a socket");
   checked(listen(listener.get(), SOMAXCONN), "listening");
   return listener;
+}
+
+std::vector<Descriptor> listen_at_each(const std::vector<std::string>& addresses) {
+  for (int tries = 1;; ++tries) {
+    std::vector<Descriptor> listeners;
+    try {
+      for (const std::string& address : addresses) {
+        const int port = listeners.empty() ? 0 : port_of(listeners.front());
+        listeners.push_back(listen_at({"", address, port}, false));
+      }
+      return listeners;
+    } catch (const SystemError& error) {
+      // A port that is free at the first address may be taken at another.
+      if (error.code().value() != EADDRINUSE || tries == kMaxPortsTried) throw;
+    }
+  }
 }
 
 int port_of(const Descriptor& tcp_listener) {

@@ -135,6 +135,7 @@ Collective::Part& Collective::add_part(Arrays outputs, Arrays inputs) {
   Part& part = parts_.emplace_back();
   part.outputs = std::move(outputs);
   part.inputs = std::move(inputs);
+  part.bytes = std::max(bytes_in(part.inputs), bytes_in(part.outputs));
   if (signature_.reduces()) part.reducer.emplace(part.outputs[0].dtype, signature_.op);
   return part;
 }
@@ -330,7 +331,7 @@ void Collective::list_own_accesses(Accesses& accesses) const {
 Summary Collective::summary() const {
   if (parts_.empty()) return {name_, nullptr, objects ? objects->bytes() : 0};
   size_t bytes = 0;
-  for (const Part& part : parts_) bytes += std::max(bytes_in(part.inputs), bytes_in(part.outputs));
+  for (const Part& part : parts_) bytes += part.bytes;
   const Part& first = parts_[0];
   return {name_, (first.inputs.empty() ? first.outputs : first.inputs).data(), bytes};
 }

@@ -36,6 +36,7 @@ class Collective final : public Operation {
   struct Part {
     Arrays inputs;  // The cursors below point into these two.
     Arrays outputs;
+    size_t bytes = 0;  // The size of the larger of the two.
     // What this rank contributes to its own result, and where that result goes. For an operation in
     // place, `result` is all of the data.
     Cursor own;

@@ -13,9 +13,9 @@ class CollectiveQueue {
   using Pointer = std::shared_ptr<Collective>;
 
   // Collectives that have ended are appended to `ended`.
-  CollectiveQueue(int rank, Topology topology, const Links& links, P2PEngine& p2p,
-                  Operations& ended)
-      : schedule_(rank, std::move(topology), links), p2p_(p2p), ended_(ended) {}
+  CollectiveQueue(int rank, Topology topology, const Links& links, Workspace& workspace,
+                  P2PEngine& p2p, Operations& ended)
+      : schedule_(rank, std::move(topology), links, workspace), p2p_(p2p), ended_(ended) {}
 
   void push(Pointer&& collective) {
     Collective& added = *collective;

@@ -1,8 +1,8 @@
 #include "core/collectives/exchange.h"
 
 #include <algorithm>
+#include <array>
 
-#include "core/memory/copy.h"
 #include "core/transport/chunks.h"
 
 namespace pgsdk {
@@ -11,6 +11,20 @@ namespace {
 // From this size on, data is received straight into the output.
 // Set by `python -m pgsdk bench --ops allreduce`.
 constexpr size_t kMinDirectReceive = 32 * kKiB;
+
+// Shorter runs of operands are packed, into blocks that stay in the first-level cache. Set by
+// `python benchmarks/limits.py`.
+constexpr size_t kMinUnpackedBytes = kKiB;
+constexpr size_t kPackedBytes = 8 * kKiB;
+
+// In a round that only moves data, a rank sends large chunks over this many sockets at a time, so
+// that they keep their size. It sends to the ranks after it and reads from those before it, nearest
+// first. The nearest pair that is unfinished is thus always served by both of its ranks.
+constexpr size_t kWindow = kBulkBudget / kMaxChunk;
+
+bool needs_window(const Cursor& bytes, const Link& link) {
+  return link.shared_memory() == nullptr && bytes.remaining() > link.max_body();
+}
 
 }  // namespace
 
@@ -30,19 +44,49 @@ void Exchange::start(Plan& plan, Fingerprint fingerprint) {
   balance_ = plan.is_told_balance ? 0 : fingerprint.balance;
   fingerprints_missing_ = 0;
   size_t written = plan.result.remaining();
+  size_t served = 0;
+  size_t contributors = 0;
+  const bool shared_core = !plan.reducer && shares_core();
   each_peer([&](Edge& edge, Link&) {
     fingerprints_missing_ += edge.fingerprint_received ? 0 : 1;
     const size_t bytes = edge.data.remaining();
-    edge.fetches = !plan.reducer && bytes >= kMinFetchedBytes && bytes <= kMaxFetchedPiece &&
-                   edge.destination.remaining() >= bytes / 2 && !shares_core();
+    edge.fetches = !plan.reducer && bytes <= kMaxFetchedPiece &&
+                   bytes >= (shared_core ? kMinFetchedOnSharedCore : kMinFetchedBytes) &&
+                   edge.destination.remaining() >= bytes / 2;
     written += edge.destination.remaining();
+    served += bytes + edge.operands.remaining() > 0 ? 1 : 0;
+    contributors += edge.contributes ? 1 : 0;
   });
-  // A reduction has just read what it writes, so that is in the cache.
-  cold_ = !plan.reducer && written >= kMinColdBytes;
+  // A reduction needs a chunk from each contributor at once, so those share its memory.
+  busy_ = std::max<size_t>({1, served, plan.reducer ? contributors : 0});
+  windowed_ = !plan.reducer && plan.edges.size() > kWindow + 1;
+  choose_multicast();
+  // A reduction has just read what it writes, and only several ranks push that out of the cache.
+  target_ = target_of(written, plan.edges.size());
+  if (plan.reducer && (target_ == Target::kCold || plan.edges.size() <= 2)) {
+    target_ = Target::kCached;
+  }
   mismatch_ = revoked_ = false;
 }
 
-// On a shared core a zero-copy read is slow, as its sender must run again to see it end.
+// Data in a region is left out, as peers read that where it lies.
+void Exchange::choose_multicast() {
+  const Cursor* data = nullptr;
+  size_t readers = 0;
+  size_t max_body = kMaxChunk;
+  each_peer([&](const Edge& edge, const Link& link) {
+    if (edge.data.remaining() == 0 || (data != nullptr && edge.data != *data)) return;
+    data = &edge.data;
+    max_body = std::min(max_body, link.max_body());
+    ++readers;
+  });
+  const bool pays =
+      readers > 1 && data->region() == nullptr &&
+      (data->remaining() > max_body || !is_sent_whole(data->remaining(), readers + 1));
+  multicast_ = pays ? data : nullptr;
+  if (pays) each_peer([&](Edge& edge, Link&) { edge.multicast = edge.data == *data; });
+}
+
 bool Exchange::shares_core() {
   bool shares = false;
   each_peer(
@@ -53,7 +97,9 @@ bool Exchange::shares_core() {
 Progress Exchange::step() {
   if (revoked_) return Progress::kBlocked;
   moved_ = fetched_ = false;
-  each_peer([&](Edge& edge, Link& link) { send(edge, link); });
+  workspace_.outbox(Lane::kCollective).start_pass();
+  if (multicast_ != nullptr && sendable(*multicast_) > 0) multicast();
+  send_to_all();
   if (fingerprints_missing_ > 0)
     each_peer([&](Edge& edge, Link& link) { take_fingerprint(edge, link); });
   if (mismatch_) return Progress::kMismatch;
@@ -64,35 +110,100 @@ Progress Exchange::step() {
     return all_told ? Progress::kMismatch : Progress::kBlocked;
   }
   if (fingerprints_missing_ == 0) {
-    each_peer([&](Edge& edge, Link& link) { receive_data(edge, link); });
+    receive_from_all();
     if (plan_->result.remaining() > 0) plan_->reducer ? reduce(*plan_->reducer) : copy_own();
     if (!revoked_ && finished()) return Progress::kDone;
   }
   return moved_ ? Progress::kMoved : Progress::kBlocked;
 }
 
-void Exchange::send(Edge& edge, Link& link) {
+Head Exchange::head_for(uint32_t kind, const Edge& edge) const {
+  return {kind, edge.fingerprint_sent ? 0 : kHasFingerprint, fingerprint_.digest,
+          fingerprint_.balance};
+}
+
+// The data of a reduction is its result, which can be sent only as far as it has been made.
+size_t Exchange::sendable(const Cursor& data) const {
   const size_t unreduced = plan_->reducer ? plan_->result.remaining() : 0;
-  if (edge.data.remaining() > unreduced &&
-      !send_some(kData, edge.data, edge.data.remaining() - unreduced, edge, link)) {
-    return;
-  }
-  if (edge.operands.remaining() > 0 || !edge.fingerprint_sent) {
-    send_some(kOperands, edge.operands, edge.operands.remaining(), edge, link);
-  }
+  return data.remaining() - std::min(data.remaining(), unreduced);
+}
+
+// Stages one chunk for all the peers on this host that get the same data.
+void Exchange::multicast() {
+  constexpr Lane kLane = Lane::kCollective;
+  bool open = true;
+  readers_.clear();
+  multicast_ = nullptr;
+  each_peer([&](Edge& edge, Link& link) {
+    if (!edge.multicast) return;
+    open &= link.open();
+    edge.multicast = link.transport() == nullptr || link.shared_memory() != nullptr;
+    if (!edge.multicast) return;
+    readers_.push_back(link.shared_memory());
+    multicast_ = &edge.data;
+  });
+  if (!open || multicast_ == nullptr) return;
+  Cursor source = *multicast_;
+  size_t length = std::min(sendable(source), kMaxChunk);
+  Outbox& outbox = workspace_.outbox(kLane);
+  std::byte* const room = outbox.reserve(readers_, length);
+  // As in `send_chunk`, peers that have read everything get a small chunk if the outbox is full.
+  bool possible = true;
+  each_peer([&](const Edge& edge, Link& link) {
+    if (room != nullptr || !edge.multicast || !possible) return;
+    length = std::min(length, link.max_body());
+    possible = link.shared_memory()->unread(kLane) == 0 && link.can_send(kLane, length);
+  });
+  if (!possible) return;
+  workspace_.pack(room != nullptr ? room : workspace_.scratch(), source, length);
+  each_peer([&](Edge& edge, Link& link) {
+    if (!edge.multicast) return;
+    room != nullptr ? outbox.send(*link.shared_memory(), head_for(kData, edge), length)
+                    : link.send(kLane, head_for(kData, edge), {workspace_.scratch(), length});
+    edge.data = source;
+    edge.fingerprint_sent = moved_ = true;
+  });
+}
+
+void Exchange::send_to_all() {
+  size_t unfinished = 0;
+  each_peer([&](Edge& edge, Link& link) {
+    const bool large = windowed_ && needs_window(edge.data, link);
+    const size_t available = edge.multicast ? 0 : sendable(edge.data);
+    const bool stuck = available > 0 && (!large || unfinished < kWindow) &&
+                       !send_some(kData, edge.data, available, edge, link);
+    if (!stuck && (edge.operands.remaining() > 0 || !edge.fingerprint_sent)) {
+      send_some(kOperands, edge.operands, edge.operands.remaining(), edge, link);
+    }
+    if (windowed_ && link.shared_memory() == nullptr &&
+        (needs_window(edge.data, link) || !link.flushed(Lane::kCollective))) {
+      ++unfinished;
+    }
+  });
 }
 
 bool Exchange::send_some(uint32_t kind, Cursor& source, size_t available, Edge& edge, Link& link) {
-  const Head head{kind, edge.fingerprint_sent ? 0 : kHasFingerprint, fingerprint_.digest,
-                  fingerprint_.balance};
   Exposure exposure =
       kind == kData && edge.fetches ? Exposure::kFromAnywhere : Exposure::kFromRegions;
   if (plan_->result_overwrites_operands) exposure = Exposure::kNever;
-  const Sent sent =
-      send_chunk(link, Lane::kCollective, head, source, available, exposure, scratch_);
+  const size_t busy =
+      windowed_ && link.shared_memory() == nullptr ? std::min(busy_, kWindow) : busy_;
+  const Sent sent = send_chunk(link, Lane::kCollective, head_for(kind, edge), source, available,
+                               exposure, busy, workspace_);
   if (sent == Sent::kNothing) return false;
   edge.fingerprint_sent = moved_ = true;
   return true;
+}
+
+void Exchange::receive_from_all() {
+  const size_t count = plan_->edges.size();
+  size_t unfinished = 0;
+  for (size_t index = plan_->self + count - 1; index > plan_->self; --index) {
+    Edge& edge = plan_->edges[index < count ? index : index - count];
+    Link& link = *links_[edge.peer];
+    if (windowed_ && needs_window(edge.destination, link) && ++unfinished > kWindow) continue;
+    receive_data(edge, link);
+  }
 }
 
 void Exchange::take_fingerprint(Edge& edge, Link& link) {
@@ -116,8 +227,8 @@ void Exchange::receive_data(Edge& edge, Link& link) {
   const std::optional<Frame> frame = link.peek(Lane::kCollective);
   if (!frame || frame->head.kind != kData) return;
   if (frame->unfetched > 0 && std::exchange(fetched_, true)) return;
-  revoked_ |=
-      !take_chunk(link, Lane::kCollective, edge.peer, *frame, edge.destination, cold_, scratch_);
+  revoked_ |= !take_chunk(link, Lane::kCollective, edge.peer, *frame, edge.destination, target_,
+                          workspace_);
   link.pop(Lane::kCollective);
   moved_ = true;
 }
@@ -126,7 +237,7 @@ void Exchange::copy_own() {
   moved_ = true;
   if (plan_->codec) return convert(*plan_->codec);
   const size_t length = std::min(plan_->result.remaining(), kMaxChunk);
-  write_chunk(plan_->result, plan_->own.read(length, scratch_), cold_);
+  write_chunk(plan_->result, plan_->own.read(length, workspace_.scratch()), target_, workspace_);
 }
 
 void Exchange::convert(const Codec& codec) {
@@ -137,8 +248,8 @@ void Exchange::convert(const Codec& codec) {
   size_t made = codec.bytes_for(floats);
   if (!plan_->encodes) std::swap(taken, made);
   const Codec::Function function = plan_->encodes ? codec.encode : codec.decode;
-  const std::byte* in = plan_->own.read(taken, scratch_).data();
-  plan_->result.fill(made, scratch_ + kMaxChunk,
+  const std::byte* in = plan_->own.read(taken, workspace_.scratch()).data();
+  plan_->result.fill(made, workspace_.scratch() + kMaxChunk,
                      [&](std::byte* out) { function(out, in, floats); });
 }
 
@@ -157,8 +268,9 @@ size_t Exchange::collect_operands() {
       length = std::min(length, remaining - edge.operands.remaining());
     }
     if (!edge.contributes) continue;
-    // Every link is peeked at, because a link wakes a sleeping thread only for what it was asked.
+    // Every socket is peeked at, because it wakes a sleeping thread only for what it was asked.
     Link& link = *links_[edge.peer];
+    if (length == 0 && link.shared_memory() != nullptr) continue;
     const std::optional<Frame> frame = link.peek(Lane::kCollective);
     if (!frame || frame->head.kind != kOperands || is_revoked(link, Lane::kCollective, *frame)) {
       length = 0;
@@ -177,16 +289,17 @@ size_t Exchange::collect_operands() {
   const size_t length = collect_operands();
   if (length == 0) return;
   moved_ = true;
-  const bool replying = !plan_->result_overwrites_operands && can_reply_in_place(length);
-  // It goes piece by piece, so that fused tensors need no packing.
+  std::byte* const reply = room_for_reply(length);
+  std::byte* const scratch = workspace_.scratch();
+  // Fused tensors are reduced one by one where they lie, unless they are small or strided.
   for (size_t at = 0; at < length;) {
     const size_t run = std::min(plan_->own.run(), plan_->result.run());
-    const size_t piece = run > 0 ? std::min(run, length - at) : length - at;
-    operands_[own_operand_] = plan_->own.read(piece, scratch_).data();
-    plan_->result.fill(piece, scratch_ + kMaxChunk, [&](std::byte* out) {
-      reducer(out, operands_, piece);
-      if (!replying) return;
-      each_peer([&](const Edge& edge, Link&) { copy_chunk(edge.reply + at, out, piece); });
+    const size_t piece =
+        run >= kMinUnpackedBytes ? std::min(run, length - at) : std::min(kPackedBytes, length - at);
+    operands_[own_operand_] = plan_->own.read(piece, scratch).data();
+    plan_->result.fill(piece, scratch + kMaxChunk, [&](std::byte* out) {
+      combine(reducer, out, piece);
+      if (reply != nullptr) workspace_.copy(reply + at, {out, piece});
     });
     for (const std::byte*& operand : operands_) operand += piece;
     at += piece;
@@ -197,22 +310,30 @@ size_t Exchange::collect_operands() {
     edge.operand_bytes_used += length;
     if (edge.operand_bytes_used < edge.operand_bytes) return;
     edge.operand_bytes_used = 0;
-    if (!replying) return link.pop(Lane::kCollective);
+    if (reply == nullptr) return link.pop(Lane::kCollective);
     edge.data.skip(length);
     link.shared_memory()->send_back(Lane::kCollective, Head{kData});
   });
 }
 
-// Whether each peer's frame of operands can be overwritten with the result, and sent back.
-bool Exchange::can_reply_in_place(size_t length) {
-  bool possible = plan_->edges.size() > 1;
-  each_peer([&](Edge& edge, Link& link) {
-    possible = possible && edge.fingerprint_sent &&
-               edge.data.remaining() == plan_->result.remaining() && edge.operand_bytes == length &&
-               link.shared_memory() != nullptr &&
-               (edge.reply = link.shared_memory()->reusable_body(Lane::kCollective)) != nullptr;
+void Exchange::combine(const Reducer& reducer, std::byte* out, size_t length) {
+  workspace_.pool.for_each_slice(length, [&](size_t offset, size_t bytes) {
+    if (offset == 0) return reducer(out, operands_, bytes);
+    std::array<const std::byte*, kMaxRanks> sliced;  // NOLINT(*-member-init): filled just below
+    for (size_t i = 0; i < operands_.size(); ++i) sliced[i] = operands_[i] + offset;
+    reducer(out + offset, {sliced.data(), operands_.size()}, bytes);
   });
-  return possible;
+}
+
+// Between two ranks, the peer's frame of operands may be overwritten with the result and sent back.
+// Gives that frame's body, or null.
+std::byte* Exchange::room_for_reply(size_t length) {
+  if (plan_->edges.size() != 2 || plan_->result_overwrites_operands) return nullptr;
+  const Edge& edge = plan_->edges[1 - plan_->self];
+  SharedMemory* const shared = links_[edge.peer]->shared_memory();
+  const bool fits = edge.fingerprint_sent && edge.data.remaining() == plan_->result.remaining() &&
+                    edge.operand_bytes == length;
+  return fits && shared != nullptr ? shared->reusable_body(Lane::kCollective) : nullptr;
 }
 
 bool Exchange::finished() {

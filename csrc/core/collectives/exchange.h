@@ -3,22 +3,28 @@
 #include <vector>
 
 #include "core/collectives/plan.h"
-#include "core/common/limits.h"
 #include "core/transport/link.h"
+#include "core/transport/workspace.h"
 
 namespace pgsdk {
 
 // What one step of a collective has achieved.
 enum class Progress : uint8_t { kBlocked, kMoved, kDone, kMismatch };
 
+// Up to this many bytes in all, each peer is sent a copy of its own. Set by `python -m pgsdk bench
+// --ops allreduce`.
+inline constexpr size_t kMaxBytesSentWhole = 32 * kKiB;
+
+// Whether data that each of `ranks` gets is small enough for that.
+inline bool is_sent_whole(size_t bytes, size_t ranks) {
+  return bytes * (ranks - 1) <= kMaxBytesSentWhole;
+}
+
 // Runs one round of a collective: it sends, receives and reduces what the `Plan` says, a chunk at a
 // time, so that all three overlap. Not thread-safe.
 class Exchange {
  public:
-  static constexpr size_t kScratchBytes = 2 * kMaxChunk;
-
-  // Nothing stays in `scratch` from one step to the next, so exchanges may share it.
-  Exchange(const Links& links, std::byte* scratch) : links_(links), scratch_(scratch) {}
+  Exchange(const Links& links, Workspace& workspace) : links_(links), workspace_(workspace) {}
 
   void start(Plan& plan, Fingerprint fingerprint);
   // Moves about one chunk for each peer. Throws ProtocolError.
@@ -32,19 +38,26 @@ class Exchange {
   template <typename Visit>
   void each_peer(const Visit& visit);
   bool shares_core();
-  void send(Edge& edge, Link& link);
+  void choose_multicast();
+  Head head_for(uint32_t kind, const Edge& edge) const;
+  size_t sendable(const Cursor& data) const;
+  void multicast();
+  void send_to_all();
+  void receive_from_all();
   bool send_some(uint32_t kind, Cursor& source, size_t available, Edge& edge, Link& link);
   void take_fingerprint(Edge& edge, Link& link);
   void copy_own();
   void convert(const Codec& codec);
   size_t collect_operands();
   void reduce(const Reducer& reducer);
-  bool can_reply_in_place(size_t length);
+  void combine(const Reducer& reducer, std::byte* out, size_t length);
+  std::byte* room_for_reply(size_t length);
   void receive_data(Edge& edge, Link& link);
   bool finished();
 
   const Links& links_;
-  std::byte* scratch_;
+  Workspace& workspace_;
+  std::vector<SharedMemory*> readers_;  // Those of a multicast.
   std::vector<const std::byte*> operands_;
   size_t own_operand_ = 0;
 
@@ -52,7 +65,10 @@ class Exchange {
   Fingerprint fingerprint_;
   uint64_t balance_ = 0;
   size_t fingerprints_missing_ = 0;
-  bool cold_ = false;  // Whether the outputs are too large to be in the cache.
+  size_t busy_ = 1;  // How many links share the memory for large chunks.
+  bool windowed_ = false;
+  const Cursor* multicast_ = nullptr;  // The data of one of the edges that it goes to.
+  Target target_ = Target::kCached;
   bool mismatch_ = false;
   bool moved_ = false;
   bool fetched_ = false;  // A step makes only one fetch, so that it stays short.

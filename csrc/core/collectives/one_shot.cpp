@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "core/collectives/algorithms/algorithms.h"
 #include "core/transport/chunks.h"
 
 namespace pgsdk {
@@ -38,10 +37,12 @@ bool OneShot::lay_out(const Collective& collective, const Collective::Part& part
   const CallKind kind = collective.kind();
   const int root = collective.root();
   bool fits = part.wire == nullptr;
-  // A peer that uses a plan may expose a larger piece, but never the operands of a small allreduce.
+  // A peer that uses a plan may expose a larger piece, or stage it for all its peers at once. It
+  // never exposes the operands of a small allreduce.
+  const bool to_all = kind == kAllreduce || kind == kBroadcast || kind == kAllgather;
   const auto is_small = [&](size_t bytes) {
-    return kind == kAllreduce ? algorithms::is_reduced_whole(bytes, links_.size())
-                              : bytes < kMinExposedBytes;
+    return (kind == kAllreduce || bytes < kMinExposedBytes) &&
+           (!to_all || is_sent_whole(bytes, links_.size()));
   };
   const auto flat = [&](const Cursor& bytes) {
     fits = fits && is_small(bytes.remaining()) && bytes.run() == bytes.remaining();

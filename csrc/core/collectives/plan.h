@@ -23,12 +23,12 @@ struct Edge {
   bool fingerprint_received = false;
 
   // The rest is the working state of the `Exchange` that runs the round.
-  bool fetches = false;  // The peer may have the kernel read the data from this process.
+  bool fetches = false;    // The peer may have the kernel read the data from this process.
+  bool multicast = false;  // The data is the same as other peers', and is staged once for all.
   // These describe the peer's oldest frame of operands.
   size_t operand_bytes = 0;
   size_t operand_bytes_used = 0;
   bool exposed = false;
-  std::byte* reply = nullptr;
 };
 
 struct Plan {

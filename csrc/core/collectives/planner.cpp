@@ -8,6 +8,7 @@ namespace pgsdk {
 Planner::Planner(int rank, Topology topology)
     : rank_(rank),
       topology_(std::move(topology)),
+      relayed_(topology_.spans_hosts() ? topology_ : topology_.by_numa_node()),
       flat_(topology_.flat()),
       everyone_(topology_.size()),
       levels_{topology_.levels(rank, false), topology_.levels(rank, true)} {
@@ -19,7 +20,7 @@ const std::vector<std::vector<int>>& Planner::clients() {
   const std::vector<int>& local = local_ranks();
   std::vector<std::vector<int>> clients(local.size());
   for (const int rank : everyone_) {
-    const int relay = topology_.relay(topology_.hosts()[rank_], rank);
+    const int relay = relayed_.relay(relayed_.hosts()[rank_], rank);
     clients[std::ranges::lower_bound(local, relay) - local.begin()].push_back(rank);
   }
   return clients_ = std::move(clients);

@@ -25,8 +25,10 @@ class Planner {
   const Topology& topology() const { return topology_; }
   bool flat() const { return flat_; }
   const std::vector<int>& everyone() const { return everyone_; }
+  // The topology whose hosts have relays. On a single host, its NUMA nodes take their place.
+  const Topology& relayed() const { return relayed_; }
   const std::vector<int>& local_ranks() const {
-    return topology_.ranks_by_host()[topology_.hosts()[rank_]];
+    return relayed_.ranks_by_host()[relayed_.hosts()[rank_]];
   }
   // This rank's levels, as `Topology::levels` gives them.
   std::span<const Level> levels(bool sliced) const { return levels_[sliced ? 1 : 0]; }
@@ -64,6 +66,7 @@ class Planner {
 
   int rank_;
   Topology topology_;
+  Topology relayed_;
   bool flat_;
   std::vector<int> everyone_;
   std::array<std::vector<Level>, 2> levels_;

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <memory>
 #include <optional>
 
 #include "core/collectives/collective.h"
@@ -14,10 +13,8 @@ namespace pgsdk {
 // rounds, and repeats this until the algorithm is done. Not thread-safe.
 class Schedule {
  public:
-  Schedule(int rank, Topology topology, const Links& links)
-      : planner_(rank, std::move(topology)),
-        main_{{links, scratch_.get()}},
-        side_{{links, scratch_.get()}} {
+  Schedule(int rank, Topology topology, const Links& links, Workspace& workspace)
+      : planner_(rank, std::move(topology)), main_{{links, workspace}}, side_{{links, workspace}} {
     if (planner_.flat()) one_shot_.emplace(rank, links);
   }
 
@@ -42,8 +39,6 @@ class Schedule {
   Progress step(Runner& runner, Track track);
 
   Planner planner_;
-  std::unique_ptr<std::byte[]> scratch_ =
-      std::make_unique_for_overwrite<std::byte[]>(Exchange::kScratchBytes);
   Runner main_;
   Runner side_;
   std::optional<OneShot> one_shot_;

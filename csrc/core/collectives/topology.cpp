@@ -2,18 +2,45 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
 
 namespace pgsdk {
 namespace {
 
-// A rank has a link to each member of each of its teams: at most 7 for each factor of 8 in size.
+// Between hosts, a rank has a link to each member of each of its teams: at most 7 for each factor
+// of 8 in size.
 constexpr size_t kMaxTeam = 8;
 // Through shared memory a frame costs so little that one round beats two up to this many ranks.
-constexpr size_t kMaxFlatHost = 16;
+constexpr size_t kMaxFlatHost = 64;
+// A host with more ranks than that is cut into teams of up to this many.
+constexpr size_t kMaxLocalTeam = 16;
+
+// Cuts `ranks` into teams of nearly equal size. No team has ranks of two `places`, if those are
+// given.
+std::vector<std::vector<int>> form_teams(const std::vector<int>& ranks,
+                                         const std::vector<int>* places) {
+  std::vector<std::vector<int>> teams;
+  for (auto first = ranks.begin(); first != ranks.end();) {
+    const auto elsewhere = [&](int rank) {
+      return places != nullptr && (*places)[rank] != (*places)[*first];
+    };
+    const auto last = std::find_if(first, ranks.end(), elsewhere);
+    const size_t length = last - first;
+    size_t most = length <= kMaxFlatHost ? length : kMaxLocalTeam;
+    if (places == nullptr) most = kMaxTeam;
+    for (auto left = static_cast<ptrdiff_t>((length + most - 1) / most); left > 0; --left) {
+      const ptrdiff_t members = (last - first + left - 1) / left;
+      teams.emplace_back(first, first + members);
+      first += members;
+    }
+  }
+  return teams;
+}
 
 }  // namespace
 
-Topology::Topology(int size, const std::vector<int>& hosts) {
+Topology::Topology(int size, const std::vector<int>& hosts, const std::vector<int>& numa_nodes)
+    : numa_nodes_(size) {
   std::map<int, int> numbers;
   for (int rank = 0; rank < size; ++rank) {
     const int label = hosts.empty() ? 0 : hosts.at(rank);
@@ -23,13 +50,28 @@ Topology::Topology(int size, const std::vector<int>& hosts) {
     local_indexes_.push_back(ranks_by_host_[entry->second].size());
     ranks_by_host_[entry->second].push_back(rank);
   }
+  for (const std::vector<int>& host : ranks_by_host_) {
+    std::map<int, std::vector<int>> nodes;
+    for (const int rank : host) nodes[numa_nodes.empty() ? 0 : numa_nodes.at(rank)].push_back(rank);
+    const auto is_even = [&](const auto& node) {
+      return node.second.size() > 1 && node.second.size() * nodes.size() == host.size();
+    };
+    if (!std::ranges::all_of(nodes, is_even)) nodes = {{0, host}};
+    for (const auto& [label, ranks] : nodes) {
+      for (const int rank : ranks) numa_nodes_[rank] = static_cast<int>(numa_node_count_);
+      ++numa_node_count_;
+    }
+  }
 }
 
 Topology Topology::among(const std::vector<int>& ranks) const {
   std::vector<int> hosts;
-  hosts.reserve(ranks.size());
-  for (const int rank : ranks) hosts.push_back(hosts_.at(rank));
-  return {static_cast<int>(ranks.size()), hosts};
+  std::vector<int> numa_nodes;
+  for (const int rank : ranks) {
+    hosts.push_back(hosts_.at(rank));
+    numa_nodes.push_back(numa_nodes_.at(rank));
+  }
+  return {static_cast<int>(ranks.size()), hosts, numa_nodes};
 }
 
 size_t Topology::largest_host() const {
@@ -51,32 +93,20 @@ std::vector<int> Topology::relays(int rank) const {
   return ranks;
 }
 
-// Cuts `ranks` into teams of nearly equal size. With `by_host`, no team spans two hosts.
-std::vector<std::vector<int>> Topology::form_teams(const std::vector<int>& ranks,
-                                                   bool by_host) const {
-  std::vector<std::vector<int>> teams;
-  for (auto first = ranks.begin(); first != ranks.end();) {
-    const auto elsewhere = [&](int rank) { return by_host && hosts_[rank] != hosts_[*first]; };
-    const auto last = std::find_if(first, ranks.end(), elsewhere);
-    const size_t length = last - first;
-    for (size_t left = flat() ? 1 : (length + kMaxTeam - 1) / kMaxTeam; left > 0; --left) {
-      const auto members = (last - first + static_cast<ptrdiff_t>(left) - 1) / std::ptrdiff_t(left);
-      teams.emplace_back(first, first + members);
-      first += members;
-    }
-  }
-  return teams;
-}
-
 std::vector<Level> Topology::levels(int rank, bool sliced) const {
-  std::vector<int> ranks;
-  for (const std::vector<int>& host : ranks_by_host_)
-    ranks.insert(ranks.end(), host.begin(), host.end());
+  std::vector<int> ranks(size());
+  std::iota(ranks.begin(), ranks.end(), 0);
+  std::ranges::stable_sort(ranks, {},
+                           [&](int each) { return (sliced ? numa_nodes_ : hosts_)[each]; });
+  const auto any_share = [&](const std::vector<int>& places) {
+    const auto together = [&](int a, int b) { return places[a] == places[b]; };
+    return std::ranges::adjacent_find(ranks, together) != ranks.end();
+  };
   std::vector<Level> levels;
   do {
-    const auto together = [&](int a, int b) { return hosts_[a] == hosts_[b]; };
-    const bool by_host = std::ranges::adjacent_find(ranks, together) != ranks.end();
-    const std::vector<std::vector<int>> teams = form_teams(ranks, by_host);
+    const bool by_host = any_share(hosts_);
+    const std::vector<int>& places = sliced && any_share(numa_nodes_) ? numa_nodes_ : hosts_;
+    const std::vector<std::vector<int>> teams = form_teams(ranks, by_host ? &places : nullptr);
     Level& level = levels.emplace_back();
     level.top = teams.size() == 1;
     level.crosses_hosts = !by_host && ranks.size() > 1;

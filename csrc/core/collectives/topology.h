@@ -1,4 +1,5 @@
-// Which ranks share a host, and the teams that follow from that. It is the same on every rank.
+// Which ranks share a host or a NUMA node, and the teams that follow from that. It is the same on
+// every rank.
 #pragma once
 
 #include <cstddef>
@@ -23,10 +24,15 @@ struct Level {
 class Topology {
  public:
   // `hosts` has a number for each rank, equal for ranks that share memory. Empty means one host.
-  Topology(int size, const std::vector<int>& hosts);
+  // `numa_nodes` has the number on its host of the NUMA node that each rank is bound to. They count
+  // only on a host whose ranks are spread evenly over them, at least two to each.
+  Topology(int size, const std::vector<int>& hosts, const std::vector<int>& numa_nodes = {});
 
   // The topology of some of these ranks, in the given order.
   Topology among(const std::vector<int>& ranks) const;
+
+  // This topology with its NUMA nodes in the place of hosts.
+  Topology by_numa_node() const { return {size(), numa_nodes_}; }
 
   int size() const { return static_cast<int>(hosts_.size()); }
   // The host of each rank. Hosts are numbered from 0, in the order of their first ranks.
@@ -37,11 +43,13 @@ class Topology {
   bool spans_hosts() const { return ranks_by_host_.size() > 1; }
   // Whether there are several hosts, and one of them has several ranks.
   bool hierarchical() const { return spans_hosts() && ranks_by_host_.size() < hosts_.size(); }
+  bool spans_numa_nodes() const { return numa_node_count_ > ranks_by_host_.size(); }
   // Whether the group is a single team, so that every rank talks to every other directly.
   bool flat() const;
 
-  // The levels that `rank` takes part in. If `sliced`, each owner takes a slice of the data.
-  // Otherwise each takes all of it, and a host has one owner, so that the data leaves it once.
+  // The levels that `rank` takes part in. If `sliced`, each owner takes a slice of the data, and
+  // NUMA nodes are a level. Otherwise each takes all of it, and a host has one owner, so that the
+  // data leaves it once.
   std::vector<Level> levels(int rank, bool sliced) const;
   // The ranks that `rank` talks to in a barrier. This is mutual, and connects all ranks.
   std::vector<int> partners(int rank) const;
@@ -53,11 +61,11 @@ class Topology {
   std::vector<int> relays(int rank) const;
 
  private:
-  std::vector<std::vector<int>> form_teams(const std::vector<int>& ranks, bool by_host) const;
-
   std::vector<int> hosts_;
   std::vector<std::vector<int>> ranks_by_host_;
   std::vector<size_t> local_indexes_;  // Each rank's index among the ranks of its host.
+  std::vector<int> numa_nodes_;        // They are numbered across all hosts, in order of hosts.
+  size_t numa_node_count_ = 0;
 };
 
 }  // namespace pgsdk

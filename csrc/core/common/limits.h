@@ -14,10 +14,13 @@ inline constexpr size_t kMaxPendingOperations = size_t{1} << 20;
 inline constexpr size_t kMaxDimensions = 64;
 inline constexpr size_t kMaxMessageBytes = 256 * kKiB;
 
-// A rank's staging memory for one group is the sum of these, and under 16 MiB.
-inline constexpr size_t kLinkBudget = 12 * kMiB;  // For rings and socket buffers.
-inline constexpr size_t kEagerBudget = 2 * kMiB;  // For small sends that arrive before their recv.
-inline constexpr size_t kMaxChunk = 256 * kKiB;   // Two buffers of this size pack strided tensors.
+// A rank's staging memory for one group is at most 16 MiB: these, its two outboxes, and 1.5 MiB of
+// scratch memory. The first two are divided among all peers, and the third among the busy ones.
+inline constexpr size_t kLinkBudget = 3200 * kKiB;  // For each link's own rings and buffers.
+inline constexpr size_t kEagerBudget = 2 * kMiB;    // For small sends that come before their recv.
+inline constexpr size_t kBulkBudget = 2 * kMiB;  // For large TCP frames each way; sends get half.
+
+inline constexpr size_t kMaxChunk = 256 * kKiB;  // The largest body of a frame.
 
 // The most of a peer's ordinary memory that one system call reads. Each call costs microseconds.
 inline constexpr size_t kMaxFetch = 2 * kMiB;

@@ -24,15 +24,15 @@ Failure own_fault(int rank, const std::exception& error) {
 }
 
 Engine::Engine(std::string name, int rank, Links links, Liveness liveness,
-               const std::vector<int>& hosts)
+               const std::optional<Topology>& topology)
     : name_(std::move(name)),
       liveness_(liveness),
       links_(std::move(links)),
       drainer_(links_.size()),
       out_of_memory_(std::make_shared<const Failure>(named(own_fault(rank, std::bad_alloc())))) {
   const Membership first{rank, static_cast<int>(links_.size())};
-  epoch_ = std::make_unique<Epoch>(first, Topology(first.size, hosts), MessageQueue(links_), 0,
-                                   liveness.silence, links_, ended_);
+  epoch_ = std::make_unique<Epoch>(first, topology ? *topology : Topology(first.size, {}),
+                                   MessageQueue(links_), 0, liveness.silence, links_, ended_);
 }
 
 // ---- The error path
@@ -158,16 +158,21 @@ void Engine::submit(const std::shared_ptr<Operation>& operation, TimePoint now) 
       // After a recv this waits, so that a send which follows is offered before the recv accepts.
       if (operation->type == kSend) epoch.p2p.advance();
     }
-    // This comes last, so that it does not delay the first frames.
-    if (!operation->done() && operation->attachment) {
-      operation->pinned = true;
-      operation->attachment->pin();
-    }
     return true;
   });
   if (taken) return;
   operation->use.reset();
   throw Failure(*failure_);
+}
+
+void Engine::pin(Operation& operation) {
+  if (operation.done() || !operation.attachment) return;
+  operation.pinned = true;
+  try {
+    operation.attachment->pin();
+  } catch (const std::exception&) {
+    guarded([]() -> bool { throw; });
+  }
 }
 
 bool Engine::advance(TimePoint now) {

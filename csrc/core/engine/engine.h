@@ -28,14 +28,16 @@ Failure own_fault(int rank, const std::exception& error);
 // operations. After that only votes go on, and a vote to shrink starts a new epoch.
 class Engine {
  public:
-  // `name` must be printable, and starts each error message. `hosts` is as `Topology` takes it.
+  // `name` must be printable, and starts each error message. With no topology, there is one host.
   Engine(std::string name, int rank, Links links, Liveness liveness = {},
-         const std::vector<int>& hosts = {});
+         const std::optional<Topology>& topology = std::nullopt);
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
 
   // Throws the group's failure if it has one, and whatever `MemoryOrder` refuses.
   void submit(const std::shared_ptr<Operation>& operation, TimePoint now);
+  // Keeps the memory of a submitted operation from being freed, if it is still pending.
+  void pin(Operation& operation);
   // Moves the pending operations on by about a chunk. Returns true if anything moved.
   bool advance(TimePoint now);
   // Reads messages, and looks for deaths and deadlines. It costs system calls, so it is called less
@@ -62,6 +64,8 @@ class Engine {
   // Once idle, says goodbye. Returns true when the links can be destroyed with nothing lost.
   bool finish();
 
+  // It has no threads unless its owner allows some.
+  ThreadPool& thread_pool() { return epoch_->workspace.pool; }
   // The operations that have ended, for the caller to take away.
   Operations& ended() { return ended_; }
   const SharedFailure& failure() const { return failure_; }

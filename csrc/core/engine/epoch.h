@@ -16,8 +16,8 @@ struct Epoch {
         first_round(round),
         peers(members),
         messages(std::move(queue)),
-        p2p(members.rank, links, messages, ended),
-        collectives(members.rank, std::move(topology), links, p2p, ended),
+        p2p(members.rank, links, workspace, messages, ended),
+        collectives(members.rank, std::move(topology), links, workspace, p2p, ended),
         memory_order(collectives, p2p),
         heartbeat(silence, links, messages),
         detector(members, links, messages, collectives, p2p),
@@ -32,6 +32,8 @@ struct Epoch {
   const uint64_t first_round;
   PeerStates peers;
   MessageQueue messages;
+  // A rank that was voted out may still read the old outboxes, so those are never written again.
+  Workspace workspace;
   P2PEngine p2p;
   CollectiveQueue collectives;
   MemoryOrder memory_order;

@@ -162,20 +162,25 @@ void Cursor::skip(size_t length) {
   }
 }
 
+// It works on a copy, which can stay in registers while bytes are written.
 template <bool kWrite>
-void Cursor::copy(std::byte* packed, size_t length) {
+[[gnu::flatten]] void Cursor::copy(std::byte* packed, size_t length) {
+  Cursor at = *this;
   while (length > 0) {
-    const size_t part = std::min(length, array_->bytes - position_);
-    if (array_->contiguous()) {
-      std::byte* tensor = array_->data + position_;
+    const Array& array = *at.array_;
+    const size_t part = std::min(length, array.bytes - at.position_);
+    const size_t position = at.position_;
+    at.skip(part);
+    if (array.contiguous()) {
+      std::byte* tensor = array.data + position;
       kWrite ? copy_chunk(tensor, packed, part) : copy_chunk(packed, tensor, part);
     } else {
-      move_strided<kWrite>(*array_, position_, packed, part);
+      move_strided<kWrite>(array, position, packed, part);
     }
-    skip(part);
     packed += part;
     length -= part;
   }
+  *this = at;
 }
 
 Bytes Cursor::read(size_t length, std::byte* scratch) {

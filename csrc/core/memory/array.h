@@ -90,6 +90,8 @@ class Cursor {
   explicit Cursor(const Array& array) : Cursor(&array, 0, array.bytes) {}
   explicit Cursor(const Arrays& arrays) : Cursor(arrays.data(), 0, bytes_in(arrays)) {}
 
+  bool operator==(const Cursor& other) const = default;
+
   size_t remaining() const { return remaining_; }
   // The address of the next `length` bytes, or null if they are not contiguous.
   std::byte* direct(size_t length) const {

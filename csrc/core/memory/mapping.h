@@ -13,12 +13,12 @@ namespace pgsdk {
 class Mapping {
  public:
   // A forked child inherits only the mappings that hold this rank's own tensors.
-  enum class Use : uint8_t { kLink, kOwnTensors, kPeersTensors };
+  enum class Use : uint8_t { kLink, kOwnTensors, kPeersRegion };
 
-  Mapping(int fd, size_t bytes, Use use)
-      : address_(mmap(nullptr, bytes, PROT_READ | (use == Use::kPeersTensors ? 0 : PROT_WRITE),
-                      MAP_SHARED, fd, 0)),
-        bytes_(bytes) {
+  Mapping(int fd, size_t bytes, Use use) : bytes_(bytes) {
+    const auto no_fork = hold_off_fork();
+    const int protection = PROT_READ | (use == Use::kPeersRegion ? 0 : PROT_WRITE);
+    address_ = mmap(nullptr, bytes, protection, MAP_SHARED, fd, 0);
     checked(address_ == MAP_FAILED ? -1 : 0, "mapping shared memory");
     if (use != Use::kOwnTensors) madvise(address_, bytes_, MADV_DONTFORK);
   }
@@ -32,7 +32,7 @@ class Mapping {
   size_t size() const { return bytes_; }
 
  private:
-  void* address_;
+  void* address_ = nullptr;
   size_t bytes_;
   uint32_t generation_ = fork_generation();
 };

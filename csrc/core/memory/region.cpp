@@ -15,16 +15,18 @@ uint64_t random_id() {
   return id | 1U;
 }
 
-Region::Region(size_t bytes)
+Region::Region(size_t bytes, Use use)
     : id_(random_id()),
-      file_(make_sealed_file("pgsdk-tensors", bytes)),
-      mapping_(file_.get(), bytes, Mapping::Use::kOwnTensors) {
+      use_(use),
+      file_(make_sealed_file(use == Use::kTensors ? "pgsdk-tensors" : "pgsdk-outbox", bytes)),
+      mapping_(file_.get(), bytes,
+               use == Use::kTensors ? Mapping::Use::kOwnTensors : Mapping::Use::kLink) {
   new (base()) RegionHeader{id_, false};
 }
 
 // Peers may keep the file mapped for a while, so its pages are given back here.
 Region::~Region() {
-  if (inherited()) return;
+  if (inherited() || use_ == Use::kOutbox) return;
   reinterpret_cast<RegionHeader*>(base())->retired = true;
   fallocate(fd(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, kHeaderBytes,
             static_cast<off_t>(bytes() - kHeaderBytes));

@@ -1,4 +1,4 @@
-// Memory that holds tensors, and that peers on this host can map and read.
+// Memory that peers on this host can map and read. It holds tensors, or is an outbox.
 #pragma once
 
 #include <atomic>
@@ -24,8 +24,11 @@ class Region : public std::enable_shared_from_this<Region> {
  public:
   static constexpr size_t kHeaderBytes = 4096;
 
+  // An outbox stays readable after its owner has gone, as frames may still refer to it.
+  enum class Use : uint8_t { kTensors, kOutbox };
+
   // `bytes` includes the header. A page takes memory only once it is touched.
-  explicit Region(size_t bytes);
+  Region(size_t bytes, Use use);
   Region(const Region&) = delete;
   Region& operator=(const Region&) = delete;
   ~Region();
@@ -38,6 +41,7 @@ class Region : public std::enable_shared_from_this<Region> {
 
  private:
   uint64_t id_;
+  Use use_;
   Descriptor file_;
   Mapping mapping_;
   uint32_t generation_ = fork_generation();

@@ -43,7 +43,8 @@ std::unique_ptr<RegionPool::Block> RegionPool::allocate(size_t bytes) {
     size_t held = 0;
     for (const Slab& each : slabs_) held += each.region->bytes();
     const size_t room = std::max({bytes, kMinRegionBytes, round_down(held / 2, kPage)});
-    slab = slabs_.insert(slabs_.end(), {std::make_shared<Region>(kPage + room)});
+    slab = slabs_.insert(slabs_.end(),
+                         {std::make_shared<Region>(kPage + room, Region::Use::kTensors)});
     slab->add_gap(kPage, room);
   }
   const auto [length, offset] = *slab->by_length.lower_bound({bytes, 0});

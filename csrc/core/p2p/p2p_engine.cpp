@@ -17,6 +17,8 @@ constexpr size_t kMaxWindow = 512 * kKiB;
 constexpr size_t kMaxExposedAtOnce = 8 * kMiB;
 // What keeping an eager send costs beyond its bytes.
 constexpr size_t kEagerOverhead = 256;
+// How many peers at a time a rank borrows memory for, to take large chunks over TCP.
+constexpr ptrdiff_t kMaxBulkSenders = 4;
 // The index of a recv that this class makes itself, to keep a message that was put back.
 constexpr size_t kNotPending = SIZE_MAX;
 
@@ -28,13 +30,14 @@ Failure peer_left(int peer, const Transfer& transfer) {
 
 }  // namespace
 
-P2PEngine::P2PEngine(int rank, const Links& links, MessageQueue& messages, Operations& ended)
+P2PEngine::P2PEngine(int rank, const Links& links, Workspace& workspace, MessageQueue& messages,
+                     Operations& ended)
     : rank_(rank),
       links_(links),
+      workspace_(workspace),
       messages_(messages),
       ended_(ended),
       window_(std::min(kMaxWindow, share_per_peer(kEagerBudget, static_cast<int>(links.size())))),
-      scratch_(std::make_unique_for_overwrite<std::byte[]>(kMaxChunk)),
       peers_(links.size()) {
   for (Peer& peer : peers_) peer.credit = window_;
 }
@@ -117,7 +120,7 @@ void P2PEngine::send(Transfer& send) {
   }
   peer.credit -= cost;
   const Head head = head_of(MessageKind::kEager, 0, send.tag);
-  const Bytes body = send.cursor.read(bytes, scratch_.get());
+  const Bytes body = send.cursor.read(bytes, workspace_.scratch());
   if (messages_.clear_for(send.peer, body.size())) {
     link.send(Lane::kMessage, head, body);
   } else {
@@ -160,6 +163,7 @@ void P2PEngine::receive(int peer, const Frame& frame) {
     case MessageKind::kAccept:
       state.sending.emplace_back(first, &take_offered(peer, first));
       state.sending.back().second->accepted = true;
+      state.sending.back().second->in_bulk = frame.head.second != 0;
       ++sending_;
       // Exposing our own data first lets the peer read it while this rank reads the peer's.
       advance();
@@ -242,16 +246,27 @@ void P2PEngine::receive_chunk(int peer, const Frame& frame) {
     if (!recv.take(frame.body)) return;
   } else {
     Link& link = *links_[peer];
-    const bool cold = recv.array.bytes >= kMinColdBytes;
-    recv.revoked = recv.revoked || !take_chunk(link, Lane::kMessage, peer, frame, recv.cursor, cold,
-                                               scratch_.get());
+    const Target target = target_of(recv.array.bytes, 2);
+    recv.revoked = recv.revoked ||
+                   !take_chunk(link, Lane::kMessage, peer, frame, recv.cursor, target, workspace_);
     if (recv.revoked || recv.cursor.remaining() > 0) return;
   }
   receiving.erase(found);
   if (recv.pending_index != kNotPending) end(recv);
 }
 
-bool P2PEngine::send_some(Transfer& send, uint64_t id) {
+void P2PEngine::send_accepts() {
+  const auto sends_to_us = [](const Peer& peer) { return !peer.receiving.empty(); };
+  const bool has_room = std::ranges::count_if(peers_, sends_to_us) <= kMaxBulkSenders;
+  for (const auto& [peer, offer] : accepts_) {
+    Head head = head_of(MessageKind::kAccept, offer);
+    head.second = has_room || links_[peer]->shared_memory() != nullptr ? 1 : 0;
+    messages_.post(peer, head);
+  }
+  accepts_.clear();
+}
+
+bool P2PEngine::send_some(Transfer& send, uint64_t id, size_t busy) {
   Link& link = *links_[send.peer];
   const size_t frame_bytes = send.array.region != nullptr ? kMaxChunk : kMaxFetch;
   const auto may_expose_more = [&] {
@@ -263,9 +278,10 @@ bool P2PEngine::send_some(Transfer& send, uint64_t id) {
       send.array.bytes >= kMinFetchedBytes && (send.concurrent || pending_.size() > 1);
   const Exposure exposure = fetched ? Exposure::kFromAnywhere : Exposure::kFromRegions;
   const auto next = [&] {
+    const size_t available =
+        std::min(send.cursor.remaining(), send.in_bulk ? SIZE_MAX : link.max_body());
     return send_chunk(link, Lane::kMessage, head_of(MessageKind::kChunk, id), send.cursor,
-                      send.cursor.remaining(), send.object ? Exposure::kNever : exposure,
-                      scratch_.get());
+                      available, send.object ? Exposure::kNever : exposure, busy, workspace_);
   };
   const Sent first = next();
   send.exposed |= first == Sent::kExposed;
@@ -281,17 +297,25 @@ bool P2PEngine::advance() {
     if (!prepare_some(*copying_.front())) copying_.pop_front();
     moved = true;
   }
-  moved |= !accepts_.empty();
-  for (const auto& [peer, offer] : accepts_)
-    messages_.post(peer, head_of(MessageKind::kAccept, offer));
-  accepts_.clear();
+  if (!accepts_.empty()) {
+    send_accepts();
+    moved = true;
+  }
+  return (sending_ > 0 && send_chunks()) || moved;
+}
+
+bool P2PEngine::send_chunks() {
+  workspace_.outbox(Lane::kMessage).start_pass();
+  const size_t busy =
+      std::ranges::count_if(peers_, [](const Peer& peer) { return !peer.sending.empty(); });
+  bool moved = false;
   for (int peer = 0; sending_ > 0 && peer < static_cast<int>(peers_.size()); ++peer) {
     auto& sending = peers_[peer].sending;
     if (sending.empty()) continue;
     const auto [id, send] = sending.front();
     if (send->before && !send->before->finished()) continue;
     if (!send->exposed || send->cursor.remaining() > 0) {
-      if (!send_some(*send, id)) continue;
+      if (!send_some(*send, id, busy)) continue;
       moved = true;
     }
     if (send->cursor.remaining() > 0 || (send->exposed && !links_[peer]->flushed(Lane::kMessage)))

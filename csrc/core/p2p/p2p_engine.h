@@ -9,6 +9,7 @@
 #include "core/p2p/match_queue.h"
 #include "core/p2p/transfer.h"
 #include "core/protocol/message_queue.h"
+#include "core/transport/workspace.h"
 
 namespace pgsdk {
 
@@ -24,7 +25,8 @@ class P2PEngine {
   using Pointer = std::shared_ptr<Transfer>;
 
   // Transfers that have ended are appended to `ended`, except for the hops of an `ObjectExchange`.
-  P2PEngine(int rank, const Links& links, MessageQueue& messages, Operations& ended);
+  P2PEngine(int rank, const Links& links, Workspace& workspace, MessageQueue& messages,
+            Operations& ended);
 
   // Makes the transfer pending, or else throws and changes nothing.
   void add(Pointer transfer);
@@ -82,8 +84,8 @@ class P2PEngine {
     std::list<std::pair<uint64_t, Transfer*>> sending;
     std::unordered_map<uint64_t, Transfer*> receiving;
     bool leaving = false;
-    bool left =
-        false;  // This differs from an ended link, whose unread messages may tell of a failure.
+    // This differs from an ended link, whose unread messages may tell of a failure.
+    bool left = false;
   };
 
   static Queue queue_of(const Transfer& transfer);
@@ -97,7 +99,9 @@ class P2PEngine {
   void match(Transfer& recv, int source, const Layout* layout, std::optional<uint64_t> offer,
              Bytes body);
   void resume(Transfer& recv, const Arrival& arrival);
-  bool send_some(Transfer& send, uint64_t id);
+  void send_accepts();
+  bool send_some(Transfer& send, uint64_t id, size_t busy);
+  bool send_chunks();
   void receive_chunk(int peer, const Frame& frame);
   Transfer& take_offered(int peer, uint64_t id);
   void check_can_arrive(const Transfer& recv) const;
@@ -105,10 +109,10 @@ class P2PEngine {
 
   int rank_;
   const Links& links_;
+  Workspace& workspace_;
   MessageQueue& messages_;
   Operations& ended_;
   size_t window_;
-  std::unique_ptr<std::byte[]> scratch_;
   std::vector<Peer> peers_;
   MatchQueue<Transfer*> recvs_;
   MatchQueue<Arrival> arrivals_;

@@ -47,6 +47,7 @@ class Transfer final : public Operation {
   uint64_t offer = 0;          // The id of the offer that a recv has accepted.
   bool offered = false;        // The send has been offered.
   bool accepted = false;       // A recv has accepted the send.
+  bool in_bulk = false;        // That recv has room for chunks that are over its link's buffers.
   bool copied_aside = false;   // The send reads a copy, as a later operation writes its tensor.
   bool concurrent = false;     // Other transfers were pending when the send began.
   bool exposed = false;        // The peer reads some of the send where it lies.

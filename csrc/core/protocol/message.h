@@ -19,7 +19,7 @@ enum class MessageKind : uint8_t {
   kLayout,        // body: the dtype and shape of this peer's sends from now on
   kEager,         // tag: below zero for an object; body: a whole small send
   kOffer,         // tag; first: the send's id
-  kAccept,        // first: the id of an offer that a recv has matched
+  kAccept,        // first: the id of an offer that a recv has matched; second: room for bulk
   kDecline,       // first: the id of an offer that no recv will ever match
   kChunk,         // first: the id of an accepted send; body: its next bytes
   kCredit,        // first: room that is given back for eager sends

@@ -16,12 +16,21 @@ using namespace std::chrono_literals;
 // While nothing moves, a waiting thread spins, then yields its core, and then sleeps. These times
 // are set by `python -m pgsdk bench --ops allreduce`, with as many ranks as cores and with twice
 // that.
-constexpr Duration kBriefTime = 4us;
 constexpr Duration kSpinTime = 20us;
 constexpr Duration kYieldTime = 500us;
+// Where ranks share cores, one yield may last longer than that, while the others take their turns.
+// This many use about as much of the thread's own time.
+constexpr int kMinYields = 256;
+constexpr int kTurnsForAClockReading = 4;
+// Helpers cost a wake-up, so a waiting thread works alone for this long.
+constexpr Duration kSoloTime = 100us;
 // A call is often followed at once by its wait, so the progress thread leaves it alone this long.
 constexpr Duration kHandOverTime = 50us;
 constexpr Duration kTick = 1ms;
+// Looking for deaths costs a system call for each link, so a busy rank of a larger group looks less
+// often.
+constexpr int kRanksForATick = 2;
+constexpr int kMaxTicks = 16;
 // Each time that the progress thread wakes, it may take a core from a busy caller, which shows in
 // the tail of that caller's latency.
 constexpr Duration kLongestSleep = 4ms;
@@ -103,27 +112,29 @@ class Communicator::EngineLock {
 };
 
 std::shared_ptr<Communicator> Communicator::create(std::string name, Membership membership,
-                                                   const LinkMaker& links, bool oversubscribed,
+                                                   const LinkMaker& links, Cores cores,
                                                    Liveness liveness,
-                                                   const std::vector<int>& hosts) {
+                                                   const std::optional<Topology>& topology) {
   // A forked child has neither the threads nor the descriptors, and must touch nothing.
-  std::shared_ptr<Communicator> made(new Communicator(std::move(name), membership, oversubscribed),
+  std::shared_ptr<Communicator> made(new Communicator(std::move(name), membership, cores),
                                      [](const Communicator* communicator) {
                                        if (!communicator->in_forked_child()) delete communicator;
                                      });
   const std::scoped_lock lock(made->mutex_);
   made->progress_ = start_thread("pgsdk-progress", [self = made.get()] { self->run_progress(); });
-  made->engine_ = std::make_unique<Engine>(made->name_, membership.rank, links(), liveness, hosts);
+  made->engine_ =
+      std::make_unique<Engine>(made->name_, membership.rank, links(), liveness, topology);
   return made;
 }
 
-Communicator::Communicator(std::string name, Membership membership, bool oversubscribed)
+Communicator::Communicator(std::string name, Membership membership, Cores cores)
     : name_(std::move(name)),
       memberships_{membership},
       membership_(&memberships_.back()),
-      oversubscribed_(oversubscribed),
+      cores_(cores),
       recorder_(membership),
       wakeup_(make_eventfd()),
+      check_interval_(kTick * std::clamp(membership.size / kRanksForATick, 1, kMaxTicks)),
       last_call_(Clock::now()) {}
 
 // NOLINTNEXTLINE(bugprone-exception-escape): only a forked child throws, and it never gets here
@@ -167,10 +178,27 @@ void Communicator::announce(EventQueue& events, const Operation& operation) {
   events.before(record);
 }
 
-void Communicator::submit(const std::shared_ptr<Operation>& operation) {
+// Call it with the lock held.
+template <typename Done>
+bool Communicator::spin_until(const Done& done, TimePoint now, Duration patience) {
+  if (cores_.oversubscribed) return done();
+  const TimePoint limit = now + patience;
+  for (int turn = 1; !done(); ++turn) {
+    if (now >= limit) return false;
+    // Reading the clock would double the time of a turn in which nothing moves.
+    const bool moved = drive(now);
+    if ((moved || turn % kTurnsForAClockReading == 0) && !done()) now = Clock::now();
+  }
+  return true;
+}
+
+void Communicator::submit(const std::shared_ptr<Operation>& operation,
+                          const std::shared_ptr<Operation>& second, Duration patience) {
   check_process();
-  if (EventQueue* events = recorder_.active_events(); events && events->has_before())
+  if (EventQueue* events = recorder_.active_events(); events && events->has_before()) {
     announce(*events, *operation);
+    if (second) announce(*events, *second);
+  }
   const TimePoint now = Clock::now();
   last_call_.store(now, std::memory_order_relaxed);  // Relaxed: it is only a hint.
   const EngineLock locked(*this);
@@ -178,16 +206,32 @@ void Communicator::submit(const std::shared_ptr<Operation>& operation) {
   if (closing_) throw closed_group(name_);
   engine_->submit(operation, now);
   recorder_.begin(*operation, now);
+  if (second) {
+    try {
+      engine_->submit(second, now);
+    } catch (...) {
+      engine_->pin(*operation);
+      throw;
+    }
+    recorder_.begin(*second, now);
+  }
+  if (spin_until([&] { return operation->done() && (!second || second->done()); }, now, patience)) {
+    return;
+  }
+  engine_->pin(*operation);
+  if (second) engine_->pin(*second);
 }
 
-bool Communicator::drive(TimePoint now) {
+bool Communicator::drive(TimePoint now, size_t helpers) {
+  engine_->thread_pool().helpers = helpers;
   bool moved = engine_->advance(now);
   if (now >= next_check_) {
     // More messages may be waiting behind those that one check reads.
     const bool had_messages = engine_->check_peers(now);
-    next_check_ = had_messages ? now : now + kTick;
+    next_check_ = had_messages ? now : now + check_interval_;
     moved |= had_messages;
   }
+  engine_->thread_pool().helpers = 0;
   recorder_.sample_if_due(*engine_, now);
   return moved;
 }
@@ -212,6 +256,9 @@ bool Communicator::drive_until(const Done& done, TimePoint limit, const Interrup
   std::optional<Counted> driving(std::in_place, drivers_);
   TimePoint now = Clock::now();
   TimePoint last_moved = now;
+  int yields = 0;
+  // Spare cores are used only for a caller that waits, as they may otherwise be computing.
+  const TimePoint solo_until = now + kSoloTime;
   TimePoint next_interrupt = now + kInterruptInterval;
   for (;; now = Clock::now()) {
     if (now >= next_interrupt) {
@@ -225,16 +272,18 @@ bool Communicator::drive_until(const Done& done, TimePoint limit, const Interrup
     CoreSharing core_sharing = CoreSharing::kSameCore;
     {
       const EngineLock locked(*this);
-      moved = engine_ && !done() && drive(now);
+      moved = engine_ && !done() && drive(now, now < solo_until ? 0 : cores_.spare);
       if (!engine_ || done()) return true;
-      if (!moved && !oversubscribed_) core_sharing = engine_->core_sharing();
+      if (!moved && !cores_.oversubscribed) core_sharing = engine_->core_sharing();
     }
     if (now >= limit) return false;
     if (moved) {
       last_moved = Clock::now();
+      yields = 0;
     } else if (now - last_moved < spin_time(core_sharing)) {
       relax();
-    } else if (now - last_moved < kYieldTime) {
+    } else if (now - last_moved < kYieldTime || (cores_.oversubscribed && yields < kMinYields)) {
+      ++yields;
       sched_yield();
     } else {
       driving.reset();
@@ -268,15 +317,10 @@ bool Communicator::wait_for(const Operation& operation, Duration timeout,
 }
 
 bool Communicator::wait_briefly(const Operation& operation) {
-  if (oversubscribed_) return false;
+  if (cores_.oversubscribed) return false;
   check_process();
   const EngineLock locked(*this);
-  const TimePoint start = Clock::now();
-  for (TimePoint now = start; engine_ && now - start < kBriefTime; now = Clock::now()) {
-    drive(now);
-    if (operation.done()) return true;
-  }
-  return false;
+  return engine_ && spin_until([&] { return operation.done(); }, Clock::now(), kBriefTime);
 }
 
 bool Communicator::poll(const Operation& operation) {
@@ -485,9 +529,12 @@ void Communicator::sleep_on(std::vector<pollfd>& events, TimePoint until) {
 bool Communicator::make_progress(std::vector<pollfd>& events, TimePoint now, bool& spinning,
                                  TimePoint& until) {
   parked_ = false;
-  bool moved = drive(now);
+  bool moved = drive(now, sleepers_ > 0 ? cores_.spare : 0);
   if (engine_->idle()) requested_ = false;
-  spinning = spinning && !engine_->idle() && !oversubscribed_;
+  // On a shared core it stays awake only for a caller that waits, and so does not need the core.
+  spinning = spinning && !engine_->idle() &&
+             (!cores_.oversubscribed ||
+              (sleepers_ > 0 && engine_->core_sharing() == CoreSharing::kSameCore));
   const bool ticking =
       engine_->idle() && !engine_->has_messages_to_send() && now - last_call_.load() < kTickingTime;
   if (!moved && !spinning) {
@@ -505,6 +552,7 @@ void Communicator::run_progress() {
   if (const std::scoped_lock lock(mutex_); !engine_) return;  // The engine could not be made.
   std::vector<pollfd> events;
   TimePoint last_moved;
+  int yields = kMinYields;
   Duration pause_time = kTick;
   while (!stopping_) {
     const TimePoint now = Clock::now();
@@ -517,7 +565,7 @@ void Communicator::run_progress() {
     if (queueing_ > 0) sched_yield();
     std::unique_lock lock(mutex_);
     bool moved = false;
-    bool spinning = now - last_moved < kSpinTime;
+    bool spinning = cores_.oversubscribed ? yields < kMinYields : now - last_moved < kSpinTime;
     TimePoint until = now + kRetryInterval;
     try {
       moved = make_progress(events, now, spinning, until);
@@ -532,8 +580,13 @@ void Communicator::run_progress() {
     lock.unlock();
     if (moved) {
       last_moved = Clock::now();
+      yields = 0;
     } else if (!spinning) {
+      yields = kMinYields;
       sleep_on(events, until);
+    } else if (cores_.oversubscribed) {
+      ++yields;
+      sched_yield();
     }
     events.clear();
   }

@@ -17,6 +17,12 @@
 
 namespace pgsdk {
 
+// What a rank may use of its host's cores.
+struct Cores {
+  bool oversubscribed = false;  // The host has more ranks than cores.
+  size_t spare = 0;             // How many more than one it has to itself.
+};
+
 // Runs an engine with real threads and a real clock. Thread-safe.
 //
 // Whoever calls or waits runs the engine, so the fast path stays on one thread. The progress thread
@@ -27,27 +33,30 @@ class Communicator {
   // Called now and then during a wait, with no lock held. It may throw to end the wait.
   using Interrupt = std::function<void()>;
 
+  // A wait of this length is too short to release the GIL for.
+  static constexpr Duration kBriefTime = std::chrono::microseconds(4);
+
   using LinkMaker = std::function<Links()>;
 
-  // `oversubscribed` says that this host has more ranks than cores. The links are made last, so
-  // that they are not used up if a thread or a descriptor is lacking.
-  static std::shared_ptr<Communicator> create(std::string name, Membership membership,
-                                              const LinkMaker& links, bool oversubscribed,
-                                              Liveness liveness = {},
-                                              const std::vector<int>& hosts = {});
+  // The links are made last, so that they are not used up if a thread or a descriptor is lacking.
+  static std::shared_ptr<Communicator> create(
+      std::string name, Membership membership, const LinkMaker& links, Cores cores,
+      Liveness liveness = {}, const std::optional<Topology>& topology = std::nullopt);
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
 
   // The present membership, which `enter_shrunk` replaces in one step.
   Membership membership() const { return *membership_.load(); }
-  // Throws if the group has failed or is closed. Never waits for a peer.
-  void submit(const std::shared_ptr<Operation>& operation);
+  // Throws if the group has failed or is closed. It submits `second` too, unless that is null. It
+  // then waits for both as `wait_briefly` does, but for `patience`. Those that end by then are
+  // spared the cost of pinning their memory, so the caller must keep that in place meanwhile.
+  void submit(const std::shared_ptr<Operation>& operation,
+              const std::shared_ptr<Operation>& second = nullptr, Duration patience = {});
   // Returns once the operation has ended. Past `timeout`, it is ended as overdue.
   void wait(Operation& operation, std::optional<Duration> timeout, const Interrupt& interrupt);
   // The same, but past `timeout` it returns false and the operation goes on.
   bool wait_for(const Operation& operation, Duration timeout, const Interrupt& interrupt);
-  // Waits for a few microseconds at most, which is too short to release the GIL for. Returns
-  // whether the operation has ended.
+  // Waits for `kBriefTime` at most. Returns whether the operation has ended.
   bool wait_briefly(const Operation& operation);
   // Makes a little progress, and says whether the operation has ended.
   bool poll(const Operation& operation);
@@ -99,14 +108,16 @@ class Communicator {
  private:
   class EngineLock;
 
-  Communicator(std::string name, Membership membership, bool oversubscribed);
+  Communicator(std::string name, Membership membership, Cores cores);
   ~Communicator();
 
   [[noreturn]] void refuse_child() const;
   void announce(EventQueue& events, const Operation& operation);
   template <typename Done>
   bool drive_until(const Done& done, TimePoint limit, const Interrupt& interrupt);
-  bool drive(TimePoint now);
+  template <typename Done>
+  bool spin_until(const Done& done, TimePoint now, Duration patience);
+  bool drive(TimePoint now, size_t helpers = 0);
   void hand_over_ended(Operations* unwatched) noexcept;
   void run_progress();
   bool make_progress(std::vector<pollfd>& events, TimePoint now, bool& spinning, TimePoint& until);
@@ -119,7 +130,7 @@ class Communicator {
   const std::string name_;
   std::deque<Membership> memberships_;  // Old ones are kept, so that readers need no lock.
   std::atomic<const Membership*> membership_;
-  const bool oversubscribed_;
+  const Cores cores_;
   const uint32_t generation_ = fork_generation();
 
   std::mutex mutex_;
@@ -130,6 +141,7 @@ class Communicator {
   std::shared_ptr<RegionPool> pool_;  // Made on first use.
   SharedFailure last_failure_;
   SharedFailure retired_;
+  const Duration check_interval_;
   TimePoint next_check_;
   int sleepers_ = 0;
   bool parked_ = false;  // The progress thread sleeps until it is woken.

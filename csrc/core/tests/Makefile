@@ -19,7 +19,8 @@ CORE := $(filter-out $(KERNELS) core/tests/%,$(call sources,core))
 UNIT := $(OUT)/UnifiedSource.cpp
 TESTS := $(patsubst %.cpp,core/tests/%,$(wildcard *.cpp))
 # The other tests have one thread, and so nothing for the thread sanitizer to find.
-THREADED := $(addprefix core/tests/,runner tensor call wiring link_test communicator_test bootstrap_test)
+THREADED := $(addprefix core/tests/,runner tensor call wiring link_test communicator_test bootstrap_test \
+	thread_pool_test)
 
 COMMON := -std=c++20 -I$(CSRC) -pthread -ffp-contract=off -fno-trapping-math -Wall -Wextra
 plain_FLAGS := -O1

@@ -51,8 +51,9 @@ struct Members {
     const int hosts = random.pick({1, 3, 1000});
     for (int member = 0; member < size; ++member) {
       const std::string name = std::to_string(getpid()) + "-" + std::to_string(random.bits());
-      managers.push_back(ConnectionManager::create(name, "127.0.0.1"));
+      managers.push_back(ConnectionManager::create(name, {"127.0.0.1", "127.0.0.3"}));
       contacts.push_back({name, "127.0.0.1", managers.back()->port(), random.below(hosts)});
+      if (random.one_in(3)) contacts.back().streams = {"127.0.0.1", "127.0.0.3", "127.0.0.1"};
     }
     for (int member = 0; member < size; ++member)
       managers[member]->set_members(kKey, contacts, member);
@@ -92,11 +93,11 @@ void check_joined(GroupConnections& near, GroupConnections& far) {
   const LinkDescriptors one = near.take(far.rank());
   const LinkDescriptors other = far.take(near.rank());
   CHECK(one.shared == near.shares_memory(far.rank()) && one.shared == other.shared);
-  for (const auto which : {&LinkDescriptors::first, &LinkDescriptors::second}) {
-    if (one.shared && which == &LinkDescriptors::second) continue;
+  CHECK(one.all.size() == other.all.size() && one.all.size() % kLaneCount == 0);
+  for (size_t index = 0; index < (one.shared ? 1 : one.all.size()); ++index) {
     char byte = 0;
-    CHECK(write((one.*which).get(), "!", 1) == 1);
-    until([&] { return read((other.*which).get(), &byte, 1) == 1; });
+    CHECK(write(one.all[index].get(), "!", 1) == 1);
+    until([&] { return read(other.all[index].get(), &byte, 1) == 1; });
     CHECK(byte == '!');
   }
 }
@@ -212,7 +213,7 @@ TEST(subgroups_give_right_results_over_links_that_open_on_demand, 8) {
     std::vector<std::shared_ptr<Communicator>> groups;
     for (const Part& part : parts[member]) {
       groups.push_back(
-          root.derive(Members::id_of(part.number), part.root_ranks).start("test", true, {}));
+          root.derive(Members::id_of(part.number), part.root_ranks).start("test", {true}, {}));
       for (const auto& call : part.calls) groups.back()->submit(call->operation);
     }
     root.close();

@@ -17,7 +17,8 @@ Group make_group(Random& random, int size) {
   for (Links& links : random_mesh(random, size)) {
     const Membership membership{static_cast<int>(group.size()), size};
     const auto take = [&] { return std::move(links); };
-    group.push_back(Communicator::create("test", membership, take, random.one_in(2)));
+    group.push_back(Communicator::create("test", membership, take,
+                                         {random.one_in(2), random.pick<size_t>({0, 2})}));
   }
   return group;
 }
@@ -243,7 +244,7 @@ TEST(links_that_just_end_are_a_death, 10) {
   Group group;
   for (const int rank : {0, 1}) {
     const auto take = [&] { return std::move(mesh[rank]); };
-    group.push_back(Communicator::create("test", {rank, 3}, take, false));
+    group.push_back(Communicator::create("test", {rank, 3}, take, {}));
     group[rank]->submit(calls[rank]->operation);
   }
   mesh[2].clear();

@@ -95,7 +95,7 @@ class Target {
 // The test holds the other end of a link that hands over each frame at once.
 struct Forger {
   explicit Forger(Random& random) : network{random} {
-    cable.max_body = 256;
+    cable.max_body = cable.max_bulk = 256;
     cable.capacity = SIZE_MAX;
     cable.most_delay_us = 0;
     link = make_sim_transport(cable, 1);
@@ -167,11 +167,17 @@ TEST(a_flood_of_fragments_is_stopped, 1) {
     check_flood_is_stopped(random, head_of(MessageKind::kFragment), size);
 }
 
+std::unique_ptr<Transport> over_tcp(int size, Descriptor collective, Descriptor messages) {
+  std::vector<Descriptor> sockets;
+  sockets.push_back(std::move(collective));
+  sockets.push_back(std::move(messages));
+  return make_tcp_transport(1, size, std::move(sockets));
+}
+
 TEST(garbage_on_a_tcp_lane_ends_cleanly, 400) {
   auto [collective, far_collective] = socket_pair(false);
   auto [messages, far_messages] = socket_pair(false);
-  Target target(random,
-                make_tcp_transport(1, kMaxRanks, std::move(collective), std::move(messages)));
+  Target target(random, over_tcp(kMaxRanks, std::move(collective), std::move(messages)));
   const int fd = random.pick({far_collective.get(), far_messages.get()});
   std::string bytes;
   for (int left = random.between(1, 5); left > 0; --left) {
@@ -193,7 +199,7 @@ TEST(garbage_on_a_tcp_lane_ends_cleanly, 400) {
 TEST(an_oversized_tcp_frame_is_refused_with_the_limit, 1) {
   auto [collective, far_collective] = socket_pair(false);
   auto [messages, far_messages] = socket_pair(false);
-  Target target(random, make_tcp_transport(1, 2, std::move(collective), std::move(messages)));
+  Target target(random, over_tcp(2, std::move(collective), std::move(messages)));
   const std::string header(32, '\xff');
   checked(send(far_messages.get(), header.data(), header.size(), MSG_NOSIGNAL), "sending");
   target.run();

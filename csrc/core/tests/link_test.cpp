@@ -21,17 +21,18 @@ std::vector<std::byte> body_of(uint64_t number, size_t max_body) {
 
 // Sends and takes frames on one lane. If `sleeps`, a lost wake-up is a hang.
 void trade_frames(Link& link, Lane lane, uint64_t to_send, uint64_t to_take, bool sleeps) {
+  const size_t most = std::min(link.transport()->max_bulk, 3 * link.max_body());
   uint64_t sent = 0;
   uint64_t taken = 0;
   const auto step = [&] {
     const uint64_t before = sent + taken;
-    const std::vector<std::byte> body = body_of(sent, link.max_body());
+    const std::vector<std::byte> body = body_of(sent, most);
     if (sent < to_send && link.can_send(lane, body.size())) {
       link.send(lane, {1, 2, sent++, 3}, body);
     }
     if (const std::optional<Frame> frame = link.peek(lane)) {
       CHECK(frame->head.first == taken && frame->head.second == 3);
-      CHECK(std::ranges::equal(frame->body, body_of(taken++, link.max_body())));
+      CHECK(std::ranges::equal(frame->body, body_of(taken++, most)));
       link.pop(lane);
     }
     return link.flush() || sent + taken > before;
@@ -50,7 +51,8 @@ void trade_frames(Link& link, Lane lane, uint64_t to_send, uint64_t to_take, boo
 }
 
 void check_frames_cross(Random& random, Medium transport, bool sleeps) {
-  const auto links = link_pair(transport, 0, 1, random.pick({16, 128, kMaxRanks}), true);
+  const auto links =
+      link_pair(transport, 0, 1, random.pick({16, 128, kMaxRanks}), true, random.between(1, 3));
   const Lane lane = random.pick({Lane::kCollective, Lane::kMessage});
   const uint64_t counts[] = {400, random.pick<uint64_t>({0, 20, 400})};
   on_threads(2, [&](int side) {
@@ -69,7 +71,10 @@ TEST(tcp_rejoins_frames_and_wakes_a_sleeper, 6) { check_frames_cross(random, Med
 
 TEST(links_keep_to_the_memory_budget_at_every_size, 1) {
   for (int size = 2; size <= kMaxRanks; ++size) {
-    CHECK(shm_segment_bytes(size) * (size - 1) <= kLinkBudget);
+    // Each end pays for a half. The largest groups borrow from the budget of the sockets that they
+    // do not have.
+    CHECK(shm_segment_bytes(size) / 2 * (size - 1) <=
+          kLinkBudget + (size > 512 ? 2 * kBulkBudget : 0));
     for (const Medium transport : {Medium::kShm, Medium::kTcp}) {
       const size_t max_body = link_pair(transport, 0, 1, size, false)[0]->max_body();
       CHECK(max_body > 0 && max_body % kCacheLine == 0 && max_body <= kMaxChunk);
@@ -78,14 +83,9 @@ TEST(links_keep_to_the_memory_budget_at_every_size, 1) {
 }
 
 TEST(a_reduction_sleeps_on_every_socket_that_it_needs, 1) {
-  std::vector<Links> mesh(3);
-  for (Links& links : mesh) links.resize(3);
-  for (const auto& [rank, peer] : {std::pair{0, 1}, {0, 2}, {1, 2}}) {
-    auto [near, far] = link_pair(Medium::kTcp, rank, peer, kMaxRanks, false);
-    mesh[rank][peer] = std::move(near);
-    mesh[peer][rank] = std::move(far);
-  }
-  const int64_t two_frames = 2 * mesh[0][1]->max_body();
+  // With this many streams, a socket takes a whole frame at once.
+  std::vector<Links> mesh = mesh_of(Medium::kTcp, 3, kMaxRanks, 8);
+  const int64_t two_frames = 2 * mesh[0][1]->transport()->max_bulk;
   const TimePoint now{};
   const Calls calls = new_calls(3);
   std::deque<Engine> engines;
@@ -112,11 +112,12 @@ TEST(a_small_collective_needs_no_plan, 1) {
   links[1][0] = std::move(far);
   std::array<uint32_t, 2> values{2, 3};
   std::array<Call, 2> calls;
+  Workspace workspace;
   std::list<Schedule> schedules;
   for (int rank = 0; rank < 2; ++rank) {
     const Array array(&values[rank], kUint32, Shape{1});
     const Collective& call = calls[rank].collective({rank, 2}).allreduce({array}, ReduceOp::kSum);
-    Schedule& schedule = schedules.emplace_back(rank, Topology(2, {}), links[rank]);
+    Schedule& schedule = schedules.emplace_back(rank, Topology(2, {}), links[rank], workspace);
     const FailingAllocations failing(0, 1);
     CHECK(FailingAllocations::survived([&] { schedule.start(call), schedule.step(); }));
   }

@@ -28,7 +28,7 @@ struct Route {
 class BlockableTransport final : public Transport {
  public:
   BlockableTransport(Route& route, int side, const std::unique_ptr<Engine>& peer)
-      : Transport(0, route.cable.max_body),
+      : Transport(0, route.cable.max_body, route.cable.max_bulk),
         route_(route),
         inner_(make_sim_transport(route.cable, side)),
         peer_(peer) {}

@@ -121,17 +121,11 @@ TEST(a_sender_is_not_done_until_its_memory_has_been_read, 40) {
 // Three engines over shared memory, which have found out that they can fetch.
 struct FetchingTrio {
   explicit FetchingTrio(Random& random) : random(random) {
-    std::array<Links, 3> mesh{Links(3), Links(3), Links(3)};
-    for (int rank = 0; rank < 3; ++rank) {
-      const int next = (rank + 1) % 3;
-      auto [near, far] = link_pair(Medium::kShm, rank, next, 3, false);
-      mesh[rank][next] = std::move(near);
-      mesh[next][rank] = std::move(far);
-    }
+    std::vector<Links> mesh = mesh_of(Medium::kShm, 3, 3);
     for (int rank = 0; rank < 3; ++rank) {
       engines[rank] = std::make_unique<Engine>("trio", rank, std::move(mesh[rank]));
     }
-    allgather(kMaxChunk / 4, 1);
+    alltoall(kMaxChunk / 4, 1);
     cores.fetched = 0;
   }
 
@@ -161,13 +155,15 @@ struct FetchingTrio {
     check_success(operation->failure());
   }
 
-  void allgather(int64_t count, int64_t stride) {
+  void alltoall(int64_t count, int64_t stride) {
     Operations calls;
     Arrays outputs;
     for (int rank = 0; rank < 3; ++rank) {
       std::shared_ptr<Operation> call;
-      Caller{{rank, 3}, call}.allgather({outputs.emplace_back(array(3 * count, stride))},
-                                        array(count, 1, rank * count));
+      const Array input = array(3 * count, 1);
+      for (int64_t i = 0; i < 3 * count; ++i) memory.back()[i] = (rank * count) + (i % count);
+      Caller{{rank, 3}, call}.alltoall({outputs.emplace_back(array(3 * count, stride))}, {input},
+                                       Splits());
       calls.push_back(submit(rank, call));
     }
     for (const auto& call : calls) finish(call);
@@ -191,7 +187,7 @@ struct FetchingTrio {
 TEST(pieces_are_fetched_from_several_peers_into_any_layout, 4) {
   FetchingTrio trio(random);
   const int64_t count = random.between(kMaxChunk / 4, kMaxFetch / 8);
-  trio.allgather(count, random.between(1, 2));
+  trio.alltoall(count, random.between(1, 2));
   CHECK(std::cmp_equal(trio.cores.fetched, 6 * 4 * count));
 }
 

@@ -8,7 +8,10 @@ namespace {
 class SimTransport final : public Transport {
  public:
   SimTransport(Cable& cable, int side)
-      : Transport(0, cable.max_body), cable_(cable), now_(cable.network.now), side_(side) {}
+      : Transport(0, cable.max_body, cable.max_bulk),
+        cable_(cable),
+        now_(cable.network.now),
+        side_(side) {}
 
   ~SimTransport() override {
     for (Cable::Wire& wire : cable_.wires[side_]) {
@@ -23,7 +26,7 @@ class SimTransport final : public Transport {
   }
 
   void send(Lane lane, const Head& head, Bytes body) override {
-    CHECK(can_send(lane, body.size()) && body.size() <= max_body);
+    CHECK(can_send(lane, body.size()) && body.size() <= max_bulk);
     if (cable_.broken || cable_.silent) return;
     auto& packets = out(lane).packets;
     Cable::Packet packet{head, {body.begin(), body.end()}, now_, now_};
@@ -79,6 +82,7 @@ class SimTransport final : public Transport {
 Cable::Cable(Network& network)
     : network(network),
       max_body(network.random.pick({64, 192, 1024, 4096, 65536})),
+      max_bulk(max_body * network.random.pick({1, 4})),
       capacity(network.random.pick({1, 1, 2, 16})),
       most_delay_us(network.random.pick({0, 0, 20, 100})),
       stream(network.random.one_in(2)) {}

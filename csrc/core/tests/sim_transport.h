@@ -37,6 +37,7 @@ struct Cable {
 
   Network& network;
   size_t max_body;
+  size_t max_bulk;
   size_t capacity;  // in frames
   int most_delay_us;
   // A stream shows its end lane by lane, after the last frame, as TCP does. Otherwise the end

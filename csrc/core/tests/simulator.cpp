@@ -16,14 +16,14 @@ Simulator::Simulator(Random& random, int size, const Ranks& hosts, size_t max_bo
     links[rank].resize(size);
     for (int peer = 0; peer < rank; ++peer) {
       Cable& cable = cables_.emplace_back(network_);
-      if (max_body > 0) cable.max_body = max_body;
+      if (max_body > 0) cable.max_body = cable.max_bulk = max_body;
       links[peer][rank] = std::make_unique<Link>(make_sim_transport(cable, 0));
       links[rank][peer] = std::make_unique<Link>(make_sim_transport(cable, 1));
     }
   }
   for (int rank = 0; rank < size; ++rank) {
-    ranks_[rank].engine =
-        std::make_unique<Engine>("sim", rank, std::move(links[rank]), Liveness(), hosts);
+    ranks_[rank].engine = std::make_unique<Engine>("sim", rank, std::move(links[rank]), Liveness(),
+                                                   Topology(size, hosts));
     ranks_[rank].laziness = random.pick({1, 1, 2, 6});
     order_.push_back(rank);
   }

@@ -15,10 +15,12 @@
 namespace pgsdk::test {
 namespace {
 
-Topology even_hosts(int size, int ranks_a_host) {
-  std::vector<int> hosts(size);
+// A host's ranks take its NUMA nodes in turn.
+Topology even_hosts(int size, int ranks_a_host, int numa_nodes = 1) {
+  std::vector<int> hosts(size), nodes(size);
   for (int rank = 0; rank < size; ++rank) hosts[rank] = rank / ranks_a_host;
-  return {size, hosts};
+  for (int rank = 0; rank < size; ++rank) nodes[rank] = rank % numa_nodes;
+  return {size, hosts, nodes};
 }
 
 // Has each rank make the call that `make(call, rank)` lays out.
@@ -122,6 +124,74 @@ TEST(a_tensor_leaves_a_host_only_as_often_as_it_must, 6) {
   CHECK(total(spread) == (hosts - 1) * bytes && std::ranges::max(spread) == bytes);
 }
 
+TEST(a_large_tensor_crosses_between_numa_nodes_only_as_often_as_it_must, 2) {
+  const int size = random.pick({4, 8});
+  const size_t bytes = kMiB;
+  std::vector<std::vector<uint8_t>> wide, narrow;
+  const auto crossing = [&](int ranks_a_host, const auto& make) {
+    wide.assign(size, {}), narrow.assign(size, {});
+    for (int rank = 0; rank < size; ++rank) {
+      wide[rank].assign(bytes, rank + 1), narrow[rank].assign(bytes / size, rank + 1);
+    }
+    return run(even_hosts(size, ranks_a_host, 2), make).bytes_between_numa_nodes;
+  };
+  const auto all = [&](int rank) { return Arrays{array_of(wide[rank], kUint8)}; };
+  const auto own = [&](int rank) { return array_of(narrow[rank], kUint8); };
+  const auto hold = [&](const auto& values, int expected) {
+    return std::ranges::count(values, expected) == std::ssize(values);
+  };
+  const int root = random.below(size);
+  const int sum = size * (size + 1) / 2;
+  using C = Caller;
+  using enum ReduceOp;
+  for (const int ranks_a_host : {4, size}) {
+    const size_t crossed = crossing(ranks_a_host, [&](C& c, int r) { c.allreduce(all(r), kSum); });
+    CHECK(crossed == 2 * bytes * (size / ranks_a_host) && hold(wide[root], sum));
+  }
+  CHECK(crossing(size, [&](C& c, int r) { c.broadcast(all(r), root); }) == bytes);
+  for (const auto& values : wide) CHECK(hold(values, root + 1));
+  CHECK(crossing(size, [&](C& c, int r) { c.reduce(all(r), root, kSum); }) == bytes);
+  CHECK(hold(wide[root], sum));
+  CHECK(crossing(size, [&](C& c, int r) { c.reduce_scatter(own(r), all(r), kSum); }) == bytes);
+  for (const auto& values : narrow) CHECK(hold(values, sum));
+  CHECK(crossing(size, [&](C& c, int r) { c.allgather(all(r), own(r)); }) == bytes);
+  for (int rank = 0; rank < size; ++rank) {
+    CHECK(hold(std::span(wide[root]).subspan(rank * bytes / size, bytes / size), rank + 1));
+  }
+}
+
+TEST(numa_nodes_count_only_if_the_ranks_are_spread_evenly, 1) {
+  CHECK(Topology(4, {}, {0, 1, 1, 0}).spans_numa_nodes());
+  CHECK(!Topology(4, {}, {0, 1, 1, 1}).spans_numa_nodes());
+  CHECK(!Topology(2, {}, {0, 1}).spans_numa_nodes());
+  CHECK(!Topology(4, {0, 0, 1, 1}, {0, 0, 1, 1}).spans_numa_nodes());
+  CHECK(!Topology(4, {}, {0, 1, 1, 0}).among({0, 1, 2}).spans_numa_nodes());
+}
+
+TEST(a_host_with_many_ranks_copies_what_all_read_only_once, 3) {
+  const int size = random.pick({5, 17, 70});
+  const size_t bytes = 300 * kKiB;
+  std::vector values(size, std::vector<uint8_t>(bytes, 1));
+  const auto all = [&](int rank) { return Arrays{array_of(values[rank], kUint8)}; };
+  const Topology host(size, {});
+  CHECK(run(host, [&](Caller& c, int r) { c.broadcast(all(r), 3); }).bytes_copied == bytes);
+  const Traffic summed = run(host, [&](Caller& c, int r) { c.allreduce(all(r), ReduceOp::kSum); });
+  CHECK(summed.bytes_copied <= bytes * 9 / 8);
+  for (const auto& own : values) CHECK(std::ranges::count(own, size) == std::ssize(own));
+}
+
+TEST(a_round_with_more_sockets_than_its_window_ends, 6) {
+  const int size = random.between(11, 20);
+  Ranks hosts(size);
+  std::iota(hosts.begin(), hosts.end(), 0);
+  Simulator sim(random, size, hosts, 64);
+  for (const Kind kind : {Kind::kAlltoallLists, Kind::kAllgather, Kind::kGather, Kind::kScatter}) {
+    sim.issue(random_collective(random, size, 100, kind, false));
+  }
+  sim.settle();
+  sim.check_all_succeeded();
+}
+
 TEST(an_average_of_float16_does_not_overflow_on_the_way, 20) {
   const int size = random.between(2, 40);
   const Topology topology(size, random_hosts(random, size));
@@ -190,28 +260,47 @@ TEST(scaled_int8_takes_extremes_and_spreads_what_is_not_finite_over_its_block, 1
   }
 }
 
-// PGSDK_TEST_REPORT=1 goes on to 4,096 ranks, and prints the table of the manual.
+Traffic sum_of_ones(const Topology& topology, size_t bytes) {
+  std::vector values(topology.size(), std::vector<uint32_t>(bytes / 4, 1));
+  const Traffic traffic = run(topology, [&](Caller& call, int rank) {
+    call.allreduce({array_of(values[rank], kUint32)}, ReduceOp::kSum);
+  });
+  for (const auto& own : values) CHECK(std::ranges::count(own, topology.size()) == std::ssize(own));
+  return traffic;
+}
+
 TEST(rounds_and_links_grow_with_the_logarithm_of_the_size, 1) {
-  const bool report = std::getenv("PGSDK_TEST_REPORT") != nullptr;
-  if (report)
-    std::puts(
-        "| Ranks | Ranks a host | Tensor | Rounds | Bytes sent, in tensors | Links "
-        "|\n|---|---|---|---|---|---|");
-  for (const int size : report ? Ranks{8, 64, 512, 1000, 4096} : Ranks{64, 150}) {
+  for (const int size : {64, 150}) {
     for (const int ranks_a_host : {1, 8}) {
-      for (const size_t count : {size_t{1}, report ? 64 * kKiB : 4 * kKiB}) {
-        std::vector values(size, std::vector<uint32_t>(count, 1));
-        const Traffic traffic = run(even_hosts(size, ranks_a_host), [&](Caller& call, int rank) {
-          call.allreduce({array_of(values[rank], kUint32)}, ReduceOp::kSum);
-        });
-        for (const auto& own : values) CHECK(std::ranges::count(own, size) == std::ssize(own));
+      for (const size_t bytes : {size_t{4}, 16 * kKiB}) {
+        const Traffic traffic = sum_of_ones(even_hosts(size, ranks_a_host), bytes);
         const int levels = (std::bit_width<unsigned>(size - 1) + 2) / 3;
         CHECK(traffic.links <= 14U * levels && traffic.rounds <= 4 * levels);
-        if (!report) continue;
-        std::printf("| %d | %d | %s | %d | %.2f | %zu |\n", size, ranks_a_host,
-                    count == 1 ? "4 B" : "256 KiB", traffic.rounds, traffic.bytes / (4.0 * count),
-                    traffic.links);
       }
+    }
+  }
+}
+
+// With PGSDK_TEST_REPORT=1, it prints the table of benchmarks/README.md.
+TEST(frames_keep_their_size_as_the_group_grows, 1) {
+  const bool report = std::getenv("PGSDK_TEST_REPORT") != nullptr;
+  const auto check = [&](int size, int ranks_a_host, size_t bytes) {
+    const Traffic traffic =
+        sum_of_ones(even_hosts(size, ranks_a_host, ranks_a_host > 64 ? 2 : 1), bytes);
+    const size_t frame = std::max(traffic.largest_shared_frame, traffic.largest_tcp_frame);
+    CHECK(ranks_a_host > 8 || frame >= std::min(bytes / 8, 64 * kKiB));
+    if (!report) return;
+    std::printf("| %d | %d | %zu | %d | %.2f | %zu | %zu | %zu | %.0f |\n", size, ranks_a_host,
+                bytes, traffic.rounds, 1.0 * traffic.bytes / bytes, traffic.links,
+                traffic.largest_shared_frame, traffic.largest_tcp_frame, traffic.seconds * 1e6);
+  };
+  if (!report) return check(64, 1, 256 * kKiB), check(64, 8, 256 * kKiB);
+  std::puts(
+      "| Ranks | Ranks a host | Bytes | Rounds | Bytes sent, in tensors | Links | Largest shared "
+      "frame | Largest TCP frame | Modelled µs |\n|---|---|---|---|---|---|---|---|---|");
+  for (const int size : {8, 128, kMaxRanks}) {
+    for (const int ranks_a_host : {1, 8, 128}) {
+      if (ranks_a_host <= size) check(size, ranks_a_host, 4), check(size, ranks_a_host, 2 * kMiB);
     }
   }
 }

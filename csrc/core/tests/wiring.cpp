@@ -34,7 +34,8 @@ extern "C" {
 void* __real_mmap(void* address, size_t bytes, int protection, int flags, int fd, off_t offset);
 int __real_munmap(void* address, size_t bytes);
 
-void* __wrap_mmap(void* address, size_t bytes, int protection, int flags, int fd, off_t offset) {
+void* __wrap_mmap(void* address, size_t bytes, int protection, int flags, int fd,
+                  off_t offset) try {
   struct stat file{};
   if (fstat(fd, &file) < 0) return __real_mmap(address, bytes, protection, flags, fd, offset);
   const std::scoped_lock lock(mappings_mutex);
@@ -43,6 +44,9 @@ void* __wrap_mmap(void* address, size_t bytes, int protection, int flags, int fd
     mapped.address = __real_mmap(address, bytes, protection, flags, fd, offset);
   }
   return mapped.address;
+} catch (const std::bad_alloc&) {
+  errno = ENOMEM;
+  return MAP_FAILED;
 }
 
 int __wrap_munmap(void* address, size_t bytes) {
@@ -93,20 +97,36 @@ Descriptor memory_file(size_t bytes) {
 }
 
 std::array<std::unique_ptr<Link>, 2> link_pair(Medium transport, int rank, int peer,
-                                               int nominal_size, bool small_buffers) {
-  auto [near, far] = socket_pair(small_buffers);
+                                               int nominal_size, bool small_buffers, int streams) {
   if (transport == Medium::kShm) {
+    auto [near, far] = socket_pair(small_buffers);
     const Descriptor memory = memory_file(shm_segment_bytes(nominal_size));
     return {std::make_unique<Link>(
                 make_shm_transport(peer, true, nominal_size, std::move(near), memory.get())),
             std::make_unique<Link>(
                 make_shm_transport(rank, false, nominal_size, std::move(far), memory.get()))};
   }
-  auto [near_messages, far_messages] = socket_pair(small_buffers);
-  return {std::make_unique<Link>(
-              make_tcp_transport(peer, nominal_size, std::move(near), std::move(near_messages))),
-          std::make_unique<Link>(
-              make_tcp_transport(rank, nominal_size, std::move(far), std::move(far_messages)))};
+  std::vector<Descriptor> ends[2];
+  for (size_t index = 0; index < streams * kLaneCount; ++index) {
+    auto [near, far] = socket_pair(small_buffers);
+    ends[0].push_back(std::move(near));
+    ends[1].push_back(std::move(far));
+  }
+  return {std::make_unique<Link>(make_tcp_transport(peer, nominal_size, std::move(ends[0]))),
+          std::make_unique<Link>(make_tcp_transport(rank, nominal_size, std::move(ends[1])))};
+}
+
+std::vector<Links> mesh_of(Medium transport, int size, int nominal_size, int streams) {
+  std::vector<Links> mesh(size);
+  for (int rank = 0; rank < size; ++rank) {
+    mesh[rank].resize(size);
+    for (int peer = 0; peer < rank; ++peer) {
+      auto [near, far] = link_pair(transport, rank, peer, nominal_size, false, streams);
+      mesh[rank][peer] = std::move(near);
+      mesh[peer][rank] = std::move(far);
+    }
+  }
+  return mesh;
 }
 
 std::vector<Links> random_mesh(Random& random, int size) {
@@ -116,7 +136,8 @@ std::vector<Links> random_mesh(Random& random, int size) {
     for (int peer = 0; peer < rank; ++peer) {
       const Medium transport = random.pick({Medium::kShm, Medium::kTcp});
       const int nominal_size = random.pick({size, 128, kMaxRanks});
-      auto [near, far] = link_pair(transport, rank, peer, nominal_size, !random.one_in(3));
+      auto [near, far] =
+          link_pair(transport, rank, peer, nominal_size, !random.one_in(3), random.pick({1, 1, 3}));
       mesh[rank][peer] = std::move(near);
       mesh[peer][rank] = std::move(far);
     }

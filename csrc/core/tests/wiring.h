@@ -18,7 +18,10 @@ Descriptor memory_file(size_t bytes);
 // The links that `rank` and `peer` hold. They are sized for a group of `nominal_size`, so that a
 // small group can have the small frames and rings of a large one.
 std::array<std::unique_ptr<Link>, 2> link_pair(Medium transport, int rank, int peer,
-                                               int nominal_size, bool small_buffers);
+                                               int nominal_size, bool small_buffers,
+                                               int streams = 1);
+// By rank.
+std::vector<Links> mesh_of(Medium transport, int size, int nominal_size, int streams = 1);
 // By rank, with a random transport and size for each pair.
 std::vector<Links> random_mesh(Random& random, int size);
 

@@ -3,6 +3,7 @@
 
 #include <poll.h>
 
+#include <algorithm>
 #include <optional>
 #include <string>
 #include <vector>
@@ -13,7 +14,7 @@
 namespace pgsdk {
 
 // Raise this whenever anything that travels between ranks changes its form or meaning.
-inline constexpr int kProtocolVersion = 5;
+inline constexpr int kProtocolVersion = 6;
 
 // A connection has two queues. A collective's frames wait in theirs until the receiver runs that
 // collective. Messages are always read at once, so an error is never stuck behind data.
@@ -58,6 +59,13 @@ class SharedMemory {
   // Pops that frame, and sends its overwritten body back.
   virtual void send_back(Lane lane, const Head& head) = 0;
 
+  // Whether the peer can map `outbox`, and the lane has room for one more frame.
+  virtual bool can_refer(Lane lane, const Region& outbox) = 0;
+  // Sends a frame whose body lies in `outbox`, and returns its number. The body must not change
+  // until the peer `has_read` that frame. Call it only after `can_refer` has said yes.
+  virtual uint32_t refer(Lane lane, const Head& head, Bytes body, const Region& outbox) = 0;
+  virtual bool has_read(Lane lane, uint32_t number) const = 0;
+
   // Starts a zero-copy read: sends a frame whose body the peer reads where it lies, in `region` or
   // else anywhere in this process. The lane is not flushed until the peer has read it. Returns
   // false if that cannot be done now.
@@ -78,7 +86,8 @@ class SharedMemory {
 // One end of an open connection. Nothing here blocks, and nothing is thread-safe.
 class Transport {
  public:
-  Transport(int peer, size_t max_body) : peer(peer), max_body(max_body) {}
+  Transport(int peer, size_t max_body, size_t max_bulk = 0)
+      : peer(peer), max_body(max_body), max_bulk(std::max(max_body, max_bulk)) {}
   Transport(const Transport&) = delete;
   Transport& operator=(const Transport&) = delete;
   virtual ~Transport() = default;
@@ -112,8 +121,12 @@ class Transport {
   virtual SharedMemory* shared_memory() { return nullptr; }
 
   int peer;  // The rank that errors name. A shrink changes it.
-  // A multiple of 64 that is at most kMaxChunk, and the same at both ends.
+  // The largest body that the link's own buffers hold. It shrinks as the group grows. Both of these
+  // are multiples of 64 that are at most kMaxChunk, and the same at both ends.
   const size_t max_body;
+  // The largest body that `send` takes. Both ends borrow memory for one that is over `max_body`, so
+  // the sender must limit how many links carry those at once.
+  const size_t max_bulk;
 };
 
 }  // namespace pgsdk

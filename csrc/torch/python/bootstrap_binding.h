@@ -81,20 +81,20 @@ inline void bind_channel(pybind11::module_& module) {
 inline pybind11::class_<GroupBootstrap> bind_bootstrap(pybind11::module_& module) {
   namespace py = pybind11;
   bind_channel(module);
-  using Fields = std::tuple<std::string, std::string, int, int>;
+  using Fields = std::tuple<std::string, std::string, int, int, int, std::vector<std::string>>;
   const auto make_root = [](const ManagerHandle& self, std::string key,
                             const std::vector<Fields>& members, int rank) {
     std::vector<Contact> contacts;
     contacts.reserve(members.size());
-    for (const auto& [name, address, port, host] : members) {
-      contacts.push_back({name, address, port, host});
+    for (const auto& [name, address, port, host, numa_node, streams] : members) {
+      contacts.push_back({name, address, port, host, numa_node, streams});
     }
     self.get().set_members(std::move(key), std::move(contacts), rank);
     return GroupBootstrap(self.manager, static_cast<int>(members.size()));
   };
   py::class_<ManagerHandle>(module, "ConnectionManager")
-      .def(py::init([](std::string name, std::string address) {
-        return ManagerHandle{ConnectionManager::create(std::move(name), std::move(address))};
+      .def(py::init([](std::string name, const std::vector<std::string>& addresses) {
+        return ManagerHandle{ConnectionManager::create(std::move(name), addresses)};
       }))
       .def("port", [](const ManagerHandle& self) { return self.get().port(); })
       .def("accept_channels",

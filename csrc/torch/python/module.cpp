@@ -4,6 +4,7 @@
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
 #include "core/transport/shm/shm_transport.h"
+#include "core/transport/tcp/tcp_transport.h"
 #include "torch/group/group.h"
 #include "torch/python/arguments.h"
 #include "torch/python/backend_binding.h"
@@ -43,10 +44,11 @@ void translate(std::exception_ptr exception) {  // NOLINT(*-value-param): pybind
 
 void bind_session(py::module_& module) {
   bind_bootstrap(module).def("start", [](GroupBootstrap& self, std::string name,
-                                         bool oversubscribed, std::optional<double> silence) {
+                                         std::pair<bool, size_t> cores,
+                                         std::optional<double> silence) {
     const Liveness liveness =
         silence ? Liveness{duration_from_seconds(*silence), true} : Liveness{};
-    return CommunicatorHandle{self.start(std::move(name), oversubscribed, liveness)};
+    return CommunicatorHandle{self.start(std::move(name), {cores.first, cores.second}, liveness)};
   });
 
   py::class_<CommunicatorHandle>(module, "Communicator")
@@ -146,6 +148,7 @@ PYBIND11_MODULE(_pgsdk_native, module) {
   py::register_exception_translator(translate);
   module.attr("PROTOCOL_VERSION") = kProtocolVersion;
   module.attr("MAX_RANKS") = kMaxRanks;
+  module.attr("MAX_STREAMS") = kMaxStreams;
   module.def("shm_segment_bytes", shm_segment_bytes);
   module.def("prefix_of", [](const c10d::PrefixStore& store) {
     return py::bytes(store.*PrefixAccess::kPrefix);

@@ -43,14 +43,6 @@ void barrier(Planner& planner);
 // The rounds of a barrier. With a reducer, they also allreduce `data` in place.
 void add_tree_rounds(Planner& planner, const Cursor& data, const Reducer* reducer);
 
-// Set by `python -m pgsdk bench --ops allreduce`.
-inline constexpr size_t kMaxBytesSentWhole = 32 * kKiB;
-
-// Whether a direct allreduce is small enough for every rank to reduce all of it.
-inline bool is_reduced_whole(size_t bytes, size_t ranks) {
-  return bytes * (ranks - 1) <= kMaxBytesSentWhole;
-}
-
 // Slice number `index` of `count` nearly equal ones, which end on cache lines.
 inline Cursor slice_of(const Cursor& data, size_t index, size_t count) {
   const size_t length = round_up((data.remaining() + count - 1) / count, kCacheLine);

@@ -16,7 +16,7 @@ bool direct_allgather(Planner& planner, const Part& part) {
 // Each rank's piece goes to its relay on each host. In each later round, every relay passes one of
 // the pieces that it has received on to the local ranks.
 bool hierarchical_allgather(Planner& planner, const Part& part) {
-  const Topology& topology = planner.topology();
+  const Topology& topology = planner.relayed();
   const std::vector<int>& hosts = topology.hosts();
   const int rank = planner.rank();
   Plan& across = planner.add_round(planner.everyone());

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "core/collectives/algorithms/algorithms.h"
+#include "core/collectives/exchange.h"
 
 namespace pgsdk::algorithms {
 namespace {
@@ -19,7 +20,7 @@ void add_allreduce_round(Planner& planner, std::span<const int> team, const Curs
                          const Reducer& reducer) {
   Plan& plan = planner.add_round(team);
   plan.reducer = reducer;
-  if (is_reduced_whole(data.remaining(), team.size())) {
+  if (is_sent_whole(data.remaining(), team.size())) {
     plan.own = plan.result = data;
     for (Edge& edge : plan.edges) edge.operands = data;
     plan.result_overwrites_operands = true;

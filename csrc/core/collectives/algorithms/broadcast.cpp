@@ -5,6 +5,8 @@ namespace {
 
 // Past this size, the root sends each host only a slice, so that it sends the data just once.
 constexpr size_t kMaxUnslicedBytes = 64 * kKiB;
+// Between two hosts the data goes in segments, so that one is passed on while the next arrives.
+constexpr size_t kSegmentBytes = kMiB;
 
 void add_broadcast_round(Planner& planner, std::span<const int> team, const Cursor& data,
                          int root) {
@@ -18,7 +20,7 @@ void add_broadcast_round(Planner& planner, std::span<const int> team, const Curs
 void scatter_and_allgather(Planner& planner, std::span<const int> relays, const Cursor& data) {
   const int rank = planner.rank();
   const int root = planner.root;
-  const std::vector<int>& hosts = planner.topology().hosts();
+  const std::vector<int>& hosts = planner.relayed().hosts();
   const auto slice = [&](int relay) {
     if (relay == root) return Cursor();
     return slice_of(data, hosts[relay] - (hosts[relay] > hosts[root] ? 1 : 0), relays.size() - 1);
@@ -43,17 +45,17 @@ bool direct_broadcast(Planner& planner, const Part& part) {
 
 // The data goes to the root's relay on each host, which passes it on to the local ranks.
 bool hierarchical_broadcast(Planner& planner, const Part& part) {
-  const std::vector<int> relays = planner.topology().relays(planner.root);
-  const int relay = relays[planner.topology().hosts()[planner.rank()]];
+  const std::vector<int> relays = planner.relayed().relays(planner.root);
+  const int relay = relays[planner.relayed().hosts()[planner.rank()]];
+  const bool sliced = relays.size() > 2 && part.result.remaining() > kMaxUnslicedBytes;
+  const size_t length = relays.size() == 2 ? kSegmentBytes : part.result.remaining();
+  const Cursor data = part.result.slice(planner.next_segment(length), length);
   if (planner.rank() == relay) {
-    if (relays.size() <= 2 || part.result.remaining() <= kMaxUnslicedBytes) {
-      add_broadcast_round(planner, relays, part.result, planner.root);
-    } else {
-      scatter_and_allgather(planner, relays, part.result);
-    }
+    sliced ? scatter_and_allgather(planner, relays, data)
+           : add_broadcast_round(planner, relays, data, planner.root);
   }
-  add_broadcast_round(planner, planner.local_ranks(), part.result, relay);
-  return true;
+  add_broadcast_round(planner, planner.local_ranks(), data, relay);
+  return planner.planned >= part.result.remaining();
 }
 
 }  // namespace pgsdk::algorithms

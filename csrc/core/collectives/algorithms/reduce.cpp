@@ -26,7 +26,7 @@ bool direct_reduce(Planner& planner, const Part& part) {
 // Each host reduces to the root's relay there, and the relays reduce to the root. A relay's own
 // tensor must not change, so the partial result goes to scratch memory, one segment at a time.
 bool hierarchical_reduce(Planner& planner, const Part& part) {
-  const Topology& topology = planner.topology();
+  const Topology& topology = planner.relayed();
   const Reducer& reducer = reducer_of(part);
   const std::vector<int> relays = topology.relays(planner.root);
   const int relay = relays[topology.hosts()[planner.rank()]];

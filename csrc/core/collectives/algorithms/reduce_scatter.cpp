@@ -29,7 +29,7 @@ bool direct_reduce_scatter(Planner& planner, const Part& part) {
 // The reverse of the hierarchical allgather. A relay reduces its host's operands of each client's
 // piece, and sends that partial result to the client, which reduces one from each host.
 bool hierarchical_reduce_scatter(Planner& planner, const Part& part) {
-  const Topology& topology = planner.topology();
+  const Topology& topology = planner.relayed();
   const Reducer& reducer = reducer_of(part);
   const size_t length = piece_segment_length(topology);
   const size_t offset = planner.next_segment(length);

@@ -7,7 +7,6 @@
 #include <cerrno>
 #include <system_error>
 
-#include "core/common/failure.h"
 #include "core/memory/sealed_file.h"
 #include "core/transport/fd_passing.h"
 
@@ -48,7 +47,7 @@ void ShmSocket::adopt(const Descriptor& file) {
   }
   try {
     auto mapping =
-        std::make_unique<Mapping>(file.get(), status.st_size, Mapping::Use::kPeersTensors);
+        std::make_shared<Mapping>(file.get(), status.st_size, Mapping::Use::kPeersRegion);
     const uint64_t id = header_of(*mapping).id;
     mapped_.emplace(id, std::move(mapping));
   } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): see above
@@ -64,17 +63,12 @@ bool ShmSocket::share(const Region& region) {
   return true;
 }
 
-std::optional<Bytes> ShmSocket::resolve(int peer, uint64_t region, uint64_t offset,
-                                        uint64_t length) {
+std::shared_ptr<const Mapping> ShmSocket::find(uint64_t region) {
   while (!mapped_.contains(region)) {
-    if (!drain()) return std::nullopt;
+    if (!drain()) return nullptr;
     took_wake_up_ = true;
   }
-  const Mapping& mapping = *mapped_.at(region);
-  if (offset > mapping.size() || length > mapping.size() - offset) {
-    throw ProtocolError(peer, "a reference that lies outside its memory");
-  }
-  return Bytes(mapping.data() + offset, length);
+  return mapped_.at(region);
 }
 
 }  // namespace pgsdk

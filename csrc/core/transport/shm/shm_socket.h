@@ -2,11 +2,9 @@
 
 #include <map>
 #include <memory>
-#include <optional>
 #include <utility>
 
 #include "core/common/descriptor.h"
-#include "core/memory/array.h"
 #include "core/memory/region.h"
 
 namespace pgsdk {
@@ -24,14 +22,15 @@ class ShmSocket {
   // Reads some of what has arrived. Returns false if there was nothing.
   bool drain();
 
-  // Whether `resolve` has read the socket since the last call, and so may have consumed a wake-up.
+  // Whether `find` has read the socket since the last call, and so may have consumed a wake-up.
   bool took_wake_up() { return std::exchange(took_wake_up_, false); }
 
   // Makes sure that the peer can map `region`. Returns false if that cannot be done now.
   bool share(const Region& region);
-  // Bytes in one of the peer's regions, unless that region is gone. Throws if they are out of
-  // bounds.
-  std::optional<Bytes> resolve(int peer, uint64_t region, uint64_t offset, uint64_t length);
+  // One of the peer's regions, or null if it is gone.
+  std::shared_ptr<const Mapping> find(uint64_t region);
+  // Lets go of a region that no later frame refers to.
+  void forget(uint64_t region) { mapped_.erase(region); }
 
  private:
   void adopt(const Descriptor& file);
@@ -40,7 +39,7 @@ class ShmSocket {
   bool ended_ = false;
   bool took_wake_up_ = false;
   std::map<uint64_t, std::weak_ptr<const Region>> shared_;
-  std::map<uint64_t, std::unique_ptr<Mapping>> mapped_;
+  std::map<uint64_t, std::shared_ptr<const Mapping>> mapped_;
 };
 
 }  // namespace pgsdk

@@ -16,6 +16,7 @@
 #include "core/memory/copy.h"
 #include "core/memory/mapping.h"
 #include "core/memory/peer_memory.h"
+#include "core/transport/chunks.h"
 #include "core/transport/shm/shm_socket.h"
 
 namespace pgsdk {
@@ -27,8 +28,11 @@ namespace {
 // bytes.
 //
 // These sizes are set by `python -m pgsdk bench --ops allreduce`.
-constexpr size_t kMaxBufferBytes = 64 * kKiB;
+constexpr size_t kMinBufferBytes = 3 * kCacheLine;
 constexpr uint32_t kBuffers = 16;
+constexpr uint32_t kMinSlots = 8;
+constexpr uint32_t kMaxSlots = 128;
+constexpr int kMaxRanksWithLongRings = 4;
 // A side that holds this many buffers gives further ones back, so that the other is never stuck.
 constexpr uint32_t kMaxBuffersHeld = 12;
 
@@ -43,13 +47,14 @@ struct alignas(2 * kCacheLine) Slot {
 };
 static_assert(sizeof(Slot) == 2 * kCacheLine);
 
-// In place of a buffer's number, this says that the slot's body is a `Reference` to exposed memory.
-constexpr uint32_t kReference = 255;
+// In place of a buffer's number, these say that the slot's body is a `Reference`.
+constexpr uint32_t kInOutbox = 254;
+constexpr uint32_t kExposed = 255;
 struct Reference {
   uint64_t region;  // If it is zero, the offset is an address in the sender's process.
   uint64_t offset;
   uint64_t length;
-  uint64_t number;  // It counts the lane's references from 1.
+  uint64_t number;  // It counts the lane's references to exposed memory, from 1.
 };
 static_assert(sizeof(Reference) <= sizeof(Slot::body));
 
@@ -77,21 +82,31 @@ struct Control {
   std::array<std::array<Revocations, 2>, kLaneCount> revocations;
   alignas(2 * kCacheLine) std::array<ProcessToken, 2> tokens;
 };
+static_assert(sizeof(Control) + (size_t{2} * kMinSlots * sizeof(Slot)) <= 4 * kKiB);
 
 struct Geometry {
-  explicit Geometry(int size)
-      : slots(std::clamp<size_t>(std::bit_floor(share_per_peer(kLinkBudget, size) / kKiB), 8, 128)),
-        buffers_offset(sizeof(Control) + (2 * kLaneCount * slots * sizeof(Slot))),
-        buffer_bytes(std::min(
-            kMaxBufferBytes,
-            round_down((share_per_peer(kLinkBudget, size) - buffers_offset) / kLaneCount / kBuffers,
-                       kCacheLine))) {}
+  explicit Geometry(int size) {
+    const size_t budget = 2 * share_per_peer(kLinkBudget, size);  // Each end pays for a half.
+    const auto most = static_cast<uint32_t>(
+        std::clamp<size_t>(std::bit_floor(budget / (4 * kKiB)), kMinSlots, kMaxSlots));
+    // In a larger group a collective touches every link, so it keeps to one page of each.
+    slots = {size <= kMaxRanksWithLongRings ? most : kMinSlots, most};
+    buffers_offset = ring_offset(kLaneCount, 0);
+    const size_t room = (budget - buffers_offset) / kLaneCount / kBuffers;
+    buffer_bytes = std::clamp(round_down(room, kCacheLine), kMinBufferBytes, kFullBufferBytes);
+  }
 
+  size_t ring_offset(size_t lane, size_t side) const {
+    size_t before = side > 0 ? slots.at(lane) : 0;
+    for (size_t earlier = 0; earlier < lane; ++earlier) before += size_t{2} * slots.at(earlier);
+    return sizeof(Control) + (before * sizeof(Slot));
+  }
   size_t segment_bytes() const { return buffers_offset + (kLaneCount * kBuffers * buffer_bytes); }
 
-  uint32_t slots;  // It is a power of two, so that the counts of frames may wrap.
-  size_t buffers_offset;
-  size_t buffer_bytes;
+  // They are powers of two, so that the counts of frames may wrap.
+  std::array<uint32_t, kLaneCount> slots{};
+  size_t buffers_offset = 0;
+  size_t buffer_bytes = 0;
 };
 
 void full_fence() { __sync_synchronize(); }
@@ -100,10 +115,10 @@ void full_fence() { __sync_synchronize(); }
 class LaneEnd {
  public:
   LaneEnd(std::byte* segment, const Geometry& geometry, size_t lane, size_t side)
-      : slots_(geometry.slots),
+      : slots_(geometry.slots.at(lane)),
         buffer_bytes_(geometry.buffer_bytes),
-        out_(ring(segment, (2 * lane) + side)),
-        in_(ring(segment, (2 * lane) + 1 - side)),
+        out_(reinterpret_cast<Slot*>(segment + geometry.ring_offset(lane, side))),
+        in_(reinterpret_cast<Slot*>(segment + geometry.ring_offset(lane, 1 - side))),
         buffers_(segment + geometry.buffers_offset + (lane * kBuffers * buffer_bytes_)),
         own_(reinterpret_cast<Control*>(segment)->counters[lane][side]),
         peers_(reinterpret_cast<Control*>(segment)->counters[lane][1 - side]),
@@ -134,18 +149,25 @@ class LaneEnd {
     return is_inline(size) ? nullptr : buffers_ + (free_[free_count_ - 1] * buffer_bytes_);
   }
 
+  bool can_refer(const Region& outbox, ShmSocket& socket) {
+    if (own_outbox_ != outbox.id() && socket.share(outbox)) own_outbox_ = outbox.id();
+    return own_outbox_ == outbox.id() && has_free_slot();
+  }
+
+  uint32_t refer(const Head& head, Bytes body, const Region& outbox) {
+    send_reference(head, kInOutbox, body, &outbox);
+    return sent_;
+  }
+
   // Call this only after `can_send`.
   void expose(const Head& head, Bytes body, const Region* region) {
-    const auto base = reinterpret_cast<uintptr_t>(region != nullptr ? region->base() : nullptr);
-    const Reference reference{region != nullptr ? region->id() : 0,
-                              reinterpret_cast<uintptr_t>(body.data()) - base, body.size(),
-                              ++references_};
-    std::memcpy(next_out().body.data(), &reference, sizeof(reference));
-    publish(head, kReference, sizeof(reference));
+    ++references_;
+    send_reference(head, kExposed, body, region);
     last_reference_ = sent_;
     exposing_ = true;
   }
 
+  bool has_read(uint32_t number) const { return sent_ - number >= unread(); }
   uint32_t unread() const { return sent_ - peers_.frames.load(); }
 
   bool all_read() const {
@@ -191,14 +213,16 @@ class LaneEnd {
     Slot& slot = in_[taken_ & (slots_ - 1)];
     // Acquire: pairs with the store in publish.
     if (slot.number.load(std::memory_order_acquire) != taken_ + 1) return std::nullopt;
-    if (slot.buffer == kReference) return resolve(slot, peer, socket);
+    const uint32_t buffer = slot.buffer;
+    if (buffer >= kInOutbox) return resolve(slot, buffer == kExposed, peer, socket);
     peeked_size_ = slot.size;
-    peeked_buffer_ = slot.buffer % kBuffers;
+    peeked_buffer_ = buffer % kBuffers;
     if (peeked_size_ > buffer_bytes_) throw oversized_frame(peer, peeked_size_, buffer_bytes_);
     return Frame{slot.head, {body_of(slot, peeked_buffer_, peeked_size_), peeked_size_}};
   }
 
-  bool peeked_full_buffer() const { return peeked_size_ == buffer_bytes_; }
+  // Whether the peer has had more to send than a buffer holds.
+  bool carries_bulk() const { return peeked_size_ == buffer_bytes_ || peers_outbox_ != 0; }
 
   void pop() {
     if (!is_inline(peeked_size_)) keep_or_return(peeked_buffer_);
@@ -208,26 +232,41 @@ class LaneEnd {
  private:
   static bool is_inline(size_t size) { return size <= sizeof(Slot::body); }
 
-  Frame resolve(const Slot& slot, int peer, ShmSocket& socket) {
+  void send_reference(const Head& head, uint32_t kind, Bytes body, const Region* region) {
+    const auto base = reinterpret_cast<uintptr_t>(region != nullptr ? region->base() : nullptr);
+    const Reference reference{region != nullptr ? region->id() : 0,
+                              reinterpret_cast<uintptr_t>(body.data()) - base, body.size(),
+                              references_};
+    std::memcpy(next_out().body.data(), &reference, sizeof(reference));
+    publish(head, kind, sizeof(reference));
+  }
+
+  Frame resolve(const Slot& slot, bool exposed, int peer, ShmSocket& socket) {
     Reference& reference = peeked_reference_;
     std::memcpy(&reference, slot.body.data(), sizeof(reference));
     peeked_size_ = 0;
-    const size_t limit = reference.region == 0 ? kMaxFetch : kMaxChunk;
+    const bool fetched = exposed && reference.region == 0;
+    const size_t limit = fetched ? kMaxFetch : kMaxChunk;
     if (reference.length > limit) throw oversized_frame(peer, reference.length, limit);
-    if (reference.region == 0) return {slot.head, {}, true, reference.length};
-    const std::optional<Bytes> body =
-        socket.resolve(peer, reference.region, reference.offset, reference.length);
-    if (!body && !revoked()) {
+    if (fetched) return {slot.head, {}, true, reference.length};
+    // Frames come in order, so none is left that refers to the outbox of an earlier membership.
+    if (!exposed && reference.region != peers_outbox_) {
+      socket.forget(std::exchange(peers_outbox_, reference.region));
+    }
+    if (!mapping_ || mapped_region_ != reference.region) mapping_ = socket.find(reference.region);
+    mapped_region_ = reference.region;
+    if (!mapping_ && exposed && revoked()) return {slot.head, {}, true};
+    if (!mapping_) {
       throw ProtocolError(
           peer,
           "memory that could not be mapped here, where descriptors (ulimit -n) or address "
           "space (ulimit -v, sysctl vm.max_map_count) may have run out");
     }
-    return {slot.head, body.value_or(Bytes()), true};
-  }
-
-  Slot* ring(std::byte* segment, size_t index) const {
-    return reinterpret_cast<Slot*>(segment + sizeof(Control)) + (index * slots_);
+    if (reference.offset > mapping_->size() ||
+        reference.length > mapping_->size() - reference.offset) {
+      throw ProtocolError(peer, "a reference that lies outside its memory");
+    }
+    return {slot.head, {mapping_->data() + reference.offset, reference.length}, exposed};
   }
 
   std::byte* body_of(Slot& slot, uint32_t buffer, size_t size) const {
@@ -296,6 +335,10 @@ class LaneEnd {
   uint32_t peeked_size_ = 0;
   uint32_t peeked_buffer_ = 0;
   Reference peeked_reference_{};
+  uint64_t own_outbox_ = 0;  // The ids of the regions.
+  uint64_t peers_outbox_ = 0;
+  uint64_t mapped_region_ = 0;
+  std::shared_ptr<const Mapping> mapping_;  // The region that was last referred to.
   bool owner_gone_ = false;
   uint64_t references_ = 0;
   uint32_t last_reference_ = 0;  // The number of the last reference's frame.
@@ -333,7 +376,7 @@ class ShmTransport final : public Transport, private SharedMemory {
   }
 
   void pop(Lane lane) override {
-    if (lanes_[index(lane)].peeked_full_buffer()) peer_memory_.probe();
+    if (lanes_[index(lane)].carries_bulk()) peer_memory_.probe();
     lanes_[index(lane)].pop();
     active_lanes_ |= bit(lane);
   }
@@ -343,6 +386,19 @@ class ShmTransport final : public Transport, private SharedMemory {
   void send_back(Lane lane, const Head& head) override {
     lanes_[index(lane)].send_back(head);
     active_lanes_ |= bit(lane);
+  }
+
+  bool can_refer(Lane lane, const Region& outbox) override {
+    return lanes_[index(lane)].can_refer(outbox, socket_);
+  }
+
+  uint32_t refer(Lane lane, const Head& head, Bytes body, const Region& outbox) override {
+    active_lanes_ |= bit(lane);
+    return lanes_[index(lane)].refer(head, body, outbox);
+  }
+
+  bool has_read(Lane lane, uint32_t number) const override {
+    return lanes_[index(lane)].has_read(number);
   }
 
   bool expose(Lane lane, const Head& head, Bytes body, const Region* region) override {
