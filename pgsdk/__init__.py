@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from pgsdk._elastic import Elastic, Step
     from pgsdk._group.instrumentation import HookHandle
     from pgsdk._join import Join, Joinable, JoinHook
-    from pgsdk._native.work import Work
+    from pgsdk._native.work import PreparedCall, Work
     from pgsdk._torch_compat.process_group import ProcessGroup
     from pgsdk._torch_compat.registration import register_with_torch
     from pgsdk._trace.records import Record, Stats, Totals
@@ -50,7 +50,7 @@ else:
         "_trace.records": ("Record", "Stats", "Totals"),
         "_group.instrumentation": ("HookHandle",),
         "_join": ("Join", "Joinable", "JoinHook"),
-        "_native.work": ("Work",),
+        "_native.work": ("PreparedCall", "Work"),
     }
 
     def __getattr__(name: str) -> object:
@@ -84,6 +84,7 @@ __all__ = [
     "PeerError",
     "PrefixInUseError",
     "PrefixStore",
+    "PreparedCall",
     "ProcessGroup",
     "Record",
     "RedisStore",

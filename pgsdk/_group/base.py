@@ -4,6 +4,7 @@ import dataclasses
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NoReturn, overload
 
 import torch
@@ -237,6 +238,10 @@ class BaseProcessGroup(IntrospectionMixin, Group):
                 f"empty: no tensor has the shape {shape} and dtype {dtype}."
             ) from error
         return self._lifetime.context.communicator.empty_like(model)
+
+    def shared_allocations(self) -> AbstractContextManager[None]:
+        """Inside this `with` block, the thread's new CPU tensors are as from `empty`."""
+        return self._lifetime.context.communicator.shared_allocations()
 
     def errored(self) -> Error | None:
         """The failure that ended this group's work, or None if it has not failed."""

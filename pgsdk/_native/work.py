@@ -1,13 +1,13 @@
-"""`Work`, with what lets asyncio await it."""
+"""`Work`, with what lets asyncio await it, and `PreparedCall`."""
 
 import asyncio
 import contextlib
 from collections.abc import Generator
 from typing import Any
 
-from pgsdk._native import Work
+from pgsdk._native import PreparedCall, Work
 
-__all__ = ["Work"]
+__all__ = ["PreparedCall", "Work"]
 
 
 async def _result(work: Work) -> Any:
@@ -34,4 +34,4 @@ def _await(work: Work) -> Generator[Any, None, Any]:
 
 
 Work.__await__ = _await  # type: ignore[method-assign,assignment]
-Work.__module__ = "pgsdk"
+Work.__module__ = PreparedCall.__module__ = "pgsdk"

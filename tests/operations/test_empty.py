@@ -1,5 +1,6 @@
 """Tensors from `pg.empty`, which peers on the same host read where they lie."""
 
+import contextlib
 import gc
 import os
 import signal
@@ -9,6 +10,7 @@ import torch
 from support.harness import (
     LARGE,
     assert_works,
+    background,
     descriptors,
     die,
     fails,
@@ -176,3 +178,39 @@ def allocated_by_fsdp(pg):
 def test_ddp_s_buckets_and_fsdp_s_buffers_can_lie_in_it():
     for function in (allocated_by_torch, allocated_by_fsdp):
         run(function, 2)
+
+
+def is_shared(tensor):
+    spans = (line.split()[0].split("-") for line in regions("rw-s"))
+    return any(int(low, 16) <= tensor.data_ptr() < int(high, 16) for low, high in spans)
+
+
+def allocating_inside_a_block(pg):
+    convolution, image = torch.nn.Conv2d(8, 8, 3), torch.randn(4, 8, 64, 64)
+    expected = convolution(image)
+    with pg.shared_allocations():
+        model, small = torch.nn.Linear(256, 256), torch.ones(8)
+        with pg.shared_allocations():
+            pass
+        assert is_shared(model.weight) and is_shared(model.weight + 1) and not is_shared(small)
+        assert not is_shared(background(torch.ones, LARGE).result())
+        assert in_child(lambda: is_shared(torch.ones(LARGE))) is False
+        assert convolution(image).equal(expected)  # oneDNN frees its memory by address.
+        addresses = {torch.empty(LARGE).data_ptr() for _ in range(5)}
+        assert len(addresses) == 1, "freed memory is used again"
+    assert not is_shared(torch.ones(LARGE))
+    pg.allreduce(model.weight.detach().fill_(1)).wait()
+    assert model.weight.eq(2).all() and len(regions("r--s")) == 1
+
+    with contextlib.suppress(KeyError), pg.shared_allocations():
+        raise KeyError
+    assert not is_shared(torch.ones(LARGE))
+    with pg.shared_allocations():
+        pg.close()
+        assert not is_shared(torch.ones(LARGE)) and model.weight.eq(2).all()
+    with fails(pgsdk.ClosedError):
+        pg.shared_allocations()
+
+
+def test_shared_allocations_hold_for_one_thread_and_one_block():
+    run(allocating_inside_a_block, 2)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import socket
+import subprocess
 from datetime import timedelta
 from pathlib import Path
 
@@ -291,7 +292,7 @@ def by_interface(files, rank, size, place):
     store = pgsdk.TCPStore(HEAD, 29500, is_server=rank == 0, timeout=30)
     cases = [
         ({"GLOO_SOCKET_IFNAME": " eth1\n"}, {}),
-        ({"GLOO_SOCKET_IFNAME": "eth0", "PGSDK_INTERFACE": "ib0, eth1,eth0"}, {}),
+        ({"GLOO_SOCKET_IFNAME": "eth0", "PGSDK_INTERFACE": "ib0, eth1,eth1"}, {}),
         ({"PGSDK_INTERFACE": "eth0", "PGSDK_HOST": FAST[place]}, {}),
         ({"PGSDK_HOST": ADDRESSES[place]}, {"interface": "eth1"}),
     ]
@@ -314,6 +315,43 @@ def by_interface(files, rank, size, place):
 
 def test_an_interface_is_chosen_by_name(hosts, across):
     across(hosts, by_interface, 2)
+
+
+def over_both_interfaces(files, rank, size, place):
+    for index, streams in enumerate([" 1", "3\n"]):
+        os.environ.update(GLOO_SOCKET_IFNAME="eth0,eth1", PGSDK_STREAMS=streams)
+        tensor, before = torch.arange(LARGE), [sent_by(name) for name in ("eth0", "eth1")]
+        with group(files, rank, size, f"{index}") as pg:
+            assert {address for address, _ in listeners()} == {ADDRESSES[place], FAST[place]}
+            pg.allreduce(tensor).wait()
+            pg.sendrecv(tensor, 1 - rank, incoming := torch.zeros_like(tensor), 1 - rank).wait()
+            assert incoming.equal(2 * torch.arange(LARGE))
+            connected = subprocess.check_output(["ss", "-Ht", "state", "established"], text=True)
+            assert len(connected.splitlines()) == 2 * 2 * int(streams)
+            pg.barrier().wait()
+        for name, earlier in zip(("eth0", "eth1"), before, strict=True):
+            assert 0.9 < (sent_by(name) - earlier) / tensor.nbytes < 1.2
+        meet(files, f"closed/{index}", rank, size)
+
+
+def test_several_interfaces_share_the_traffic(hosts, across):
+    across(hosts, over_both_interfaces, 2)
+
+
+@pytest.mark.parametrize(
+    ("variable", "options", "words"),
+    [
+        ("many", {}, "PGSDK_STREAMS must be an integer, not 'many'"),
+        ("9", {}, "PGSDK_STREAMS is 9, but must be from 1 to 8"),
+        ("1", {"streams": 0}, "the option 'streams' is 0"),
+        ("1", {"streams": "2"}, "must be an integer"),
+        ("3", {"interface": "a,b,c"}, "names 3 interfaces, and PGSDK_STREAMS gives each 3"),
+    ],
+)
+def test_a_wrong_number_of_streams_is_refused(monkeypatch, variable, options, words):
+    monkeypatch.setenv("PGSDK_STREAMS", variable)
+    with fails(pgsdk.UsageError, words):
+        pgsdk.ProcessGroup(pgsdk.MemoryStore(), 0, 1, options=options)
 
 
 SETTINGS = "PGSDK_INTERFACE or PGSDK_HOST"

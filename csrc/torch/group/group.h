@@ -25,6 +25,7 @@ class Group final : public c10d::ProcessGroup {
   static void bind_backend(pybind11::handle group_class);
 
   Session& session() const { return *session_; }
+  const std::shared_ptr<Session>& shared_session() const { return session_; }
   // Whether `init_process_group` or `new_group` made it. Only those give a group a description.
   bool is_torchs() const { return !getGroupDesc().empty(); }
   // Brings what torch's base classes keep up to date, after a shrink or a reconfigure.

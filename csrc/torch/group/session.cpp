@@ -4,6 +4,7 @@
 #include "torch/backends/layouts.h"
 #include "torch/group/sparse.h"
 #include "torch/util/gil.h"
+#include "torch/work/sendrecv_work.h"
 
 namespace pgsdk {
 
@@ -34,28 +35,40 @@ void Session::dispatch_with(std::shared_ptr<backends::Dispatcher> dispatcher) {
   dispatcher_.swap(dispatcher);
 }
 
-bool Session::is_sparse(const Call& call) {
-  const at::TensorList outputs = call.first.outputs;
-  return call.signature.kind == CallKind::kAllreduce && outputs.size() == 1 &&
-         outputs[0].is_sparse();
-}
-
 WorkPointer Session::issue(const Call& call) {
   if (hook_.is_set()) {
     if (WorkPointer instead = hook_.before(call, membership())) return instead;
   }
   if (is_sparse(call)) return issue_sparse(call);
-  return is_native(call) ? submit_natively(call) : dispatch(call);
+  return is_native(call) ? submit(build(call), call.options) : dispatch(call);
+}
+
+WorkPointer Session::issue_pair(const Call& send, const Call& recv) {
+  if (!is_direct(send) || !is_direct(recv)) {
+    check(recv);
+    WorkPointer sent = issue(send);
+    return join_sendrecv(std::move(sent), issue(recv));
+  }
+  WorkPointer sent = reuse_or_build(send);
+  WorkPointer received = reuse_or_build(recv);
+  sent->submit(send.options.timeout.value_or(timeout()), received.get());
+  return batches_.note(join_sendrecv(std::move(sent), std::move(received)));
+}
+
+void Session::check(const Call& call) const {
+  if (is_sparse(call)) return check_summable(call.first.outputs[0], call.signature.op);
+  backends::Layouts layouts;
+  make_operation(call, membership(), layouts);
 }
 
 WorkPointer Session::issue_natively(const Call& call) {
   hook_.before(call.signature, call.options);
-  return submit_natively(call);
+  return submit(build(call), call.options);
 }
 
 WorkPointer Session::issue(const Signature& signature, const CallOptions& options, Make make) {
   hook_.before(signature, options);
-  return submit(signature, options, [&](Membership membership, Tensors& kept) {
+  const auto checked = [&](Membership membership, Tensors& kept) {
     std::shared_ptr<Operation> operation = make(membership, kept);
     if (has_dispatched_) {
       Accesses accesses;
@@ -64,12 +77,13 @@ WorkPointer Session::issue(const Signature& signature, const CallOptions& option
       dispatcher()->table().check_readable(accesses);
     }
     return operation;
-  });
+  };
+  return submit(build(signature, options, checked), options);
 }
 
-WorkPointer Session::submit_natively(const Call& call) {
+WorkPointer Session::build(const Call& call) {
   const CallOptions& options = call.options;
-  return submit(call.signature, options, [&](Membership membership, Tensors& kept) {
+  return build(call.signature, options, [&](Membership membership, Tensors& kept) {
     if (options.factor != nullptr) {
       check_readable(*options.factor);
       kept.factor = options.factor->item<double>();
@@ -101,7 +115,7 @@ WorkPointer Session::issue_sparse(const Call& call) {
 }
 
 // Every operation on the native backend passes through here, unless its Work is reused.
-WorkPointer Session::submit(const Signature& signature, const CallOptions& options, Make make) {
+WorkPointer Session::build(const Signature& signature, const CallOptions& options, Make make) {
   std::shared_ptr<Communicator> current = communicator();
   auto tensors = std::make_unique<Tensors>();
   std::shared_ptr<Operation> operation = make(current->membership(), *tensors);
@@ -111,8 +125,7 @@ WorkPointer Session::submit(const Signature& signature, const CallOptions& optio
   operation->attachment = std::move(tensors);
   WorkPointer work = c10::make_intrusive<Work>(std::move(current), std::move(operation), signature);
   if (options.timed_as_in_torch) work->time_as_in_torch(timeout_);
-  work->submit(options.timeout.value_or(timeout()));
-  return batches_.note(std::move(work));
+  return work;
 }
 
 WorkPointer Session::dispatch(const Call& call) {

@@ -26,11 +26,23 @@ class Session {
   // The same, but it reuses the Work of an earlier call that was alike, if there is one. It is for
   // calls of one part, whose only option is a timeout. Needs the GIL.
   WorkPointer issue_cached(const Call& call);
+  // Issues a send and a recv, or neither if one is refused. Needs the GIL.
+  WorkPointer issue_pair(const Call& send, const Call& recv);
   // For the library's own CPU tensors, whatever the group's backends are.
   WorkPointer issue_natively(const Call& call);
   // For an operation that the caller puts together: a vote, or one that carries objects.
   using Make = c10::function_ref<std::shared_ptr<Operation>(Membership, Tensors&)>;
   WorkPointer issue(const Signature& signature, const CallOptions& options, Make make);
+
+  // Whether a call goes to the core as it is, so that it may be built and submitted in two steps.
+  bool is_direct(const Call& call) const {
+    return !hook_.is_set() && is_native(call) && !is_sparse(call);
+  }
+  WorkPointer build(const Call& call);
+  // Whether a Work was built for the present membership. Needs the GIL.
+  bool is_current(const Work& work) const { return work.belongs_to(*communicator_); }
+  // Refuses the arguments that issuing the call would refuse.
+  void check(const Call& call) const;
 
   // For what must read a tensor during its call: refuses one that is yet to be written.
   void check_readable(const at::Tensor& tensor);
@@ -57,8 +69,12 @@ class Session {
   void note_sparse_output(const at::Tensor& tensor, const std::shared_ptr<Operation>& operation);
   WorkPointer issue_sparse(const Call& call);
   WorkPointer dispatch(const Call& call);
-  WorkPointer submit_natively(const Call& call);
-  WorkPointer submit(const Signature& signature, const CallOptions& options, Make make);
+  WorkPointer build(const Signature& signature, const CallOptions& options, Make make);
+  WorkPointer reuse_or_build(const Call& call);
+  WorkPointer submit(WorkPointer work, const CallOptions& options) {
+    work->submit(options.timeout.value_or(timeout()));
+    return batches_.note(std::move(work));
+  }
 
   mutable std::mutex mutex_;
   std::shared_ptr<Communicator> communicator_;
@@ -82,16 +98,22 @@ inline bool Session::is_native(const Call& call) const {
          dispatcher()->table().unfinished() == 0;
 }
 
-[[gnu::always_inline]] inline WorkPointer Session::issue_cached(const Call& call) {
-  if (hook_.is_set() || !is_native(call)) return issue(call);
-  if (WorkPointer work = cache_->take(call)) {
-    work->submit(call.options.timeout.value_or(timeout()));
-    return batches_.note(std::move(work));
-  }
+inline bool Session::is_sparse(const Call& call) {
+  const at::TensorList outputs = call.first.outputs;
+  return call.signature.kind == CallKind::kAllreduce && outputs.size() == 1 &&
+         outputs[0].is_sparse();
+}
+
+[[gnu::always_inline]] inline WorkPointer Session::reuse_or_build(const Call& call) {
+  if (WorkPointer work = cache_->take(call)) return work;
   std::weak_ptr<WorkCache> cache = cache_;  // During the call, the membership may change.
-  WorkPointer work = is_sparse(call) ? issue_sparse(call) : submit_natively(call);
+  WorkPointer work = build(call);
   work->keep_for(std::move(cache));
   return work;
+}
+
+[[gnu::always_inline]] inline WorkPointer Session::issue_cached(const Call& call) {
+  return is_direct(call) ? submit(reuse_or_build(call), call.options) : issue(call);
 }
 
 }  // namespace pgsdk

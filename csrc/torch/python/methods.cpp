@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "torch/group/group.h"
+#include "torch/group/prepared_call.h"
 #include "torch/python/arguments.h"
 #include "torch/python/objects.h"
 #include "torch/python/work_object.h"
@@ -18,13 +19,14 @@ namespace {
 using enum CallKind;
 
 // One tensor, or a list with an entry for each rank.
-Arguments::TensorList wide(const Session& session, const Arguments& in, size_t index) {
+Arguments::TensorList wide(const auto& session, const Arguments& in, size_t index) {
   Arguments::TensorList side = in.tensors(index);
   if (in.is_list(index)) check_one_for_each_rank(in.name(index), side.list.size(), session.size());
   return side;
 }
 
-// Each method returns null if it finds that the call is in torch's form after all.
+// Each method issues its call on a `Session`, or gives it to a `PreparedCall` in that one's place.
+// It issues nothing if it finds that the call is in torch's form after all.
 struct Allreduce {
   static constexpr const char* kName = "allreduce";
   static constexpr std::array kArguments = {"tensor", "op", "timeout", "restore"};
@@ -35,7 +37,7 @@ struct Allreduce {
 Reduces `tensor` over all ranks, in place. A list of tensors is one fused operation.
 With `restore=True`, a failure leaves `tensor` as it was, at the cost of a copy.)doc";
 
-  static WorkPointer call(Session& session, const Arguments& in) {
+  static WorkPointer call(auto& session, const Arguments& in) {
     const auto tensors = in.tensors(0);
     const ReduceOp op = in.op_for(1, tensors);
     Call call({kAllreduce, op}, tensors, {}, in.timeout(2));
@@ -52,7 +54,7 @@ struct Broadcast {
 
 Copies the root's `tensor`, or list of tensors, to every rank.)doc";
 
-  static WorkPointer call(Session& session, const Arguments& in) {
+  static WorkPointer call(auto& session, const Arguments& in) {
     if (in.is_list(0) && in.raw(1) == nullptr) return {};
     const auto tensors = in.tensors(0);
     return session.issue_cached(
@@ -68,7 +70,7 @@ struct Reduce {
 
 Reduces `tensor`, or a list of tensors, into the root's. The other ranks' stay unchanged.)doc";
 
-  static WorkPointer call(Session& session, const Arguments& in) {
+  static WorkPointer call(auto& session, const Arguments& in) {
     if (in.is_list(0) && in.raw(1) == nullptr) return {};
     const auto tensors = in.tensors(0);
     const int64_t root = in.integer(1);
@@ -85,7 +87,7 @@ struct Allgather {
 
 Collects each rank's `input` in `output`: one tensor, or a list whose sizes may differ.)doc";
 
-  static WorkPointer call(Session& session, const Arguments& in) {
+  static WorkPointer call(auto& session, const Arguments& in) {
     if (in.is_list(1)) return {};
     return session.issue_cached({{kAllgather}, wide(session, in, 0), in.tensor(1), in.timeout(2)});
   }
@@ -100,7 +102,7 @@ struct ReduceScatter {
 
 Reduces `input`, one tensor or a list whose sizes may differ, and gives each rank its part.)doc";
 
-  static WorkPointer call(Session& session, const Arguments& in) {
+  static WorkPointer call(auto& session, const Arguments& in) {
     if (in.is_list(0)) return {};
     const at::Tensor& output = in.tensor(0);
     const auto inputs = wide(session, in, 1);
@@ -110,7 +112,7 @@ Reduces `input`, one tensor or a list whose sizes may differ, and gives each ran
 };
 
 // Off the root, the list is None or empty.
-Arguments::TensorList root_side(const Session& session, const Arguments& in, size_t index) {
+Arguments::TensorList root_side(const auto& session, const Arguments& in, size_t index) {
   const bool absent = !in.given(index) || (in.is_list(index) && py::len(in.raw(index)) == 0);
   return absent ? Arguments::TensorList() : wide(session, in, index);
 }
@@ -123,7 +125,7 @@ struct Gather {
 
 Collects each rank's `input` in the root's `outputs`. The other ranks pass None for it.)doc";
 
-  static WorkPointer call(Session& session, const Arguments& in) {
+  static WorkPointer call(auto& session, const Arguments& in) {
     if (in.is_list(1)) return {};
     const auto outputs = root_side(session, in, 0);
     const at::Tensor& input = in.tensor(1);
@@ -139,7 +141,7 @@ struct Scatter {
 
 Gives each rank its entry of the root's `inputs`. The other ranks pass None for it.)doc";
 
-  static WorkPointer call(Session& session, const Arguments& in) {
+  static WorkPointer call(auto& session, const Arguments& in) {
     if (in.is_list(0)) return {};
     const at::Tensor& output = in.tensor(0);
     const auto inputs = root_side(session, in, 1);
@@ -159,7 +161,7 @@ struct Alltoall {
 Sends each rank its part of `input`. Takes two lists, or two tensors that are cut along
 their first dimension: by the splits, or else evenly.)doc";
 
-  static WorkPointer call(Session& session, const Arguments& in) {
+  static WorkPointer call(auto& session, const Arguments& in) {
     if (!in.is_list(0) && !in.is_list(1)) {
       Call call{{kAlltoall}, in.tensor(0), in.tensor(1), in.timeout(4)};
       call.splits.emplace();
@@ -185,7 +187,7 @@ struct Barrier {
 
 Finishes once every rank has called it, and this rank's earlier collectives have finished.)doc";
 
-  static WorkPointer call(Session& session, const Arguments& in) {
+  static WorkPointer call(auto& session, const Arguments& in) {
     return session.issue_cached({{kBarrier}, {}, {}, in.timeout(0)});
   }
 };
@@ -217,7 +219,7 @@ struct Send {
 
 Sends `tensor` to `dst`. Sends are ordered for each peer and tag, apart from collectives.)doc";
 
-  static WorkPointer call(Session& session, const Arguments& in) {
+  static WorkPointer call(auto& session, const Arguments& in) {
     if (in.is_torch_transfer()) return {};
     const auto tensors = in.tensors(0);
     const int64_t dst = in.integer(1);
@@ -235,7 +237,7 @@ struct Recv {
 
 Receives into `tensor` from `src`, or from any rank: `work.source_rank()` then says which.)doc";
 
-  static WorkPointer call(Session& session, const Arguments& in) {
+  static WorkPointer call(auto& session, const Arguments& in) {
     if (in.is_torch_transfer()) return {};
     const auto tensors = in.tensors(0);
     const std::optional<int64_t> src = in.optional_integer(1);
@@ -244,6 +246,33 @@ Receives into `tensor` from `src`, or from any rank: `work.source_rank()` then s
         {{.kind = kRecv, .peer = src, .tag = tag}, tensors, {}, in.timeout(3)});
   }
 };
+
+struct Sendrecv {
+  static constexpr const char* kName = "sendrecv";
+  static constexpr std::array kArguments = {"outgoing", "dst", "incoming", "src", "tag", "timeout"};
+  static constexpr const char* kDoc =
+      R"doc(sendrecv($self, /, outgoing, dst, incoming, src, tag=0, timeout=None)
+--
+
+A `send` and then a `recv`, with one Work that ends when both have. The two tensors may be
+the same. `src` may be None, for any rank.)doc";
+
+  static WorkPointer call(auto& session, const Arguments& in) {
+    const at::Tensor& outgoing = in.tensor(0);
+    const int64_t dst = in.integer(1);
+    const at::Tensor& incoming = in.tensor(2);
+    in.required(3);
+    const std::optional<int64_t> src = in.optional_integer(3);
+    const int64_t tag = in.optional_integer(4).value_or(0);
+    const CallOptions options = in.timeout(5);
+    return session.issue_pair({{.kind = kSend, .peer = dst, .tag = tag}, {}, outgoing, options},
+                              {{.kind = kRecv, .peer = src, .tag = tag}, incoming, {}, options});
+  }
+};
+
+template <typename Method>
+constexpr bool kHasTorchForm =
+    !std::is_base_of_v<ObjectMethod, Method> && !std::is_same_v<Method, Sendrecv>;
 
 // Python has checked the type of `self`, as these are method descriptors.
 template <typename T>
@@ -288,17 +317,68 @@ PyObject* group_method(PyObject* self, PyObject* const* values, Py_ssize_t posit
     const Arguments arguments(Method::kName, Method::kArguments, values, positional, keywords);
     WorkPointer work;
     try {
-      if (std::is_base_of_v<ObjectMethod, Method> || !arguments.in_torch_form()) {
+      if (!kHasTorchForm<Method> || !arguments.in_torch_form()) {
         work = Method::call(unwrap<Group>(self).session(), arguments);
       }
     } catch (const Failure& failure) {
       if (failure.cause() != Cause::kUsage) throw;
-      const bool for_torch =
-          !std::is_base_of_v<ObjectMethod, Method> && is_dry_run(unwrap<Group>(self), arguments);
+      const bool for_torch = kHasTorchForm<Method> && is_dry_run(unwrap<Group>(self), arguments);
       if (!for_torch) refuse(std::string(Method::kName) + ": " + failure.what());
     }
     if (work) return new_work_object(std::move(work));
     return call_torch_overload(Method::kName, self, values, positional, keywords);
+  });
+}
+
+// Returns false if `name` is another method's.
+template <typename Method>
+bool prepare_as(std::string_view name, PreparedCall& prepared, PyObject* const* values,
+                Py_ssize_t positional, PyObject* keywords) {
+  if (name != Method::kName) return false;
+  const Arguments arguments(Method::kName, Method::kArguments, values, positional, keywords);
+  try {
+    if (!kHasTorchForm<Method> || !arguments.in_torch_form()) Method::call(prepared, arguments);
+    if (!prepared.check()) refuse("only pgsdk's call form can be prepared, and not torch's.");
+  } catch (const Failure& failure) {
+    if (failure.cause() != Cause::kUsage) throw;
+    refuse(std::string(Method::kName) + ": " + failure.what());
+  }
+  return true;
+}
+
+template <typename... Methods>
+PyObject* prepare_method(PyObject* self, PyObject* const* values, Py_ssize_t positional,
+                         PyObject* keywords) {
+  return translating_errors([&] {
+    const std::shared_ptr<Session>& session = unwrap<Group>(self).shared_session();
+    session->communicator()->check_process();
+    PreparedCall prepared(session);
+    const py::handle method = positional > 0 ? values[0] : Py_None;
+    const bool own = py::getattr(method, "__self__", py::none()).is(py::handle(self));
+    // A subclass's own method would be bypassed.
+    const std::string name =
+        own && PyCFunction_Check(method.ptr()) ? method.attr("__name__").cast<std::string>() : "";
+    if (!(prepare_as<Methods>(name, prepared, values + 1, positional - 1, keywords) || ...)) {
+      refuse(
+          "prepare: the first argument must be one of this group's own operations on tensors, "
+          "as in pg.prepare(pg.allreduce, tensor).");
+    }
+    return py::cast(std::move(prepared));
+  });
+}
+
+template <bool kWaits>
+PyObject* prepared_method(PyObject* self, PyObject* /*unused*/) {
+  return translating_errors([&]() -> py::object {
+    auto& prepared = unwrap<PreparedCall>(self);
+    try {
+      if (!kWaits) return new_work_object(prepared.start());
+      prepared.run();
+      return py::none();
+    } catch (const Failure& failure) {
+      if (failure.cause() != Cause::kUsage) throw;
+      refuse("the prepared " + std::string(prepared.name()) + ": " + failure.what());
+    }
   });
 }
 
@@ -319,10 +399,10 @@ PyObject* wait_method(PyObject* self, PyObject* const* values, Py_ssize_t positi
 }
 
 template <auto kFunction>
-void add_method(py::handle type, const char* name, const char* doc) {
+void add_method(py::handle type, const char* name, const char* doc,
+                int flags = METH_FASTCALL | METH_KEYWORDS) {
   static PyMethodDef definition = {
-      name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(kFunction)),
-      METH_FASTCALL | METH_KEYWORDS, doc};
+      name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(kFunction)), flags, doc};
   PyObject* method = PyDescr_NewMethod(reinterpret_cast<PyTypeObject*>(type.ptr()), &definition);
   if (method == nullptr) throw py::error_already_set();
   type.attr(name) = py::reinterpret_steal<py::object>(method);
@@ -337,9 +417,29 @@ void add_each(py::handle type) {
 
 void add_group_methods(py::handle group_class) {
   add_each<Allreduce, Broadcast, Reduce, Allgather, ReduceScatter, Gather, Scatter, Alltoall,
-           Barrier, Agree, Send, Recv>(group_class);
+           Barrier, Agree, Send, Recv, Sendrecv>(group_class);
+  add_method<prepare_method<Allreduce, Broadcast, Reduce, Allgather, ReduceScatter, Gather, Scatter,
+                            Alltoall, Barrier, Send, Recv, Sendrecv>>(
+      group_class, "prepare", R"doc(prepare($self, operation, /, *args, **kwargs)
+--
+
+Checks and plans `operation(*args, **kwargs)` once, as in `pg.prepare(pg.allreduce, grads)`.
+It sends nothing, and only this rank need call it.)doc");
   Group::bind_backend(group_class);
   add_each<BroadcastObject, AllgatherObject, SendObject, RecvObject>(group_class);
+}
+
+void add_prepared_methods(py::handle prepared_class) {
+  add_method<prepared_method<true>>(prepared_class, "run", R"doc(run($self, /)
+--
+
+Issues the call, waits until it has ended, and raises its error.)doc",
+                                    METH_NOARGS);
+  add_method<prepared_method<false>>(prepared_class, "start", R"doc(start($self, /)
+--
+
+Issues the call, and returns its Work.)doc",
+                                     METH_NOARGS);
 }
 
 void add_work_methods(py::handle work_class) {

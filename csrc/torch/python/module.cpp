@@ -6,6 +6,7 @@
 #include "core/transport/shm/shm_transport.h"
 #include "core/transport/tcp/tcp_transport.h"
 #include "torch/group/group.h"
+#include "torch/group/prepared_call.h"
 #include "torch/python/arguments.h"
 #include "torch/python/backend_binding.h"
 #include "torch/python/bootstrap_binding.h"
@@ -22,6 +23,12 @@ namespace {
 // pybind11 cannot hold a communicator itself, whose destructor is private.
 struct CommunicatorHandle {
   std::shared_ptr<Communicator> communicator;
+};
+
+// A context manager. It is in C++ so that Ctrl-C cannot leave it half entered.
+struct SharedAllocations {
+  std::weak_ptr<RegionPool> pool;
+  std::vector<std::weak_ptr<RegionPool>> outer;
 };
 
 // torch keeps a store's prefix protected, and has no getter for it.
@@ -51,6 +58,15 @@ void bind_session(py::module_& module) {
     return CommunicatorHandle{self.start(std::move(name), {cores.first, cores.second}, liveness)};
   });
 
+  py::class_<SharedAllocations>(module, "SharedAllocations")
+      .def("__enter__",
+           [](SharedAllocations& self) { self.outer.push_back(allocate_from(self.pool)); })
+      .def("__exit__", [](SharedAllocations& self, const py::args& /*error*/) {
+        if (self.outer.empty()) refuse("this block has not been entered.");
+        allocate_from(self.outer.back());
+        self.outer.pop_back();
+      });
+
   py::class_<CommunicatorHandle>(module, "Communicator")
       .def("failure",
            [](CommunicatorHandle& self) { return error_or_none(self.communicator->failure()); })
@@ -70,6 +86,9 @@ void bind_session(py::module_& module) {
            [](CommunicatorHandle& self, const at::Tensor& model) {
              return shared_empty(*self.communicator, model.sizes(), model.scalar_type());
            })
+      .def(
+          "shared_allocations",
+          [](CommunicatorHandle& self) { return SharedAllocations{self.communicator->pool(), {}}; })
       .def("retire",
            [](CommunicatorHandle& self, const std::string& how) {
              const WithoutGil released;
@@ -138,6 +157,15 @@ void bind_work(py::module_& module) {
            })
       .def("__repr__", [](const Work& self) { return "<pgsdk.Work " + self.describe() + ">"; });
   add_work_methods(work);
+
+  py::class_<PreparedCall> prepared(
+      module, "PreparedCall",
+      "A call that `prepare` has checked and planned. It keeps its tensors, and follows them if "
+      "they move.");
+  prepared.def("_builds", &PreparedCall::builds).def("__repr__", [](const PreparedCall& self) {
+    return "<pgsdk.PreparedCall " + std::string(self.name()) + ">";
+  });
+  add_prepared_methods(prepared);
 }
 
 }  // namespace

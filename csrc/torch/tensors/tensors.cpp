@@ -83,7 +83,7 @@ bool Tensors::bind(Array& array, const at::Tensor& tensor) {
   // An input needs this too, as a lazy clone's memory would otherwise move at its next use.
   void* data = tensor.mutable_data_ptr();
   storages_.push_back(tensor.unsafeGetTensorImpl()->unsafe_storage());
-  array.region = region_of(storages_.back());
+  array.region = region_of(storages_.back().data_ptr());
   return std::exchange(array.data, static_cast<std::byte*>(data)) != data;
 }
 
@@ -167,7 +167,7 @@ void Tensors::add_copies(const Staged& staged) {
 void Tensors::pin() {
   pins_.reserve(storages_.size());
   for (const c10::Storage& storage : storages_) {
-    pins_.push_back(pin_memory(storage, region_of(storage) != nullptr));
+    pins_.push_back(pin_memory(storage, region_of(storage.data_ptr()) != nullptr));
   }
 }
 

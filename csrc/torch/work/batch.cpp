@@ -10,20 +10,8 @@ class Batch final : public c10d::Work {
   explicit Batch(std::vector<WorkPointer> parts)
       : c10d::Work(-1, c10d::OpType::COALESCED), parts_(std::move(parts)) {}
 
-  // Every part has ended when this throws, so that none still touches its tensors.
   bool wait(std::chrono::milliseconds timeout) override {
-    const std::optional<Duration> limit = timeout_from_torch(timeout);
-    const TimePoint deadline = limit ? Clock::now() + *limit : kNever;
-    std::exception_ptr first;
-    for (const WorkPointer& part : parts_) {
-      try {
-        const Duration left = std::max(deadline - Clock::now(), Duration(1));
-        part->finish_within(limit ? std::optional(left) : std::nullopt);
-      } catch (const Failure&) {
-        if (!first) first = std::current_exception();
-      }
-    }
-    if (first) std::rethrow_exception(first);
+    finish_all(parts_, timeout_from_torch(timeout));
     return true;
   }
 

@@ -33,13 +33,32 @@ Work::Work(std::shared_ptr<Communicator> communicator, std::shared_ptr<Operation
       operation_(std::move(operation)),
       signature_(signature) {}
 
-void Work::submit(Duration timeout) {
-  operation_->timeout = timeout;
-  // Relaxed, here and below: `cancel` only asks about what its own thread has done, or about what
-  // the GIL has ordered.
-  result_seen_.store(false, std::memory_order_relaxed);
+void finish_all(std::span<const WorkPointer> works, std::optional<Duration> timeout) {
+  const TimePoint deadline = timeout ? Clock::now() + *timeout : kNever;
+  std::exception_ptr first;
+  for (const WorkPointer& work : works) {
+    try {
+      work->finish_within(timeout);
+    } catch (const Failure&) {
+      if (!first) first = std::current_exception();
+    }
+    if (timeout) timeout = std::max(deadline - Clock::now(), Duration(1));
+  }
+  if (first) std::rethrow_exception(first);
+}
+
+void Work::submit(Duration timeout, Work* second, Duration patience) {
+  for (Work* work : {this, second}) {
+    if (work == nullptr) break;
+    work->operation_->timeout = timeout;
+    // Relaxed, here and below: `cancel` only asks about what its own thread has done, or about what
+    // the GIL has ordered.
+    work->result_seen_.store(false, std::memory_order_relaxed);
+  }
   const ProfilerSpan span(operation_.get());
-  communicator_->submit(operation_);
+  if (second == nullptr) return communicator_->submit(operation_, nullptr, patience);
+  const ProfilerSpan second_span(second->operation_.get());
+  communicator_->submit(operation_, second->operation_, patience);
 }
 
 void Work::time_as_in_torch(GroupTimeout group_timeout) {

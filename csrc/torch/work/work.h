@@ -2,6 +2,7 @@
 
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
+#include <array>
 #include <memory>
 #include <optional>
 
@@ -26,7 +27,17 @@ class Work : public c10d::Work {
 
   using GroupTimeout = std::shared_ptr<const std::atomic<Duration>>;
 
-  void submit(Duration timeout);
+  // The last two are as in `Communicator::submit`.
+  void submit(Duration timeout, Work* second = nullptr, Duration patience = {});
+  // Whether it was made for the present membership of `communicator`.
+  bool belongs_to(const Communicator& communicator) const {
+    return communicator_.get() == &communicator &&
+           operation_->epoch == communicator.membership().epoch;
+  }
+  // Whether it has succeeded, and nothing else can still ask about that. Only its sole owner may
+  // call this and `renew`, which lets it be submitted again.
+  bool is_spent() const;
+  void renew() { operation_->renew(); }
   // Call this before `submit`. See `CallOptions::timed_as_in_torch`.
   void time_as_in_torch(GroupTimeout group_timeout);
   // Has it go to `cache` once it is dropped, for the next call that is alike.
@@ -56,8 +67,16 @@ class Work : public c10d::Work {
   uint64_t getSequencenumber() const override;
   void abort() override { communicator_->abort("aborted an operation"); }
 
+ protected:
+  // For a Work that stands for `other` and more.
+  explicit Work(const Work* other)
+      : Work(other->communicator_, other->operation_, other->signature_) {}
+
  private:
   friend class WorkCache;
+
+  // Gives up the Works that it stands for, when it is dropped.
+  virtual std::array<c10::intrusive_ptr<Work>, 2> take_parts() { return {}; }
 
   void block(std::optional<Duration> timeout);
 
@@ -76,5 +95,16 @@ class Work : public c10d::Work {
 SharedFailure cancelled_recv();
 
 using WorkPointer = c10::intrusive_ptr<Work>;
+
+// Waits for each of them, and only then throws the first failure, so that none still touches its
+// tensors.
+void finish_all(std::span<const WorkPointer> works, std::optional<Duration> timeout);
+
+inline bool Work::is_spent() const {
+  if (operation_.use_count() > 1 || has_future_ || cancelled_) return false;
+  // Acquire: pairs with the release of each other reference, whose owner may have used the Work.
+  std::atomic_thread_fence(std::memory_order_acquire);
+  return operation_->done() && !operation_->failure();
+}
 
 }  // namespace pgsdk

@@ -47,14 +47,19 @@ bool all_fit(std::span<const Array> arrays, at::TensorList tensors) {
   return work;
 }
 
-[[gnu::flatten]] void WorkCache::drop(WorkPointer work) {
-  if (work.use_count() > 1 || work->operation_.use_count() > 1 || work->has_future_ ||
-      work->cancelled_)
-    return;
-  // Acquire: pairs with the release of each other reference, whose owner may have used the Work.
-  std::atomic_thread_fence(std::memory_order_acquire);
+void WorkCache::drop(WorkPointer work) {
+  if (work.use_count() > 1) return;
+  if (work->is_spent()) return keep(std::move(work));
+  std::array<WorkPointer, 2> parts = work->take_parts();
+  work.reset();
+  for (WorkPointer& part : parts) {
+    if (part && part.use_count() == 1 && part->is_spent()) keep(std::move(part));
+  }
+}
+
+[[gnu::flatten]] void WorkCache::keep(WorkPointer work) {
   const std::shared_ptr<WorkCache> cache = work->cache_.lock();
-  if (!cache || !work->operation_->done() || work->operation_->failure()) return;
+  if (!cache) return;
   const Sides sides = work->operation_->sides();
   const size_t count = sides.outputs.size() + sides.inputs.size();
   const bool barrier = work->signature_.kind == CallKind::kBarrier;

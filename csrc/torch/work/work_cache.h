@@ -20,6 +20,8 @@ class WorkCache {
   uint64_t hits() const { return hits_; }
 
  private:
+  static void keep(WorkPointer work);
+
   uint64_t hits_ = 0;
   std::array<WorkPointer, 64> works_;  // They are indexed by a hash, so that a miss costs little.
 };
