@@ -82,6 +82,12 @@ bench: $(VENV)/.has-test,bench,torchft $(VENV)/mpich
 	$(BIN)/python -m pgsdk bench --plots build/plots --json build/tcp.json \
 		--ops allreduce --ranks 2 --transport tcp
 	$(BIN)/python benchmarks/targets.py build/tcp.json
+	$(BIN)/python -m pgsdk bench --json build/prepared.json --calls prepared \
+		--ops allreduce,sendrecv --ranks 2 --sizes 4,64,1KiB
+	$(BIN)/python benchmarks/targets.py build/prepared.json
+	$(BIN)/python -m pgsdk bench --plots build/plots --json build/many.json --ranks 8,16,32 \
+		--ops allreduce,allgather,reduce_scatter,broadcast,alltoall --sizes 64KiB,1MiB,16MiB
+	$(BIN)/python benchmarks/targets.py build/many.json
 	$(BIN)/python benchmarks/limits.py
 	$(BIN)/python benchmarks/overlap.py
 	$(BIN)/python benchmarks/growth.py
@@ -92,9 +98,10 @@ bench: $(VENV)/.has-test,bench,torchft $(VENV)/mpich
 	$(BIN)/python benchmarks/split.py
 	$(BIN)/python benchmarks/recovery.py
 	$(BIN)/python benchmarks/network.py
+	$(BIN)/python benchmarks/interfaces.py
 
 scale:
-	PGSDK_TEST_REPORT=1 PGSDK_TEST_FILTER=grow_with_the_logarithm $(CORE_TESTS) plain
+	PGSDK_TEST_REPORT=1 PGSDK_TEST_FILTER=frames_keep_their_size $(CORE_TESTS) plain
 
 docs: $(VENV)/.has-test,bench,torchft
 	$(BIN)/python docs/generate_api.py

@@ -18,6 +18,7 @@ def measure(
     with pgsdk.ProcessGroup(store, rank, size, options={"transport": transport}) as pg:
         pg.barrier().wait()
         unused = resident_mib() - before
+        pg.alltoall(incoming, tensor)
         pg.allreduce(tensor)
         pg.allreduce(tensor.view(1024, -1).T).wait()
         for distance in range(1, size):
@@ -35,13 +36,15 @@ def measure(
 
 
 def main() -> None:
-    args = harness.parser(__doc__, mib=(128, "tensor size"), seconds=(2.0, "idling")).parse_args()
+    args = harness.parser(
+        __doc__, mib=(16, "tensor size"), ranks=(32, "of the larger group"), seconds=(2.0, "idling")
+    ).parse_args()
     print(f"The most on any rank, with tensors of {args.mib} MiB")
     print(
         f"{'transport':10}{'ranks':>6}{'MiB when new':>14}{'MiB after use':>15}{'idle CPU %':>12}"
     )
     for transport in ("auto", "tcp"):
-        for size in (2, 8):
+        for size in (2, args.ranks):
             results = pgsdk.testing.launch(measure, size, args=(transport, args.mib, args.seconds))
             unused, used, idle = map(max, zip(*results, strict=True))
             print(f"{transport:10}{size:6}{unused:14.1f}{used:15.1f}{idle:12.3f}", flush=True)

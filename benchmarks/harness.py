@@ -102,12 +102,12 @@ def gloo_group(store: c10d.Store, rank: int, size: int, interface: str = "lo") -
 
 
 def resident_mib() -> float:
-    """Anonymous and shared memory in use. Code that is paged in does not count."""
+    """Anonymous memory in use, and this process's share of shared memory. Code does not count."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
-    lines = Path("/proc/self/status").read_text().splitlines()
+    lines = Path("/proc/self/smaps_rollup").read_text().splitlines()[1:]
     fields = dict(line.split(":", 1) for line in lines)
-    return sum(int(fields[name].split()[0]) for name in ("RssAnon", "RssShmem")) / 1024
+    return sum(int(fields[name].split()[0]) for name in ("Anonymous", "Pss_Shmem")) / 1024
 
 
 def check_sum(pg: Any, own: int, members: Sequence[int]) -> None:

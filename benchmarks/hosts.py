@@ -1,6 +1,6 @@
 """Network namespaces that stand in for hosts, on a switch with a set rate and delay.
 
-Each has a tun device, whose outgoing rate the kernel's token bucket limits. A thread here carries
+Each has tun devices, whose outgoing rate the kernel's token bucket limits. A thread here carries
 the packets and delays them, as many kernels lack netem. The namespaces have no names and no route
 to anything else, and vanish with this process.
 """
@@ -20,6 +20,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+# A host may have two interfaces, each on a subnet of its own.
+INTERFACES = {"link0": "192.0.2", "link1": "198.51.100"}
 INTERFACE = "link0"
 # Jumbo frames keep the relay's work small, and headers under 1% of the bytes.
 MTU = 9000
@@ -31,7 +33,7 @@ _DESTINATION = slice(16, 20)  # In an IPv4 header.
 
 
 class Link(NamedTuple):
-    bits_a_second: float  # Out of each host.
+    bits_a_second: float  # Out of each interface.
     delay: float  # One way, in seconds.
 
 
@@ -52,44 +54,51 @@ def bytes_sent() -> int:
 
 
 @contextlib.contextmanager
-def network(count: int, link: Link) -> Iterator[list[Host]]:
+def network(count: int, link: Link, interfaces: int = 1) -> Iterator[list[Host]]:
     """Needs root and iproute2. Raises `OSError` or `CalledProcessError` without them."""
     with contextlib.ExitStack() as stack:
         # Its one thread goes through the namespaces, and then relays.
         thread = ThreadPoolExecutor(1)
-        addresses = [f"192.0.2.{n + 1}" for n in range(count)]
-        made = [thread.submit(_make_host, each, link, stack).result() for each in addresses]
+        devices: dict[bytes, int] = {}
+        made = []
+        for number in range(1, count + 1):
+            namespace = thread.submit(_make_namespace, stack).result()
+            made.append(Host(namespace, f"{INTERFACES[INTERFACE]}.{number}"))
+            for name, subnet in list(INTERFACES.items())[:interfaces]:
+                adding = thread.submit(_add_device, name, f"{subnet}.{number}", link, stack)
+                devices[socket.inet_aton(f"{subnet}.{number}")] = adding.result()
         stop = os.eventfd(0)
         stack.callback(os.close, stop)
-        devices = {socket.inet_aton(host.address): device for host, device in made}
         relaying = thread.submit(_relay, devices, link.delay, stop)
         try:
-            yield [host for host, _ in made]
+            yield made
         finally:
             os.eventfd_write(stop, 1)
             thread.shutdown()
             relaying.result()
 
 
-def _make_host(address: str, link: Link, stack: contextlib.ExitStack) -> tuple[Host, int]:
+def _make_namespace(stack: contextlib.ExitStack) -> str:
     _system("unshare", _CLONE_NEWNET)
     namespace = os.open("/proc/thread-self/ns/net", os.O_RDONLY)
     stack.callback(os.close, namespace)
+    return f"/proc/{os.getpid()}/fd/{namespace}"
+
+
+def _add_device(name: str, address: str, link: Link, stack: contextlib.ExitStack) -> int:
     device = os.open("/dev/net/tun", os.O_RDWR | os.O_NONBLOCK)
     stack.callback(os.close, device)
-    fcntl.ioctl(
-        device, _TUNSETIFF, struct.pack("16sH22x", INTERFACE.encode(), _IFF_TUN | _IFF_NO_PI)
-    )
+    fcntl.ioctl(device, _TUNSETIFF, struct.pack("16sH22x", name.encode(), _IFF_TUN | _IFF_NO_PI))
     burst = max(2 * MTU, round(link.bits_a_second / 8 * _BURST_SECONDS))
     for command in (
         "ip link set lo up",
-        f"ip address add {address}/24 dev {INTERFACE}",
-        f"ip link set {INTERFACE} mtu {MTU} txqueuelen 10000 up",
-        f"tc qdisc add dev {INTERFACE} root tbf rate {link.bits_a_second:.0f}bit "
+        f"ip address add {address}/24 dev {name}",
+        f"ip link set {name} mtu {MTU} txqueuelen 10000 up",
+        f"tc qdisc add dev {name} root tbf rate {link.bits_a_second:.0f}bit "
         f"burst {burst} latency 200ms",
     ):
         subprocess.run(command.split(), check=True, timeout=30)
-    return Host(f"/proc/{os.getpid()}/fd/{namespace}", address), device
+    return device
 
 
 def _relay(devices: dict[bytes, int], delay: float, stop: int) -> None:

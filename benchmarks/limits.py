@@ -1,8 +1,7 @@
-"""Times 2-rank allreduce on one host against what limits it: bytes, a local add, one tensor."""
+"""Times 2 ranks on one host against what limits them: bytes, a local add or copy, one tensor."""
 
-import dataclasses
+import functools
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import harness
 import torch
@@ -11,7 +10,7 @@ from harness import MARKS, MIB
 import pgsdk
 import pgsdk.testing
 from pgsdk._cli.bench.cases import Case
-from pgsdk._cli.bench.libraries import contender, pgsdk_calls
+from pgsdk._cli.bench.libraries import contender, pgsdk_calls, prepared_calls
 from pgsdk._cli.bench.markdown import Markdown, number, times
 from pgsdk._cli.bench.measure import Contender, measure
 from pgsdk._cli.bench.plan import format_size
@@ -20,30 +19,32 @@ RANKS = 2
 LARGE = (MIB, 16 * MIB, 128 * MIB)
 FUSED = 200
 NARROW_SHARE = 0.8
-MOST_OVER_LOCAL_ADD = 1.2
+MOST_OVER_LOCAL = 1.15
+LOCAL_FROM = 16 * MIB  # Below this size, the target does not apply.
 MOST_OVER_ONE_TENSOR = 2.0
 
 Medians = dict[str, float]
 Race = Callable[[pgsdk.ProcessGroup, int], list[Contender]]
 
 
-def allreduce(
-    name: str, pg: pgsdk.ProcessGroup, size: int, dtype: torch.dtype = torch.float32, **how: Any
-) -> Contender:
-    case = Case("allreduce", size, dtype, pg.rank(), pg.size(), **how)
-    return contender(name, pgsdk_calls(pg, case), case)
-
-
 def narrow_floats(pg: pgsdk.ProcessGroup, size: int) -> list[Contender]:
-    names = "float32", "bfloat16", "float16"
-    return [allreduce(name, pg, size, getattr(torch, name)) for name in names]
+    cases = {
+        name: Case("allreduce", size, getattr(torch, name), pg.rank(), pg.size())
+        for name in ("float32", "bfloat16", "float16")
+    }
+    return [contender(name, pgsdk_calls(pg, case), case) for name, case in cases.items()]
 
 
-def shared_tensors(pg: pgsdk.ProcessGroup, size: int) -> list[Contender]:
-    a, b = torch.zeros(size // 4), torch.zeros(size // 4)
-    shared = allreduce("empty", pg, size, empty=pg.empty)
-    local = Contender("local", lambda: a.add_(b), shared.barrier)
-    return [shared, allreduce("plain", pg, size), local]
+def shared_tensors(op: str, pg: pgsdk.ProcessGroup, size: int) -> list[Contender]:
+    """The local work is a sum or a copy that writes as many bytes as the operation does."""
+    cases = {
+        name: Case(op, size, torch.float32, pg.rank(), pg.size(), empty=empty)
+        for name, empty in (("empty", pg.empty), ("plain", torch.empty))
+    }
+    ours = [contender(name, pgsdk_calls(pg, case), case) for name, case in cases.items()]
+    a, b = (torch.zeros_like(cases["plain"].output) for _ in range(2))
+    local = a.add_ if op in ("allreduce", "reduce_scatter") else a.copy_
+    return [*ours, Contender("local", lambda: local(b), ours[0].barrier)]
 
 
 def fused_tensors(pg: pgsdk.ProcessGroup, size: int) -> list[Contender]:
@@ -54,10 +55,13 @@ def fused_tensors(pg: pgsdk.ProcessGroup, size: int) -> list[Contender]:
         raise RuntimeError("the fused result is wrong")
     for tensor in tensors:
         tensor.zero_()
-    one = allreduce("one", pg, size)
-    fused = dataclasses.replace(one, name="fused", case=None)
-    fused.call = lambda: pg.allreduce(tensors).wait()
-    return [one, fused]
+    case = Case("allreduce", size, torch.float32, pg.rank(), pg.size())
+    one, call = contender("one", prepared_calls(pg, case), case), pg.prepare(pg.allreduce, tensors)
+    return [
+        one,
+        Contender("fused", lambda: pg.allreduce(tensors).wait(), one.barrier),
+        Contender("prepared", lambda: call.run(), one.barrier),
+    ]
 
 
 def run_rank(
@@ -88,25 +92,27 @@ def main() -> None:
         rate, met = number(size / us["float32"] / 1000), min(shares) >= NARROW_SHARE
         table.add(format_size(size), rate, *(f"{share:.0%}" for share in shares), MARKS[met])
 
-    print(f"\nMedian µs for {FUSED} tensors in one call, and for one tensor of their total size")
+    print(f"\nMedian µs for {FUSED} tensors in one call, and for one of their total size, prepared")
     table = Markdown(
-        {"Each tensor": 1, "Fused": 7, "One": 7, "Ratio": 6}
+        {"Each tensor": 1, "Fused": 7, "Prepared": 1, "One": 7, "Ratio": 6}
         | {f"At most {MOST_OVER_ONE_TENSOR:g}×": -1}
     )
     for size, us in rows(fused_tensors, [FUSED * each for each in (256, 1024, 4096, 16384)]):
-        ratio = us["fused"] / us["one"]
-        cells = number(us["fused"]), number(us["one"]), times(ratio)
+        ratio = us["prepared"] / us["one"]
+        cells = *(number(us[name]) for name in ("fused", "prepared", "one")), times(ratio)
         table.add(format_size(size // FUSED), *cells, MARKS[ratio <= MOST_OVER_ONE_TENSOR])
 
-    print("\nMedian µs, and the ratio of pg.empty's to that of `a += b` on both ranks at once")
+    print("\nMedian µs, and the ratio of pg.empty's to a local add or copy on both ranks at once")
     table = Markdown(
-        {"Size": 7, "Plain": 7, "pg.empty": 1, "a += b": 7, "Ratio": 6}
-        | {f"At most {MOST_OVER_LOCAL_ADD:g}×": -1}
+        {"Operation": -14, "Size": 7, "Plain": 7, "pg.empty": 1, "Local": 7, "Ratio": 6}
+        | {f"At most {MOST_OVER_LOCAL:g}×": -1}
     )
-    for size, us in rows(shared_tensors, large):
-        ratio = us["empty"] / us["local"]
-        medians = (number(us[name]) for name in ("plain", "empty", "local"))
-        table.add(format_size(size), *medians, times(ratio), MARKS[ratio <= MOST_OVER_LOCAL_ADD])
+    for op in "allreduce", "reduce_scatter", "allgather", "broadcast", "alltoall", "sendrecv":
+        for size, us in rows(functools.partial(shared_tensors, op), large[1:] or large):
+            ratio = us["empty"] / us["local"]
+            medians = (number(us[name]) for name in ("plain", "empty", "local"))
+            mark = MARKS[ratio <= MOST_OVER_LOCAL] if size >= LOCAL_FROM else ""
+            table.add(op, format_size(size), *medians, times(ratio), mark)
 
 
 if __name__ == "__main__":

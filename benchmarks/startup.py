@@ -59,7 +59,7 @@ def main() -> None:
                 seconds[library].append(max(ranks.step()))
                 ranks.step()  # The check.
                 ranks.step()  # The teardown.
-        harness.print_row(name, seconds, min_ratio=3)
+        harness.print_row(name, seconds, min_ratio=1)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from harness import MARKS
 
 from pgsdk._cli.bench.markdown import Markdown, times
 from pgsdk._cli.bench.plan import TITLES, UNITS, Row, format_size
-from pgsdk._cli.bench.report import FORMAT_VERSION, ratio_to_mpi
+from pgsdk._cli.bench.report import FORMAT_VERSION, Sweep, ratio_to_mpi
 
 Results = dict[str, Any]
 
@@ -21,6 +21,9 @@ KIB, MIB = UNITS["KiB"], UNITS["MiB"]
 # These should never be slower than the faster MPI, and beat it by this in the geometric mean.
 AGAINST_MPI = ("allreduce", "allgather", "reduce_scatter", "broadcast", "alltoall", "sendrecv")
 MEAN_OVER_MPI = 2.0
+# With this many ranks on a host, the targets are for these sizes, and alltoall need only be level.
+MANY_RANKS, MANY_RANKS_FROM = 8, 64 * KIB
+PREPARED = {"allreduce": 1.5, "sendrecv": 1.0}  # Against MPI, on 2 ranks and up to 1 KiB.
 # The targets of allreduce: the smallest size, the largest, the library and the multiple.
 TWO_RANKS = (
     (4, KIB, "gloo", 100.0),
@@ -45,8 +48,13 @@ def judge(results: Results) -> None:
     against_mpi = AGAINST_MPI if settings["transport"] == "auto" else ()
     for row in results["rows"]:
         targets = allreduce_targets(results, row) if row["op"] == "allreduce" else {}
-        if row["op"] in against_mpi:
+        many = row["ranks"] >= MANY_RANKS
+        if row["op"] in against_mpi and (not many or row["bytes"] >= MANY_RANKS_FROM):
             targets["mpi"] = 1.0
+        if many:
+            targets.setdefault("gloo", 1.0)
+        if settings.get("calls") == "prepared" and row["ranks"] == 2 and row["bytes"] <= KIB:
+            targets["mpi"] = PREPARED.get(row["op"], 1.0)
         ratios = {**row["ratios"], "mpi": ratio_to_mpi(row)}
         row["targets"] = {
             name: {"target": goal, "met": None if (r := ratios.get(name)) is None else r >= goal}
@@ -55,7 +63,11 @@ def judge(results: Results) -> None:
     for sweep in results["sweeps"]:
         if sweep["op"] in against_mpi:
             sweep["never_slower"] = min(sweep["ratios"]) >= 1
-            sweep["mean_met"] = sweep["mean"] >= MEAN_OVER_MPI
+            sweep["mean_met"] = sweep["mean"] >= mean_target(sweep)
+
+
+def mean_target(sweep: Sweep) -> float:
+    return 1.0 if sweep["op"] == "alltoall" and sweep["ranks"] >= MANY_RANKS else MEAN_OVER_MPI
 
 
 def allreduce_targets(results: Results, row: Row) -> dict[str, float]:
@@ -82,7 +94,7 @@ def print_verdicts(results: Results) -> None:
             table.add(row["op"], row["ranks"], size, target, ratio, MARKS[verdict["met"]])
     for sweep in results["sweeps"]:
         if sweep["mean_met"] is not None:
-            cells = f"{MEAN_OVER_MPI:g}× MPI", times(sweep["mean"]), MARKS[sweep["mean_met"]]
+            cells = f"{mean_target(sweep):g}× MPI", times(sweep["mean"]), MARKS[sweep["mean_met"]]
             table.add(sweep["op"], sweep["ranks"], "geometric mean", *cells)
 
 

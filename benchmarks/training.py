@@ -25,7 +25,7 @@ from pgsdk._cli.bench.markdown import Markdown, number
 
 LAYERS = 8
 WARMUP_STEPS = 3
-TARGET = 1.5
+TARGET = 1.6
 OURS, GLOO, SILENT = "pgsdk", "Gloo", "none"
 
 

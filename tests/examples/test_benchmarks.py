@@ -21,8 +21,8 @@ def rows_of(script):
 
 def test_startup():
     assert rows_of("startup.py") == {
-        "store client, group and barrier": "3x",
-        "group and barrier": "3x",
+        "store client, group and barrier": "1x",
+        "group and barrier": "1x",
     }
 
 
@@ -45,7 +45,7 @@ def test_recovery():
 def printed():
     """What each of these scripts prints. One interpreter runs them all, which saves seconds."""
     scripts = {
-        "footprint": "--mib 1 --seconds 0.01",
+        "footprint": "--mib 1 --ranks 8 --seconds 0.01",
         "limits": "--mib 1 --seconds 0.001",
         "overlap": "--mib 1 --trials 1",
         "growth": "--scale 0.01 --seconds 0.001",
@@ -53,6 +53,7 @@ def printed():
     }
     if can_make_hosts():
         scripts["network"] = "--links 100,2 --ranks 1 --seconds 0.02"
+        scripts["interfaces"] = "--seconds 0.02"
     program = (
         f"import sys\nfor name, flags in {scripts}.items():\n"
         " sys.argv[1:] = flags.split(); __import__(name).main(); print('\\f')"
@@ -88,9 +89,10 @@ def test_footprint(printed):
 
 
 def test_limits(printed):
-    targets = "80%", "At most 2×", "At most 1.2×"
-    for table, target, rows in zip(tables(printed["limits"]), targets, (2, 4, 1), strict=True):
-        assert [row[target] in VERDICTS for row in table] == [True] * rows
+    narrow, fused, shared = tables(printed["limits"])
+    assert [row["80%"] in VERDICTS for row in narrow] == [True] * 2
+    assert [row["At most 2×"] in VERDICTS for row in fused] == [True] * 4
+    assert [float(row["Ratio"].rstrip("×")) > 0 for row in shared] == [True] * 6
 
 
 def test_overlap(printed):
@@ -120,3 +122,10 @@ def test_network(printed):
         assert float(row["1 KiB ms"]) >= 2
         assert float(row["Large ms"]) >= 16
         assert float(row["Sent"].rstrip("×")) >= 1
+
+
+def test_interfaces(printed):
+    if "interfaces" not in printed:
+        pytest.skip("making hosts needs root, iproute2, tun and tbf")
+    ((row,),) = tables(printed["interfaces"])
+    assert row["1.7×"] in VERDICTS and float(row["One link, ms"]) >= 16

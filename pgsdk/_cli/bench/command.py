@@ -73,6 +73,12 @@ def add_parser(add: AddParser) -> None:
         help="plain, or empty to give pgsdk tensors from pg.empty (default: plain)",
     )
     parser.add_argument(
+        "--calls",
+        type=_one_of("plain", "prepared"),
+        default="plain",
+        help="plain, or prepared to make pgsdk's calls through pg.prepare (default: plain)",
+    )
+    parser.add_argument(
         "--peers",
         type=_list_of(_one_of(*PEERS, "none")),
         help=f"any of {', '.join(PEERS)}, or none (default: the first three, if installed)",
@@ -88,7 +94,7 @@ def add_parser(add: AddParser) -> None:
         "--plots",
         type=Path,
         metavar="FOLDER",
-        help="also draw each operation's latency and bandwidth here, as SVG",
+        help="also draw each operation against size and against the number of ranks here, as SVG",
     )
 
 
@@ -104,7 +110,7 @@ def run(args: argparse.Namespace) -> None:
         plots.prepare(args.plots)
     peers = _choose_peers(args)
     shared = args.ops, args.sizes, args.dtype, args.transport, peers, args.seconds, cpus
-    plans = [Plan(ranks, *shared, args.tensors) for ranks in group_sizes]
+    plans = [Plan(ranks, *shared, args.tensors, args.calls) for ranks in group_sizes]
 
     table = report.Table(plans[0])
     rows: list[Row] = []

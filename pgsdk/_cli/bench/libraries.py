@@ -22,12 +22,6 @@ def pgsdk_calls(pg: pgsdk.ProcessGroup, case: Case) -> dict[str, Call]:
     out, src, to, origin = case.output, case.input, case.next, case.previous
     outs = _pieces(out, case) if case.rank == ROOT else None
     srcs = _pieces(src, case) if case.rank == ROOT else None
-
-    def sendrecv() -> None:
-        received = pg.recv(out, origin)
-        pg.send(src, to).wait()
-        received.wait()
-
     return {
         "allreduce": lambda: pg.allreduce(out).wait(),
         "broadcast": lambda: pg.broadcast(out, ROOT).wait(),
@@ -38,8 +32,24 @@ def pgsdk_calls(pg: pgsdk.ProcessGroup, case: Case) -> dict[str, Call]:
         "scatter": lambda: pg.scatter(out, srcs, ROOT).wait(),
         "alltoall": lambda: pg.alltoall(out, src).wait(),
         "barrier": lambda: pg.barrier().wait(),
-        "sendrecv": sendrecv,
+        "sendrecv": lambda: pg.sendrecv(src, to, out, origin).wait(),
     }
+
+
+def prepared_calls(pg: pgsdk.ProcessGroup, case: Case) -> dict[str, Call]:
+    out, src, is_root = case.output, case.input, case.rank == ROOT
+    arguments: dict[str, tuple[object, ...]] = {
+        "allreduce": (out,),
+        "broadcast": (out, ROOT),
+        "reduce": (out, ROOT),
+        "gather": (_pieces(out, case) if is_root else None, src, ROOT),
+        "scatter": (out, _pieces(src, case) if is_root else None, ROOT),
+        "barrier": (),
+        "sendrecv": (src, case.next, out, case.previous),
+    }
+    call = pg.prepare(getattr(pg, case.op), *arguments.get(case.op, (out, src)))
+    # Every other library is called through a Python function, so this one is too.
+    return {"barrier": pg.prepare(pg.barrier).run, case.op: lambda: call.run()}
 
 
 def gloo_calls(pg: Any, case: Case) -> dict[str, Call]:

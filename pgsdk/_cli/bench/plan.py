@@ -52,6 +52,7 @@ class Plan:
     seconds: float
     cpus: list[int]
     tensors: str = "plain"
+    calls: str = "plain"
 
     @property
     def oversubscribed(self) -> bool:

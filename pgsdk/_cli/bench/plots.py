@@ -1,8 +1,10 @@
-"""Draws latency and bandwidth against size: a figure for each operation and group size."""
+"""Draws latency and bandwidth against size, and speed against the number of ranks."""
 
+import contextlib
 import importlib.util
 import itertools
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,7 @@ STYLES = {
 }
 # Text stays text, which keeps a file small, and the same figures give the same file.
 SETTINGS: Any = {"svg.fonttype": "none", "svg.hashsalt": "pgsdk", "font.size": 9}
+_TRAITS = ("tcp", "empty", "prepared")
 
 
 def prepare(folder: Path) -> None:
@@ -34,41 +37,77 @@ def prepare(folder: Path) -> None:
 
 
 def draw(plan: Plan, rows: list[Row], folder: Path) -> None:
-    sized = (row for row in rows if row["bytes"])
-    traits = [word for word in (plan.transport, plan.tensors) if word in ("tcp", "empty")]
-    for (op, ranks), same in itertools.groupby(sized, lambda row: (row["op"], row["ranks"])):
-        path = folder / f"{'-'.join([op, str(ranks), 'ranks', *traits])}.svg"
-        title = ", ".join([op, plan.dtype, f"{ranks} ranks on {len(plan.cpus)} cores", *traits])
+    """A figure for each operation and group size, and one for each operation across group sizes."""
+    traits = [word for word in (plan.transport, plan.tensors, plan.calls) if word in _TRAITS]
+    cores = f"on {len(plan.cpus)} cores"
+    for op in dict.fromkeys(row["op"] for row in rows):
+        own = sorted((r for r in rows if r["op"] == op), key=lambda r: (r["ranks"], r["bytes"]))
+        groups = [list(same) for _, same in itertools.groupby(own, lambda row: row["ranks"])]
+        for same in groups if op != "barrier" else ():
+            ranks = same[0]["ranks"]
+            title = ", ".join([op, plan.dtype, f"{ranks} ranks {cores}", *traits])
+            with _figure(title, folder, [op, str(ranks), "ranks", *traits]) as figure:
+                _draw_by_size(figure, same)
+        if len(groups) > 1:
+            title = ", ".join([op, plan.dtype, cores, *traits])
+            with _figure(title, folder, [op, "by", "ranks", *traits]) as figure:
+                _draw_by_ranks(figure, groups)
+
+
+@contextlib.contextmanager
+def _figure(title: str, folder: Path, words: list[str]) -> Iterator[Any]:
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    path = folder / f"{'-'.join(words)}.svg"
+    with matplotlib.rc_context(SETTINGS):
+        figure = Figure(figsize=(9, 3.4), layout="constrained")
+        figure.suptitle(title)
+        yield figure
+        for axes in figure.axes:
+            axes.minorticks_off()
+            axes.grid(alpha=0.25)
+            axes.spines[["top", "right"]].set_visible(False)
         try:
-            _draw_one(sorted(same, key=lambda row: row["bytes"]), title, path)
+            figure.savefig(path, metadata={"Date": None})
         except OSError as error:
             raise Error(f"cannot write {str(path)!r}: {error.strerror}") from None
 
 
-def _draw_one(rows: list[Row], title: str, path: Path) -> None:
-    import matplotlib
-    from matplotlib.figure import Figure
+def _plot(axes: Any, name: str, xs: list[int], ys: list[float]) -> None:
+    colour, marker = STYLES[name]
+    (line,) = axes.plot(xs, ys, color=colour, marker=marker, markersize=4)
+    line.set(label=TITLES[name], linewidth=2.2 if name == "pgsdk" else 1.2)
 
-    with matplotlib.rc_context(SETTINGS):
-        figure = Figure(figsize=(9, 3.4), layout="constrained")
-        figure.suptitle(title)
-        latency, bandwidth = figure.subplots(1, 2)
-        sizes = [row["bytes"] for row in rows]
+
+def _draw_by_size(figure: Any, rows: list[Row]) -> None:
+    latency, bandwidth = figure.subplots(1, 2)
+    sizes = [row["bytes"] for row in rows]
+    for name in rows[0]["timings"]:
+        micros = [row["timings"][name]["median_us"] for row in rows]
+        _plot(latency, name, sizes, micros)
+        _plot(bandwidth, name, sizes, [s / us / 1000 for s, us in zip(sizes, micros, strict=True)])
+    latency.set(yscale="log", ylabel="Median µs (lower is better)")
+    latency.yaxis.set_major_formatter("{x:,.7g}")
+    bandwidth.set(ylim=(0, None), ylabel="Size over time, GB/s (higher is better)")
+    bandwidth.legend(frameon=False, loc="upper left")
+    for axes in (latency, bandwidth):
+        axes.set_xscale("log")
+        axes.set_xticks(sizes, [format_size(size).replace(" ", "\n") for size in sizes])
+
+
+def _draw_by_ranks(figure: Any, groups: list[list[Row]]) -> None:
+    """A panel for each size. It shows ratios, as only those hold from one launch to the next."""
+    ranks = [same[0]["ranks"] for same in groups]
+    panels = figure.subplots(1, len(groups[0]), sharey=True, squeeze=False)[0]
+    for axes, rows in zip(panels, zip(*groups, strict=True), strict=True):
         for name in rows[0]["timings"]:
-            colour, marker = STYLES[name]
-            micros = [row["timings"][name]["median_us"] for row in rows]
-            rates = [size / time / 1000 for size, time in zip(sizes, micros, strict=True)]
-            for axes, values in ((latency, micros), (bandwidth, rates)):
-                (line,) = axes.plot(sizes, values, color=colour, marker=marker, markersize=4)
-                line.set(label=TITLES[name], linewidth=2.2 if name == "pgsdk" else 1.2)
-        latency.set(yscale="log", ylabel="Median µs (lower is better)")
-        latency.yaxis.set_major_formatter("{x:,.7g}")
-        bandwidth.set(ylim=(0, None), ylabel="Size over time, GB/s (higher is better)")
-        bandwidth.legend(frameon=False, loc="upper left")
-        for axes in (latency, bandwidth):
-            axes.set_xscale("log")
-            axes.set_xticks(sizes, [format_size(size).replace(" ", "\n") for size in sizes])
-            axes.minorticks_off()
-            axes.grid(alpha=0.25)
-            axes.spines[["top", "right"]].set_visible(False)
-        figure.savefig(path, metadata={"Date": None})
+            _plot(axes, name, ranks, [1 / row["ratios"].get(name, 1) for row in rows])
+        size = rows[0]["bytes"]
+        axes.set(
+            xscale="log", yscale="log", xlabel="Ranks", title=format_size(size) if size else ""
+        )
+        axes.set_xticks(ranks, list(map(str, ranks)))
+        axes.yaxis.set_major_formatter("{x:g}")
+    panels[0].set_ylabel("Speed, where pgsdk's is 1")
+    panels[-1].legend(frameon=False)

@@ -39,7 +39,7 @@ class Table:
         print(f"{_cpu_model()}, {len(plan.cpus)} cores; {versions}")
         print(
             f"{plan.dtype}, transport {plan.transport}, {plan.tensors} tensors, "
-            f"{plan.seconds:g} s a row."
+            f"{plan.calls} calls, {plan.seconds:g} s a row."
         )
         print("Microseconds for a call plus its wait, each call taken on its slowest rank.")
         if plan.peers:
@@ -116,6 +116,7 @@ def to_json(plan: Plan, rows: list[Row]) -> str:
             "dtype": plan.dtype,
             "transport": plan.transport,
             "tensors": plan.tensors,
+            "calls": plan.calls,
             "peers": plan.peers,
             "seconds": plan.seconds,
         },

@@ -63,7 +63,8 @@ def _measure_row(
     arguments = op, size, getattr(torch, plan.dtype), pg.rank(), plan.ranks
     case = Case(*arguments)
     ours = Case(*arguments, empty=pg.empty) if plan.tensors == "empty" else case
-    contenders = [libraries.contender("pgsdk", libraries.pgsdk_calls(pg, ours), ours)]
+    calls = libraries.prepared_calls if plan.calls == "prepared" else libraries.pgsdk_calls
+    contenders = [libraries.contender("pgsdk", calls(pg, ours), ours)]
     if "gloo" in plan.peers:
         contenders.append(libraries.contender("gloo", libraries.gloo_calls(gloo, case), case))
     if plan.launcher in MPIS:
