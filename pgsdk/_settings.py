@@ -78,7 +78,7 @@ class Settings:
             compression=_compression(options.get("compression")),
             check_devices=_check_devices(options.get("check")),
             backend_options=_backend_options(options.get("backend", {})),
-            patches_torch=_patches_torch(),
+            patches_torch=checked_switch("PGSDK_PATCH_TORCH", default=True),
         )
 
 
@@ -141,10 +141,12 @@ def _check_devices(check: object) -> bool | None:
     return check
 
 
-def _patches_torch() -> bool:
-    text = from_environment("PGSDK_PATCH_TORCH") or "1"
+def checked_switch(name: str, default: bool) -> bool:
+    """Whether the variable `name` is on."""
+    if (text := from_environment(name)) is None:
+        return default
     if text.lower() not in _YES + _NO:
-        raise UsageError(f"PGSDK_PATCH_TORCH must be one of {_YES + _NO}, not {text!r}.")
+        raise UsageError(f"{name} must be one of {_YES + _NO}, not {text!r}.")
     return text.lower() in _YES
 
 

@@ -39,6 +39,7 @@ def warm_fork_server():
 def plain_environment(monkeypatch):
     """No launcher or setting from outside, and loopback even where a store names no host."""
     ours = ("PGSDK_SECRET", "PGSDK_STORE", "PGSDK_TRANSPORT", "PGSDK_INTERFACE", "PGSDK_PATCH")
+    ours += ("PGSDK_REPLACE_GLOO", "PGSDK_VLLM")
     torchs = ("RANK", "WORLD_SIZE", "MASTER_", "TORCHELASTIC_", "GLOO_SOCKET_IFNAME")
     for name in list(os.environ):
         if name.startswith((*ours, *torchs, "SLURM", "OMPI_", "PMI")):

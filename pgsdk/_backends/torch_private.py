@@ -13,7 +13,7 @@ __all__ = ["C10dBackend", "make_gloo", "make_nccl", "reduce_scatter_single"]
 
 def make_gloo(store: Store, rank: int, size: int, timeout: timedelta, host: str | None) -> Any:
     """Gloo, listening on `host`, or else where its own environment variables say."""
-    gloo: Any = torch.distributed.ProcessGroupGloo
+    gloo: Any = torch._C._distributed_c10d.ProcessGroupGloo  # PGSDK_REPLACE_GLOO leaves this name.
     if host is None:
         return gloo(store, rank, size, timeout)
     options = gloo._Options()

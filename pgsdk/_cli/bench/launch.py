@@ -56,6 +56,7 @@ def _merged(row: Row, *others: Row) -> Row:
 @contextmanager
 def _workers(plan: Plan) -> Iterator[Iterator[Row]]:
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    environment["PGSDK_REPLACE_GLOO"] = "0"  # Or else pgsdk would be compared with itself.
     processes: list[Process] = []
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="pgsdk-bench-")))
