@@ -2,6 +2,8 @@
 
 import contextlib
 import math
+import os
+import socket
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -19,6 +21,7 @@ from pgsdk._rendezvous.endpoint import Endpoint
 from pgsdk._rendezvous.quiet_client import quiet_client
 from pgsdk._rendezvous.records import LIVE, RELEASING, Claim, Member
 from pgsdk.stores._store import CLAIM_KEY
+from pgsdk.stores._tcp_server import listens_on
 
 T = TypeVar("T")
 
@@ -30,6 +33,12 @@ _RENEWAL_SECONDS = 10.0
 _RENEWAL_PAUSE_SECONDS = 0.01
 # How long a request that its caller gave up on is waited for, as it may yet be applied.
 _SETTLE_SECONDS = 60.0
+
+
+def is_this_process(member: Member) -> bool:
+    """Containers may share a host name and a pid, so the member's port must be ours too."""
+    own = os.getpid(), printable(socket.gethostname())
+    return (member.pid, member.hostname) == own and listens_on(member.port)
 
 
 class ClaimKey:
@@ -189,6 +198,7 @@ class HeldClaim:
         self.bootstrap, self.endpoint, self._key = bootstrap, endpoint, key
         self.nonce = claim.nonce
         self.members = claim.members  # Those that formed the group, by rank.
+        self.first = claim  # As it was when the group formed.
         self._claims = [claim]  # Each version of the claim that the store may hold.
 
     @property
