@@ -37,7 +37,7 @@ PeerState peer_state_after(const Dial& dial, Dial::State state) {
   return absent ? PeerState::kAbsent : PeerState::kPresent;
 }
 
-// Sends a message for each group that is still open, and an empty one to end the report.
+// Sends a message for each source that has one, and an empty one to end the report.
 void send_status(Channel& channel, const std::vector<StatusSource>& sources) {
   const TimePoint until = Clock::now() + kClientTime;
   try {
@@ -109,6 +109,11 @@ void ConnectionManager::refuse_channels() {
   channel_event_.reset();
   channels_.clear();
   channel_shortage_ = 0;
+}
+
+void ConnectionManager::set_stacks(std::function<std::string()> stacks) {
+  const std::scoped_lock lock(mutex_);
+  stacks_ = std::move(stacks);
 }
 
 void ConnectionManager::set_members(std::string key, std::vector<Contact> contacts, int own_rank) {
@@ -352,7 +357,8 @@ bool ConnectionManager::serve(Incoming& incoming) {
       keep_channel(incoming);
       break;
     case Purpose::kStatus:
-      report_status(handshake);
+    case Purpose::kStacks:
+      report(handshake);
   }
   return true;
 }
@@ -456,12 +462,15 @@ void ConnectionManager::keep_channel(Incoming& incoming) {
 
 // The report gets a thread of its own, as a group may be slow to give its state, and the client
 // slow to read it.
-void ConnectionManager::report_status(Handshake& handshake) {
+void ConnectionManager::report(Handshake& handshake) {
   if (reporters_.use_count() > kMaxReporters || !handshake.reply(Answer::kPresent)) return;
   std::vector<StatusSource> sources;
-  for (const auto& [id, group] : groups_) {
-    if (group->status_) sources.push_back(group->status_);
+  if (handshake.request().purpose == Purpose::kStacks) {
+    sources.push_back(stacks_);
+  } else {
+    for (const auto& [id, group] : groups_) sources.push_back(group->status_);
   }
+  std::erase(sources, nullptr);
   const auto channel = std::make_shared<Channel>(std::move(handshake.socket()));
   start_thread("pgsdk-status", [channel, sources, counted = reporters_] {
     send_status(*channel, sources);

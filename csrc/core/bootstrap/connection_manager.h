@@ -50,6 +50,9 @@ class ConnectionManager {
   // Also closes the channels that were not taken.
   void refuse_channels();
 
+  // `stacks` answers requests for the program's stacks. It runs on a thread of its own.
+  void set_stacks(std::function<std::string()> stacks);
+
   // Called once, before any group is made. `contacts` are the root group's, and all know `key`.
   void set_members(std::string key, std::vector<Contact> contacts, int own_rank);
 
@@ -109,7 +112,7 @@ class ConnectionManager {
   Answer answer_link(const Request& request) const;
   void keep_link(const Request& request, Answer answer, LinkDescriptors descriptors);
   void keep_channel(Incoming& incoming);
-  void report_status(Handshake& handshake);
+  void report(Handshake& handshake);
 
   const std::string name_;
   const Descriptor tcp_listener_;
@@ -125,6 +128,7 @@ class ConnectionManager {
   std::mutex mutex_;
   std::string key_;
   size_t expected_clients_ = 0;
+  std::function<std::string()> stacks_;
   std::map<GroupId, GroupConnections*> groups_;
   std::map<std::pair<GroupId, InitialRank>, LinkDescriptors> parked_;
   std::set<GroupId> closed_;

@@ -62,7 +62,7 @@ std::vector<std::pair<int, std::string>> GroupBootstrap::missing() {
   return missing;
 }
 
-std::shared_ptr<Communicator> GroupBootstrap::start(std::string name, bool oversubscribed,
+std::shared_ptr<Communicator> GroupBootstrap::start(Roster roster, bool oversubscribed,
                                                     Liveness liveness) {
   const Membership membership{index_of(connections().rank()), connections_->size()};
   // Links that are made and then dropped are gone for good, so a failure after
@@ -72,8 +72,8 @@ std::shared_ptr<Communicator> GroupBootstrap::start(std::string name, bool overs
     connect_to_partners(Clock::now() + kPatience);
     return make_lazy_links(std::exchange(connections_, nullptr), partners_);
   };
-  auto communicator = Communicator::create(std::move(name), membership, make_links, oversubscribed,
-                                           liveness, hosts_);
+  auto communicator = Communicator::create(std::move(roster), membership, make_links,
+                                           oversubscribed, liveness, hosts_);
   kept->set_status([weak = std::weak_ptr(communicator)] {
     const auto alive = weak.lock();
     return alive ? alive->status() : std::string();

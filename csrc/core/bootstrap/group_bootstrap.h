@@ -25,7 +25,7 @@ class GroupBootstrap {
   int event_fd() const { return connections().event_fd(); }
 
   // It may be called again only if it failed for lack of a thread or a descriptor.
-  std::shared_ptr<Communicator> start(std::string name, bool oversubscribed, Liveness liveness);
+  std::shared_ptr<Communicator> start(Roster roster, bool oversubscribed, Liveness liveness);
   // Peers learn that the group has closed once the communicator, if any, has closed too.
   void close() { connections_.reset(); }
 

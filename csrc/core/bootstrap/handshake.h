@@ -33,6 +33,7 @@ enum class Purpose : uint8_t {
   kProbe,    // Asks whether the server has one group.
   kLink,     // Opens a link of one group.
   kChannel,  // Opens a channel to the server's Python, for a rendezvous or an elastic job.
+  kStacks,   // Asks where the server's program is, as `inspect` does of a rank that is at fault.
 };
 
 struct Request {

@@ -23,9 +23,9 @@ Failure own_fault(int rank, const std::exception& error) {
           {rank}};
 }
 
-Engine::Engine(std::string name, int rank, Links links, Liveness liveness,
+Engine::Engine(Roster roster, int rank, Links links, Liveness liveness,
                const std::vector<int>& hosts)
-    : name_(std::move(name)),
+    : roster_(std::move(roster)),
       liveness_(liveness),
       links_(std::move(links)),
       drainer_(links_.size()),
@@ -92,7 +92,9 @@ void Engine::report(const Failure& failure) {
 Failure Engine::named(const Failure& failure) const {
   const std::string message = failure.what();
   const char* separator = message.starts_with("operation ") ? "\", " : "\": ";
-  return {failure.cause(), "group \"" + name_ + separator + message, failure.ranks()};
+  return {failure.cause(),
+          "group \"" + roster_.group + separator + message + roster_.legend(failure.ranks()),
+          failure.ranks()};
 }
 
 void Engine::fail(const Failure& failure) {
@@ -450,6 +452,7 @@ void Engine::shrink_to(const RankSet& members) {
       epoch->peers[peer].rounds_decided = old.peers[survivors_[peer]].rounds_decided;
     }
     drainer_.regroup(survivors_, next.rank);
+    roster_ = roster_.among(survivors_);
     epoch_ = std::move(epoch);
     failure_.reset();
   } catch (const std::bad_alloc&) {
@@ -466,7 +469,7 @@ void Engine::shrink_to(const RankSet& members) {
 void Engine::leave(TimePoint now) {
   guarded([&] {
     if (failure_) return false;
-    const auto closed = std::make_shared<const Failure>(closed_group(name_));
+    const auto closed = std::make_shared<const Failure>(closed_group(roster_.group));
     for (const auto& transfer : std::vector(epoch_->p2p.pending())) {
       if (transfer->countdown != Operation::Countdown::kFromWait) continue;
       if (!epoch_->p2p.withdraw(*transfer, closed)) start_countdown(*transfer, now);

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "core/common/roster.h"
 #include "core/engine/epoch.h"
 #include "core/fault/regroup.h"
 
@@ -28,8 +29,8 @@ Failure own_fault(int rank, const std::exception& error);
 // operations. After that only votes go on, and a vote to shrink starts a new epoch.
 class Engine {
  public:
-  // `name` must be printable, and starts each error message. `hosts` is as `Topology` takes it.
-  Engine(std::string name, int rank, Links links, Liveness liveness = {},
+  // Errors name the group and its members from `roster`. `hosts` is as `Topology` takes it.
+  Engine(Roster roster, int rank, Links links, Liveness liveness = {},
          const std::vector<int>& hosts = {});
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
@@ -66,6 +67,7 @@ class Engine {
   Operations& ended() { return ended_; }
   const SharedFailure& failure() const { return failure_; }
   Membership membership() const { return epoch_->membership; }
+  const Roster& roster() const { return roster_; }
   LeavingPeers leaving_peers() const { return epoch_->peers.leaving(); }
   uint64_t issued() const { return epoch_->collectives.issued(); }
   // The ranks that the members had before the last shrink.
@@ -105,7 +107,7 @@ class Engine {
   void shrink_to(const RankSet& members);
   void announce_leaving();
 
-  const std::string name_;
+  Roster roster_;
   const Liveness liveness_;
   Links links_;
   Operations ended_;

@@ -29,8 +29,9 @@ struct Record {
   int32_t peer = kNone;
   int32_t tag = kNone;
   uint8_t dimensions = 0;
-  uint8_t total = 0;  // Which of the flight recorder's totals counts it.
-  bool failed = false;
+  uint8_t total = 0;         // Which of the flight recorder's totals counts it.
+  bool awaited : 1 = false;  // The program has waited for it, polled it or taken its future.
+  bool failed : 1 = false;
   Cause cause = Cause::kUsage;  // This counts only if it failed.
   std::array<int64_t, kDimensions> shape{};
 };

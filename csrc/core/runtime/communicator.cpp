@@ -102,18 +102,19 @@ class Communicator::EngineLock {
   std::unique_lock<std::mutex> lock_;
 };
 
-std::shared_ptr<Communicator> Communicator::create(std::string name, Membership membership,
+std::shared_ptr<Communicator> Communicator::create(Roster roster, Membership membership,
                                                    const LinkMaker& links, bool oversubscribed,
                                                    Liveness liveness,
                                                    const std::vector<int>& hosts) {
   // A forked child has neither the threads nor the descriptors, and must touch nothing.
-  std::shared_ptr<Communicator> made(new Communicator(std::move(name), membership, oversubscribed),
+  std::shared_ptr<Communicator> made(new Communicator(roster.group, membership, oversubscribed),
                                      [](const Communicator* communicator) {
                                        if (!communicator->in_forked_child()) delete communicator;
                                      });
   const std::scoped_lock lock(made->mutex_);
   made->progress_ = start_thread("pgsdk-progress", [self = made.get()] { self->run_progress(); });
-  made->engine_ = std::make_unique<Engine>(made->name_, membership.rank, links(), liveness, hosts);
+  made->engine_ =
+      std::make_unique<Engine>(std::move(roster), membership.rank, links(), liveness, hosts);
   return made;
 }
 
@@ -205,6 +206,13 @@ void Communicator::hand_over_ended(Operations* unwatched) noexcept {
   if (sleepers_ > 0) operations_ended_.notify_all();
 }
 
+// Called with the lock held. `inspect` learns here that the program is waiting for the operation.
+bool Communicator::has_ended(const Operation& awaited) {
+  if (awaited.done()) return true;
+  recorder_.note_awaited(awaited);
+  return false;
+}
+
 // Runs the engine until `done` says so, which is called with the lock held. Returns false if
 // `limit` came first.
 template <typename Done>
@@ -252,7 +260,7 @@ bool Communicator::drive_until(const Done& done, TimePoint limit, const Interrup
 void Communicator::wait(Operation& operation, std::optional<Duration> timeout,
                         const Interrupt& interrupt) {
   check_process();
-  const auto done = [&] { return operation.done(); };
+  const auto done = [&] { return has_ended(operation); };
   if (drive_until(done, timeout ? Clock::now() + *timeout : kNever, interrupt)) return;
   {
     const EngineLock locked(*this);
@@ -264,7 +272,7 @@ void Communicator::wait(Operation& operation, std::optional<Duration> timeout,
 bool Communicator::wait_for(const Operation& operation, Duration timeout,
                             const Interrupt& interrupt) {
   check_process();
-  return drive_until([&] { return operation.done(); }, Clock::now() + timeout, interrupt);
+  return drive_until([&] { return has_ended(operation); }, Clock::now() + timeout, interrupt);
 }
 
 bool Communicator::wait_briefly(const Operation& operation) {
@@ -284,14 +292,14 @@ bool Communicator::poll(const Operation& operation) {
   check_process();
   const EngineLock locked(*this);
   if (engine_) drive(Clock::now());
-  return operation.done();
+  return has_ended(operation);
 }
 
 bool Communicator::watch(Operation& operation, std::optional<Duration> timeout) {
   if (operation.done()) return false;
   check_process();
   const EngineLock locked(*this);
-  if (operation.done()) return false;
+  if (has_ended(operation)) return false;
   operation.watcher = callbacks_.next_watcher();
   if (timeout && operation.deadline == kNever) {
     operation.timeout = *timeout;

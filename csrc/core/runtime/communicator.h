@@ -31,7 +31,7 @@ class Communicator {
 
   // `oversubscribed` says that this host has more ranks than cores. The links are made last, so
   // that they are not used up if a thread or a descriptor is lacking.
-  static std::shared_ptr<Communicator> create(std::string name, Membership membership,
+  static std::shared_ptr<Communicator> create(Roster roster, Membership membership,
                                               const LinkMaker& links, bool oversubscribed,
                                               Liveness liveness = {},
                                               const std::vector<int>& hosts = {});
@@ -104,6 +104,7 @@ class Communicator {
 
   [[noreturn]] void refuse_child() const;
   void announce(EventQueue& events, const Operation& operation);
+  bool has_ended(const Operation& awaited);
   template <typename Done>
   bool drive_until(const Done& done, TimePoint limit, const Interrupt& interrupt);
   bool drive(TimePoint now);

@@ -86,11 +86,21 @@ uint8_t FlightRecorder::total_for(const char* name) {
   }
   record.start = now;
   record.end = kNever;
-  record.failed = false;
+  record.awaited = record.failed = false;
   record.total = total;
   if (record.peer != Record::kNone) ++transfers_[record.peer];
   ++pending_;
 } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): see the header
+}
+
+void FlightRecorder::note_awaited(const Operation& operation) {
+  if (operation.serial == 0) return;
+  Record& slot = ring_[(operation.serial - 1) & (capacity_ - 1)];
+  if (slot.serial == operation.serial) {
+    slot.awaited = true;
+  } else if (const auto found = overtaken_.find(operation.serial); found != overtaken_.end()) {
+    found->second.awaited = true;
+  }
 }
 
 void FlightRecorder::end(const Operations& operations) {
@@ -159,10 +169,15 @@ void FlightRecorder::close() {
 }
 
 Status FlightRecorder::status(const Engine* engine, size_t count) {
-  Status status{identity_, membership_, issued_, pending_, closed_, failure_, {}, {}, totals_, {}};
+  Status status{identity_, membership_, issued_, pending_, closed_, failure_,
+                {},        {},          totals_, {},       {},      {}};
   if (engine != nullptr) {
     sample(*engine, Clock::now());
     status.awaited = awaited(*engine);
+    for (const Roster::Member& member : engine->roster().members) {
+      status.root_ranks.push_back(member.root_rank);
+      status.job_ranks.push_back(member.job_rank);
+    }
   }
   for (int peer = 0; peer < membership_.size; ++peer) status.waited.push_back(waits_.of(peer));
 

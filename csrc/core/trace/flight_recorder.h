@@ -29,6 +29,7 @@ class FlightRecorder {
   Record draft(const Operation& operation, TimePoint now) const;
   // Call this after the engine has taken the operation. If no memory is left, it is not recorded.
   void begin(Operation& operation, TimePoint now) noexcept;
+  void note_awaited(const Operation& operation);
   // Call this after each use of the engine, and before its ended operations are taken away.
   void follow(Engine& engine) noexcept try {
     if (!engine.ended().empty()) end(engine.ended());

@@ -73,6 +73,7 @@ std::string to_json(const Record& record) {
       .add("tag", record.tag, record.tag >= 0)
       .add("start", record.start)
       .add("end", record.end, !record.pending())
+      .add("awaited", 1, record.pending() && record.awaited)
       .add("cause", static_cast<int>(record.cause), record.failed)
       .text();
 }
@@ -85,6 +86,8 @@ std::string to_json(const std::string& group, const Status& status) {
       .add("rank", status.membership.rank)
       .add("size", status.membership.size)
       .add("epoch", status.membership.epoch)
+      .add("root_ranks", std::span(status.root_ranks), !status.root_ranks.empty())
+      .add("job_ranks", std::span(status.job_ranks), !status.job_ranks.empty())
       .add("issued", status.issued)
       .add("pending", status.pending)
       .add("closed", static_cast<int>(status.closed))

@@ -22,6 +22,9 @@ struct Status {
   std::vector<Duration> waited;  // By rank.
   std::vector<Total> totals;
   std::vector<Record> records;
+  // As in `Roster`, by rank. They are empty once the group has closed.
+  std::vector<int> root_ranks;
+  std::vector<int> job_ranks;
 };
 
 std::string to_json(const Record& record);

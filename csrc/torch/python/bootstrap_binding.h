@@ -8,6 +8,7 @@
 
 #include "core/bootstrap/group_bootstrap.h"
 #include "torch/python/arguments.h"
+#include "torch/python/inspection.h"
 #include "torch/util/gil.h"
 
 namespace pgsdk {
@@ -58,12 +59,15 @@ inline void bind_channel(pybind11::module_& module) {
     return check_listener({std::move(name), std::move(address), port}, local,
                           duration_from_seconds(seconds));
   });
+  py::enum_<Purpose>(module, "Purpose")
+      .value("CHANNEL", Purpose::kChannel)
+      .value("STATUS", Purpose::kStatus)
+      .value("STACKS", Purpose::kStacks);
   const auto connect = [](std::string key, const std::string& name,
-                          const std::vector<std::string>& addresses, int port, bool for_status) {
+                          const std::vector<std::string>& addresses, int port, Purpose purpose) {
     std::deque<Contact> candidates;
     for (const std::string& address : addresses) candidates.push_back({name, address, port});
-    return std::make_unique<Channel>(std::move(key), std::move(candidates),
-                                     for_status ? Purpose::kStatus : Purpose::kChannel);
+    return std::make_unique<Channel>(std::move(key), std::move(candidates), purpose);
   };
   py::class_<Channel>(module, "Channel")
       .def(py::init(connect))
@@ -94,7 +98,9 @@ inline pybind11::class_<GroupBootstrap> bind_bootstrap(pybind11::module_& module
   };
   py::class_<ManagerHandle>(module, "ConnectionManager")
       .def(py::init([](std::string name, std::string address) {
-        return ManagerHandle{ConnectionManager::create(std::move(name), std::move(address))};
+        auto manager = ConnectionManager::create(std::move(name), std::move(address));
+        manager->set_stacks(python_stacks());
+        return ManagerHandle{std::move(manager)};
       }))
       .def("port", [](const ManagerHandle& self) { return self.get().port(); })
       .def("accept_channels",

@@ -8,6 +8,7 @@
 #include "torch/python/arguments.h"
 #include "torch/python/backend_binding.h"
 #include "torch/python/bootstrap_binding.h"
+#include "torch/python/inspection.h"
 #include "torch/python/methods.h"
 #include "torch/python/objects.h"
 #include "torch/python/observer.h"
@@ -42,11 +43,11 @@ void translate(std::exception_ptr exception) {  // NOLINT(*-value-param): pybind
 }
 
 void bind_session(py::module_& module) {
-  bind_bootstrap(module).def("start", [](GroupBootstrap& self, std::string name,
-                                         bool oversubscribed, std::optional<double> silence) {
+  bind_bootstrap(module).def("start", [](GroupBootstrap& self, Roster roster, bool oversubscribed,
+                                         std::optional<double> silence) {
     const Liveness liveness =
         silence ? Liveness{duration_from_seconds(*silence), true} : Liveness{};
-    return CommunicatorHandle{self.start(std::move(name), oversubscribed, liveness)};
+    return CommunicatorHandle{self.start(std::move(roster), oversubscribed, liveness)};
   });
 
   py::class_<CommunicatorHandle>(module, "Communicator")
@@ -152,6 +153,7 @@ PYBIND11_MODULE(_pgsdk_native, module) {
   });
   module.def("use_count",
              [](c10d::ProcessGroup* group) { return c10::raw::intrusive_ptr::use_count(group); });
+  bind_inspection(module);
   bind_objects(module);
   bind_session(module);
   bind_work(module);
