@@ -52,7 +52,12 @@ def bind(host: str, port: int, call: Call) -> socket.socket:
     except Error:
         raise
     except OSError as error:
-        if error.errno == errno.EADDRINUSE:
+        if error.errno == errno.EADDRINUSE and listens_on(port):
+            cause = (
+                f"port {port} is already in use by this same process, as happens when a notebook "
+                "cell is run again. Close the earlier store first, or choose another port."
+            )
+        elif error.errno == errno.EADDRINUSE:
             cause = f"port {port} is already in use. Choose another, or end what listens there."
         else:
             advice = shortage(error) or "The host must be a name, or an address of this machine."

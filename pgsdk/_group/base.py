@@ -31,6 +31,7 @@ from pgsdk._native import (
     Session,
     work,  # noqa: F401  (it makes Work awaitable)
 )
+from pgsdk._rendezvous.label import Label
 from pgsdk._rendezvous.launchers import find_launch
 from pgsdk._settings import Settings, checked_integer, checked_place, checked_store
 
@@ -40,6 +41,8 @@ class BaseProcessGroup(IntrospectionMixin, Group):
 
     The subclass that has those learns of changes by adding a `Listener` to `_listeners`.
     """
+
+    _label: Label | None = None  # A subclass may set it before it calls `__init__`.
 
     def __init__(
         self,
@@ -57,7 +60,9 @@ class BaseProcessGroup(IntrospectionMixin, Group):
         deadline = Deadline(settings.timeout)
         context = None
         try:
-            context = GroupContext.join(checked_store(store), *place, settings, deadline)
+            context = GroupContext.join(
+                checked_store(store), *place, settings, deadline, self._label
+            )
             with making(context.name):
                 self._set_up(Membership.first_of(context), settings)._start()
         except BaseException:

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch.distributed as dist
@@ -13,10 +13,13 @@ from pgsdk._common.errors import Error, RendezvousError
 from pgsdk._common.limits import explain
 from pgsdk._common.text import printable
 from pgsdk._group.progress import Progress
-from pgsdk._native import Communicator, GroupBootstrap
+from pgsdk._native import Communicator, GroupBootstrap, MemoryFile, Roster
 from pgsdk._rendezvous import join_group
 from pgsdk._rendezvous.claims import HeldClaim
+from pgsdk._rendezvous.label import UNNAMED, Label
+from pgsdk._rendezvous.records import Member
 from pgsdk._settings import Settings
+from pgsdk._trace.job_file import add_record, create_job_file
 from pgsdk.stores._introspect import prefix_name
 
 
@@ -27,6 +30,12 @@ class Root:
     store: dist.Store
     address: str
     oversubscribed: bool
+    members: Sequence[Member]
+    job_ranks: Sequence[int]
+
+    def roster(self, name: str, root_ranks: Iterable[int]) -> Roster:
+        """What the errors of a group of these members call them."""
+        return Roster(name, [(r, self.job_ranks[r], self.members[r].process) for r in root_ranks])
 
 
 @dataclass(eq=False, repr=False)
@@ -40,23 +49,36 @@ class GroupContext:
     bootstrap: GroupBootstrap
     communicator: Communicator
     claim: HeldClaim | None = None  # A subgroup holds no claim in the store.
+    job_file: MemoryFile | None = None
     released: bool = False
     _claiming: "threading.RLock" = field(default_factory=threading.RLock)
 
     @classmethod
     def join(
-        cls, store: dist.Store, rank: int | None, size: int, settings: Settings, deadline: Deadline
+        cls,
+        store: dist.Store,
+        rank: int | None,
+        size: int,
+        settings: Settings,
+        deadline: Deadline,
+        label: Label | None = None,
     ) -> "GroupContext":
-        name = printable(prefix_name(store)) or "unnamed"
-        claim, communicator = None, None
+        label = label or Label(printable(prefix_name(store)) or UNNAMED.name)
+        name, job_ranks = label.name, label.job_ranks or range(size)
+        file, claim, communicator = None, None, None
         try:
             with making(name):
-                claim = join_group(store, rank, size, settings, deadline)
-                root = Root(store, claim.endpoint.member.address, claim.oversubscribed)
-                silence = settings.heartbeat_timeout
-                communicator = claim.bootstrap.start(name, root.oversubscribed, silence)
-            return cls(store, name, claim.nonce, root, claim.bootstrap, communicator, claim)
+                file = create_job_file(store, settings.secret)
+                claim = join_group(store, rank, size, settings, deadline, label)
+                add_record(file, claim.first.encode(settings.secret))
+                address = claim.endpoint.member.address
+                root = Root(store, address, claim.oversubscribed, claim.members, job_ranks)
+                roster, silence = root.roster(name, range(size)), settings.heartbeat_timeout
+                communicator = claim.bootstrap.start(roster, root.oversubscribed, silence)
+            return cls(store, name, claim.nonce, root, claim.bootstrap, communicator, claim, file)
         except BaseException:
+            if file is not None:
+                file.close()
             if communicator is not None:
                 communicator.close(0)
             if claim is not None:
@@ -78,8 +100,9 @@ class GroupContext:
         bootstrap = progress.once(
             "bootstrap", self.bootstrap.derive, bytes.fromhex(unique_id), root_ranks
         )
+        roster, silence = root.roster(name, root_ranks), settings.heartbeat_timeout
         communicator = progress.once(
-            "communicator", bootstrap.start, name, root.oversubscribed, settings.heartbeat_timeout
+            "communicator", bootstrap.start, roster, root.oversubscribed, silence
         )
         return GroupContext(store, name, unique_id, root, bootstrap, communicator)
 
@@ -91,6 +114,8 @@ class GroupContext:
 
     def release(self) -> None:
         with self._claiming:
+            if self.job_file is not None:
+                self.job_file.close()
             if self.claim is None:
                 self.bootstrap.close()
             else:

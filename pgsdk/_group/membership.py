@@ -19,11 +19,17 @@ class Selection(NamedTuple):
     ranks: tuple[int, ...]  # in the parent, in their new order
     origin: str  # the kind of call that chose them
     label: str = ""  # for the group's name
+    name: str = ""  # the whole name instead, on which the members need not agree
 
     def key(self, settings: Settings) -> tuple[object, ...]:
         """What members match their calls by. It must be plain data: its repr is hashed, and an
         interrupt inside the repr of a dataclass makes every later repr of it "..."."""
-        return *self, *((spec.device, spec.name) for spec in settings.backend)
+        return (
+            self.ranks,
+            self.origin,
+            self.label,
+            *((spec.device, spec.name) for spec in settings.backend),
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,11 +74,17 @@ class Membership:
         return Membership(context, rank, root_ranks, unique_id, selection.ranks)
 
     def name_for(self, selection: Selection) -> str:
+        if selection.name:
+            return printable(selection.name)
         ranks = [str(rank) for rank in selection.ranks]
         if len(ranks) > _RANKS_NAMED:
             ranks[3:-1] = ["..."]
         label = f".{selection.label}" if selection.label else ""
         return printable(f"{self.context.name}{label}[{','.join(ranks)}]")
+
+    def legend(self, ranks: Sequence[int]) -> str:
+        """The lines that end an error, and say which process each of the blamed `ranks` is."""
+        return self.context.root.roster(self.context.name, self.root_ranks).legend(ranks)
 
     def ranks_in(self, outer: "Membership") -> list[int] | None:
         """These members as ranks of `outer`, or None unless it has them all."""

@@ -62,7 +62,7 @@ def by_color(
         group.abort()
         raise MismatchError(
             f"rank {own} called split(), but rank {others[0]} called allgather. "
-            "Every rank must call split().",
+            f"Every rank must call split().{parent.legend(others)}",
             others,
         )
     if color is None:

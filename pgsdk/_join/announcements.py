@@ -141,6 +141,7 @@ class Announcements:
         who = name_ranks(joined)
         if self._throws and announcement.kind is not Kind.OWN:
             message = f"Join: {who} ran out of inputs, and throw_on_early_termination is set."
+            message += self._membership.legend(joined)
             self._common_error = UnevenInputsError(message, joined)
         elif announcement.kind is Kind.OTHER:
             self._common_error = UsageError(

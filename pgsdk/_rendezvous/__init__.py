@@ -15,9 +15,10 @@ from pgsdk._common.deadline import Deadline
 from pgsdk._common.errors import PrefixInUseError, RendezvousError
 from pgsdk._common.fields import Malformed
 from pgsdk._rendezvous.addresses import REACH_ADVICE, is_loopback, own_addresses
-from pgsdk._rendezvous.claims import ClaimKey, HeldClaim
+from pgsdk._rendezvous.claims import ClaimKey, HeldClaim, is_this_process
 from pgsdk._rendezvous.endpoint import Endpoint
 from pgsdk._rendezvous.follower import Follower, LeaderLost
+from pgsdk._rendezvous.label import UNNAMED, Label
 from pgsdk._rendezvous.leader import Leader
 from pgsdk._rendezvous.participant import Participant, conflict, explained
 from pgsdk._rendezvous.records import FORMING, LIVE, RELEASING, Claim
@@ -41,11 +42,16 @@ _WAY_OUT = (
 
 
 def join_group(
-    store: dist.Store, rank: int | None, size: int, settings: Settings, deadline: Deadline
+    store: dist.Store,
+    rank: int | None,
+    size: int,
+    settings: Settings,
+    deadline: Deadline,
+    label: Label = UNNAMED,
 ) -> HeldClaim:
     """Returns once all ranks have arrived and are linked. A `rank` of None takes any free one."""
     try:
-        return _join(store, rank, size, settings, deadline)
+        return _join(store, rank, size, settings, deadline, label)
     except (OSError, RuntimeError) as error:
         if (ours := explained(error)) is error:
             raise
@@ -53,12 +59,17 @@ def join_group(
 
 
 def _join(
-    store: dist.Store, rank: int | None, size: int, settings: Settings, deadline: Deadline
+    store: dist.Store,
+    rank: int | None,
+    size: int,
+    settings: Settings,
+    deadline: Deadline,
+    label: Label,
 ) -> HeldClaim:
     key, addresses = ClaimKey(store, settings.secret), own_addresses(store, settings, deadline)
     supervised = isinstance(store, SupervisedStore)
     endpoint = Endpoint(rank, size, settings.backend_in_words, addresses, settings.shares_memory)
-    participant = Participant(key, settings.secret, endpoint, deadline, supervised)
+    participant = Participant(key, settings.secret, endpoint, deadline, supervised, label)
     try:
         with in_rendezvous(store):
             return _lead_or_follow(participant)
@@ -146,4 +157,9 @@ def in_use(holder: Claim, trusted: bool) -> PrefixInUseError:
     shown = "".join(f"  {member}\n" for member in holder.members[:4])
     more = f"  and {len(holder.members) - 4} more\n" if len(holder.members) > 4 else ""
     whose = "another group" if trusted else "a group with a different secret"
+    if any(map(is_this_process, holder.members)):
+        return PrefixInUseError(
+            f"the prefix is held by {whose} of this same process, as happens when a notebook cell "
+            f"is run again:\n{shown}{more}Close that group first, or use another prefix."
+        )
     return PrefixInUseError(f"the prefix is held by {whose}:\n{shown}{more}{_WAY_OUT}")

@@ -15,9 +15,11 @@ Message = dict[str, Any]
 BROKEN = (_native.ChannelError, Malformed)
 
 
-def connect(member: Member, key: bytes, for_status: bool = False) -> Channel:
+def connect(
+    member: Member, key: bytes, purpose: _native.Purpose = _native.Purpose.CHANNEL
+) -> Channel:
     """Starts to connect. Messages can be sent at once, and `receive` reports a failure."""
-    return Channel(key, member.nonce, worth_trying(member.addresses), member.port, for_status)
+    return Channel(key, member.nonce, worth_trying(member.addresses), member.port, purpose)
 
 
 def send(channel: Channel, message: Message) -> None:

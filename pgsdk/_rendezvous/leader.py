@@ -5,6 +5,7 @@ A follower sends      The leader answers
 `connected`           `formed`, once all ranks have their links
 anything else         `present` and `seen`, so that a follower can say who is late
 
+`inspect` is not a follower. It sends `inspect`, and gets the label and the `members` so far.
 Either side may send `error` instead, and then gives up.
 """
 
@@ -59,6 +60,10 @@ class Leader:
         present = [member.rank for member in self._members()]
         return {"present": present, "seen": sorted(self._participant.seen)}
 
+    def _arrivals(self) -> Message:
+        members = [member.fields() for member in self._members()]
+        return {"members": members, **self._participant.label._asdict()}
+
     def _tell_all(self, message: Message) -> None:
         for channel in self._followers:
             send(channel, message)
@@ -76,6 +81,8 @@ class Leader:
         try:
             if (message := receive(channel)) is None:
                 return
+            if "inspect" in message:
+                return send(channel, self._arrivals())
             if channel not in self._followers:
                 return self._register(channel, message)
             raise_if_error(message)

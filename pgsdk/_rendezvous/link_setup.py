@@ -96,6 +96,6 @@ class LinkSetup:
         if shortage(reason):
             raise RuntimeError(reason)
         advice = "" if "ulimit" in reason else f" {REACH_ADVICE}"
-        where = self._members[peer].where
-        text = f"rank {self._rank} cannot connect to rank {peer} at {where}: {reason}.{advice}"
+        where = f"({self._members[peer].process}) at {self._members[peer].where}"
+        text = f"rank {self._rank} cannot connect to rank {peer} {where}: {reason}.{advice}"
         self._failure = RendezvousError(text, [peer]), Deadline(_SECONDS_TO_HEAR_WHY)

@@ -12,6 +12,7 @@ from pgsdk._rendezvous.addresses import REACH_ADVICE
 from pgsdk._rendezvous.channel import Message
 from pgsdk._rendezvous.claims import ClaimKey
 from pgsdk._rendezvous.endpoint import Endpoint
+from pgsdk._rendezvous.label import Label
 from pgsdk._rendezvous.records import Claim, Member
 
 
@@ -25,6 +26,7 @@ class Participant:
     deadline: Deadline
     # Whether a claim may be from an earlier run of this job, as `restarts` explains.
     supervised: bool
+    label: Label
     # The ranks that have ever arrived, so that one that gave up first is not blamed for being late.
     seen: set[int] = field(default_factory=set)
     # Each claim of this rank's that the store may hold.
@@ -47,7 +49,9 @@ class Participant:
         )
 
     def unconnected(self, ranks: set[int], members: Sequence[Member]) -> DeadlineError:
-        tried = "; ".join(f"rank {rank} is at {members[rank].where}" for rank in sorted(ranks)[:4])
+        tried = "; ".join(
+            f"{members[rank]} is at {members[rank].where}" for rank in sorted(ranks)[:4]
+        )
         return DeadlineError(
             f"all ranks arrived, but {name_ranks(sorted(ranks))} did not connect within the "
             f"timeout of {self.deadline.seconds:g} s ({tried}). Look for a frozen process or a "

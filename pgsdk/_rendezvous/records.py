@@ -95,9 +95,13 @@ class Member:
     def where(self) -> str:
         return " or ".join(host_port(address, self.port) for address in self.addresses)
 
+    @property
+    def process(self) -> str:
+        return f"pid {self.pid} on {self.hostname}"
+
     def __str__(self) -> str:
         rank = "any rank" if self.rank is None else f"rank {self.rank}"
-        return f"{rank} of {self.size} (pid {self.pid} on {self.hostname})"
+        return f"{rank} of {self.size} ({self.process})"
 
 
 @dataclass(frozen=True)

@@ -69,7 +69,7 @@ def resync(group: BaseProcessGroup, items: Sequence[Any], root: int | None) -> N
     adapter.resyncs = before
     raise MismatchError(
         f"rank 0 called resync({printable(calls[0])}), but rank {odd[0]} called "
-        f"resync({printable(calls[odd[0]])}). Nothing was changed.",
+        f"resync({printable(calls[odd[0]])}). Nothing was changed." + membership.legend([0, *odd]),
         [0, *odd],
     )
 
