@@ -1,23 +1,30 @@
 """`python -m pgsdk inspect` and `python -m pgsdk release`."""
 
 import argparse
+import contextlib
+from typing import TYPE_CHECKING
 
 from pgsdk._cli import AddParser, add_command
 from pgsdk._common.deadline import to_seconds
 from pgsdk._common.errors import PrefixInUseError, UsageError
-from pgsdk._common.text import printable
+from pgsdk._common.fields import Malformed
+
+if TYPE_CHECKING:
+    from pgsdk._trace.inspector import Inspector, Survey
 
 _FORCE_ADVICE = "If you know that its job is dead, add --force."
 _HOLDERS_SHOWN = 4
+_URL_HELP = "such as tcp://host:29500"
 
 
 def add_parser(add: AddParser) -> None:
-    inspector = add_command(
-        add, "inspect", "list a store's groups, and who waits for whom", inspect
-    )
+    inspector = add_command(add, "inspect", "show who a stuck job is waiting for", inspect)
     releaser = add_command(add, "release", "free the prefix of a dead job", release)
+    job = inspector.add_mutually_exclusive_group(required=True)
+    job.add_argument("url", metavar="STORE_URL", nargs="?", help=_URL_HELP)
+    job.add_argument("--pid", type=int, help="any process of the job, or its launcher")
+    releaser.add_argument("url", metavar="STORE_URL", help=_URL_HELP)
     for parser in (inspector, releaser):
-        parser.add_argument("url", metavar="STORE_URL", help="such as tcp://host:29500")
         parser.add_argument(
             "--timeout",
             type=float,
@@ -35,36 +42,54 @@ def add_parser(add: AddParser) -> None:
 
 
 def inspect(args: argparse.Namespace) -> None:
-    from pgsdk._common.fields import Malformed
     from pgsdk._trace.diagnosis import describe
-    from pgsdk._trace.inspector import open_inspector
+    from pgsdk._trace.discovery import survey_job
+    from pgsdk._trace.inspector import Inspector
 
-    with open_inspector(args.url, to_seconds(args.timeout)) as inspector:
-        records = inspector.records()
-        if not records:
-            print("No group holds a prefix here.")
-        for prefix, record in records.items():
-            try:
-                claim, trusted = inspector.decode(record)
-            except Malformed as error:
-                print(f"{_name(prefix)}: its record cannot be read: {error}.")
-                continue
-            lines = describe(_name(prefix), claim, trusted, inspector.holders(claim, trusted))
-            print(*lines, sep="\n", flush=True)
+    with contextlib.closing(Inspector(to_seconds(args.timeout))) as inspector:
+        if args.url is None:
+            surveys = survey_job(args.pid, inspector, note=print)
+        else:
+            surveys = _survey_store(args.url, inspector)
+        for line in describe(surveys, inspector):
+            print(line, flush=True)
+
+
+def _survey_store(url: str, inspector: "Inspector") -> list["Survey"]:
+    from pgsdk._settings import checked_secret
+    from pgsdk._trace.diagnosis import name_prefix
+    from pgsdk._trace.inspector import FoundClaim
+    from pgsdk._trace.stored_claims import open_claims
+
+    secret, claims = checked_secret(None), []
+    with open_claims(url, secret, inspector.timeout) as stored:
+        records = stored.records()
+    if not records:
+        print("No group holds a prefix here.")
+    for prefix, record in records.items():
+        try:
+            claims.append(FoundClaim.decode(prefix, record, secret))
+        except Malformed as error:
+            print(f"{name_prefix(prefix)}: its record cannot be read: {error}.")
+    return inspector.survey(claims)
 
 
 def release(args: argparse.Namespace) -> None:
-    from pgsdk._common.fields import Malformed
-    from pgsdk._trace.inspector import Health, open_inspector
+    from pgsdk._settings import checked_secret
+    from pgsdk._trace.diagnosis import name_prefix
+    from pgsdk._trace.inspector import FoundClaim, Health, Inspector
+    from pgsdk._trace.stored_claims import open_claims
 
-    prefix = args.prefix.strip().strip("/")
-    with open_inspector(args.url, to_seconds(args.timeout)) as inspector:
-        if not (record := inspector.read(prefix)):
-            raise UsageError(
-                f"no group holds {_name(prefix)}. `inspect` lists those that are held."
-            )
+    prefix, secret = args.prefix.strip().strip("/"), checked_secret(None)
+    name = name_prefix(prefix)
+    with (
+        contextlib.closing(Inspector(to_seconds(args.timeout))) as inspector,
+        open_claims(args.url, secret, inspector.timeout) as stored,
+    ):
+        if not (record := stored.read(prefix)):
+            raise UsageError(f"no group holds {name}. `inspect` lists those that are held.")
         try:
-            holders = inspector.holders(*inspector.decode(record))
+            holders = inspector.survey([FoundClaim.decode(prefix, record, secret)])[0].holders
         except Malformed as error:
             if not args.force:
                 raise PrefixInUseError(
@@ -76,10 +101,6 @@ def release(args: argparse.Namespace) -> None:
         if obstacles := alive or unreachable:
             shown = "".join(f"  {h.member} {h.health.value}\n" for h in obstacles[:_HOLDERS_SHOWN])
             advice = "End those processes first." if alive else _FORCE_ADVICE
-            raise PrefixInUseError(f"{_name(prefix)} is still held:\n{shown}{advice}")
-        inspector.delete(prefix, record)
-    print(f"Released {_name(prefix)}.")
-
-
-def _name(prefix: str) -> str:
-    return f'prefix "{printable(prefix)}"' if prefix else "the URL's own prefix"
+            raise PrefixInUseError(f"{name} is still held:\n{shown}{advice}")
+        stored.delete(prefix, record, inspector.endpoint.member)
+    print(f"Released {name}.")

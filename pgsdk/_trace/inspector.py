@@ -1,33 +1,29 @@
-"""Finds the claims in a store, and checks the health of the processes that hold them."""
+"""Asks the processes that hold claims whether they are alive, and what they are doing."""
 
 import contextlib
 import enum
 import errno
-import functools
-import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-import torch.distributed as dist
-
 from pgsdk._common.deadline import Deadline
-from pgsdk._common.errors import DeadlineError, PeerError, PrefixInUseError, UsageError
-from pgsdk._common.fields import Malformed
+from pgsdk._common.errors import DeadlineError, PeerError
+from pgsdk._common.fields import Fields, Malformed, load_json
 from pgsdk._common.text import printable
+from pgsdk._native import Purpose
 from pgsdk._rendezvous.addresses import is_loopback
-from pgsdk._rendezvous.channel import BROKEN, connect, wait
-from pgsdk._rendezvous.claims import ClaimKey
+from pgsdk._rendezvous.channel import BROKEN, Channel, connect, send, wait
 from pgsdk._rendezvous.endpoint import Endpoint
-from pgsdk._rendezvous.records import LIVE, RELEASING, Claim, Member
-from pgsdk._settings import checked_secret
+from pgsdk._rendezvous.label import Label
+from pgsdk._rendezvous.records import FORMING, LIVE, Claim, Member
 from pgsdk._trace.records import Status, read_status
-from pgsdk.stores import Store, open_store
-from pgsdk.stores._store import CLAIM_KEY, View
-from pgsdk.stores._url import parse
+from pgsdk._trace.stacks import Stack, parse_stacks
 
 _ASKED_AT_ONCE = 256
-_MAX_STATUS_BYTES = 64 << 20
+_MAX_ANSWER_BYTES = 64 << 20
+# A process waits 1 s for its GIL before it answers a request for its stacks.
+_SECONDS_FOR_GIL = 1.0
 
 
 class Health(enum.Enum):
@@ -38,66 +34,101 @@ class Health(enum.Enum):
 
 
 @dataclass(frozen=True)
+class FoundClaim:
+    prefix: str
+    claim: Claim
+    secret: bytes | None = field(repr=False)  # None if the claim was written with another one.
+
+    @classmethod
+    def decode(cls, prefix: str, record: bytes, secret: bytes) -> "FoundClaim":
+        claim, trusted = Claim.decode(record, secret)
+        return cls(prefix, claim, secret if trusted else None)
+
+
+@dataclass(frozen=True)
+class Arrivals:
+    """Who has come to a rendezvous so far, as its leader tells."""
+
+    label: Label
+    members: list[Member]
+
+    def missing(self) -> list[int] | None:
+        """The ranks that have not come, or None if ranks are given out on arrival."""
+        present = {member.rank for member in self.members}
+        ranks = range(self.members[0].size)
+        return None if None in present else [rank for rank in ranks if rank not in present]
+
+    def job_rank(self, rank: int) -> int:
+        return rank if self.label.job_ranks is None else self.label.job_ranks[rank]
+
+
+@dataclass(frozen=True)
 class Holder:
     member: Member
     health: Health
     statuses: list[Status] = field(default_factory=list)
-    trouble: str | None = None  # Why a holder that is alive gave no status.
+    trouble: str | None = None  # Why a holder that is alive gave no answer.
+    arrivals: Arrivals | None = None  # Only the leader of a forming claim has them.
+
+
+@dataclass(frozen=True)
+class Survey:
+    """A claim, and the answers of its holders."""
+
+    found: FoundClaim
+    holders: list[Holder]
+
+    @property
+    def arrivals(self) -> Arrivals | None:
+        return self.holders[0].arrivals
+
+    @property
+    def members(self) -> Sequence[Member]:
+        return self.arrivals.members if self.arrivals else self.found.claim.members
 
 
 class Inspector:
-    """Prefixes are written as in the store's keys: escaped names, joined with slashes."""
+    """Each process gets `timeout` seconds to answer."""
 
-    def __init__(self, store: Store, endpoint: Endpoint, timeout: float) -> None:
-        self._root = store.underlying_store if isinstance(store, View) else store
-        self._path = store._path if isinstance(store, View) else ""
-        self._endpoint = endpoint
-        self._timeout = timeout
-        self._secret = checked_secret(None)
+    def __init__(self, timeout: float) -> None:
+        self.timeout = timeout
+        self.endpoint = Endpoint(None, 1, "inspector", ["127.0.0.1"], False)
 
-    def records(self) -> dict[str, bytes]:
-        """The record of each claimed prefix under that of the store's URL."""
-        keys: list[str] = self._root.list_keys()
-        inside = (key.removeprefix(self._path) for key in keys if key.startswith(self._path))
-        parts = (key.rpartition("/") for key in inside)
-        prefixes = sorted(prefix for prefix, _, name in parts if name == CLAIM_KEY)
-        return {prefix: record for prefix in prefixes if (record := self.read(prefix))}
+    def close(self) -> None:
+        self.endpoint.close()
 
-    def read(self, prefix: str) -> bytes:
-        return self._key(prefix).read(Deadline(self._timeout))
-
-    def decode(self, record: bytes) -> tuple[Claim, bool]:
-        return Claim.decode(record, self._secret)
-
-    def holders(self, claim: Claim, trusted: bool) -> list[Holder]:
-        check = functools.partial(self._check_health, claim, trusted)
+    def survey(self, claims: Sequence[FoundClaim]) -> list[Survey]:
+        """Asks all holders at once, so that their answers are of nearly the same moment."""
         with ThreadPoolExecutor(_ASKED_AT_ONCE) as pool:
-            return list(pool.map(check, claim.members))
+            asked = [[pool.submit(self._ask, c, m) for m in c.claim.members] for c in claims]
+        answers = ([future.result() for future in futures] for futures in asked)
+        return list(map(Survey, claims, answers))
 
-    def delete(self, prefix: str, record: bytes) -> None:
-        """Deletes the claim only if it is still `record`, as `ClaimKey.release` does."""
-        mark = Claim(RELEASING, "0" * 32, (self._endpoint.member,)).encode(self._secret)
-        if self._key(prefix).swap(record, mark, Deadline(self._timeout)) != mark:
-            raise PrefixInUseError("the claim changed meanwhile, so someone is using this prefix.")
-        self._store(prefix).delete_key(CLAIM_KEY)
+    def stacks(self, found: FoundClaim, member: Member) -> list[Stack]:
+        """The Python stack of each thread of `member`, or none if it cannot tell."""
+        if found.secret is None:
+            return []
+        deadline = Deadline(self.timeout + _SECONDS_FOR_GIL)
+        try:
+            texts = _ask_core(found.claim, member, found.secret, Purpose.STACKS, deadline)
+        except (DeadlineError, PeerError):
+            return []
+        return parse_stacks(b"".join(texts), self.endpoint.is_local(member))
 
-    def _store(self, prefix: str) -> dist.Store:
-        path = (self._path + prefix).removesuffix("/")
-        return dist.PrefixStore(path, self._root) if path else self._root
-
-    def _key(self, prefix: str) -> ClaimKey:
-        return ClaimKey(self._store(prefix), self._secret)
-
-    def _check_health(self, claim: Claim, trusted: bool, member: Member) -> Holder:
-        code = self._endpoint.check(member, trusted)
+    def _ask(self, found: FoundClaim, member: Member) -> Holder:
+        claim, secret = found.claim, found.secret
+        code = self.endpoint.check(member, trusted=secret is not None)
         if code == errno.ECONNREFUSED:
             return Holder(member, Health.GONE)
-        listens = code == 0 or (code == errno.EAGAIN and self._endpoint.is_local(member))
-        unproven = Health.ALIVE if listens else Health.UNREACHABLE
-        if not trusted or claim.state != LIVE or (not listens and is_loopback(member.address)):
-            return Holder(member, unproven)
+        listens = code == 0 or (code == errno.EAGAIN and self.endpoint.is_local(member))
+        answers = claim.state == LIVE or (claim.state == FORMING and not claim.lobby_port)
+        if secret is None or not answers or (not listens and is_loopback(member.address)):
+            return Holder(member, Health.ALIVE if listens else Health.UNREACHABLE)
+        deadline = Deadline(self.timeout)
         try:
-            texts = ask_status(claim, member, self._secret, Deadline(self._timeout))
+            if claim.state == FORMING:
+                return Holder(member, Health.ALIVE, arrivals=_ask_leader(claim, secret, deadline))
+            texts = ask_status(claim, member, secret, deadline)
             return Holder(member, Health.ALIVE, [read_status(text) for text in texts])
         except Malformed as error:
             return Holder(member, Health.ALIVE, trouble=f"its status cannot be read: {error}")
@@ -105,21 +136,9 @@ class Inspector:
             return Holder(member, Health.FROZEN if listens else Health.UNREACHABLE)
         except PeerError as error:
             # On another host, some other program may have taken a dead member's port.
-            local = listens and self._endpoint.is_local(member)
+            local = listens and self.endpoint.is_local(member)
             health = Health.ALIVE if local else Health.UNREACHABLE
             return Holder(member, health, trouble=printable(error))
-
-
-@contextlib.contextmanager
-def open_inspector(url: str, timeout: float) -> Iterator[Inspector]:
-    parsed = parse(url)
-    if parsed.scheme == "file" and not os.path.exists(parsed.path):  # Opening would make it.
-        raise UsageError(f"there is no store at {printable(parsed.path)}.")
-    with (
-        open_store(url, timeout=timeout) as store,
-        contextlib.closing(Endpoint(None, 1, "inspector", ["127.0.0.1"], False)) as endpoint,
-    ):
-        yield Inspector(store, endpoint, timeout)
 
 
 def ask_status(claim: Claim, member: Member, secret: bytes, deadline: Deadline) -> list[bytes]:
@@ -129,19 +148,40 @@ def ask_status(claim: Claim, member: Member, secret: bytes, deadline: Deadline) 
     subgroup, without taking its GIL. If it does not answer, the error is a `DeadlineError`. If it
     is gone, or is not of this claim and secret, the error is a `PeerError`.
     """
-    texts: list[bytes] = []
-    room = _MAX_STATUS_BYTES
-    with contextlib.closing(connect(member, claim.key(secret), for_status=True)) as channel:
-        while not deadline.expired():
-            wait([channel], deadline.next_wait())
-            try:
-                text = channel.receive(room)
-            except BROKEN as error:
-                reason = f"{member} gave no status at {member.where}: {error}."
-                raise PeerError(reason, member.ranks) from None
-            if text == b"":
-                return texts
-            if text is not None:
-                texts.append(text)
-                room -= len(text)
+    return _ask_core(claim, member, secret, Purpose.STATUS, deadline)
+
+
+def _ask_core(
+    claim: Claim, member: Member, secret: bytes, purpose: Purpose, deadline: Deadline
+) -> list[bytes]:
+    with contextlib.closing(connect(member, claim.key(secret), purpose)) as channel:
+        # An empty message ends the answer.
+        return list(iter(_messages(channel, member, deadline).__next__, b""))
+
+
+def _ask_leader(claim: Claim, secret: bytes, deadline: Deadline) -> Arrivals:
+    leader = claim.members[0]
+    with contextlib.closing(connect(leader, claim.key(secret))) as channel:
+        send(channel, {"inspect": True})
+        fields = Fields(load_json(next(_messages(channel, leader, deadline))))
+    members = [Member.parse(value, path) for path, value in fields.items("members")]
+    job_ranks = fields.counts("job_ranks") if fields.has_value("job_ranks") else None
+    sizes = {member.size for member in members}
+    if sizes != {leader.size} or (job_ranks is not None and len(job_ranks) != leader.size):
+        raise Malformed(f"it does not describe a group of {leader.size} ranks")
+    return Arrivals(Label(fields.text("name"), job_ranks), members)
+
+
+def _messages(channel: Channel, member: Member, deadline: Deadline) -> Iterator[bytes]:
+    room = _MAX_ANSWER_BYTES
+    while not deadline.expired():
+        wait([channel], deadline.next_wait())
+        try:
+            text = channel.receive(room)
+        except BROKEN as error:
+            reason = f"{member} gave no status at {member.where}: {error}."
+            raise PeerError(reason, member.ranks) from None
+        if text is not None:
+            room -= len(text)
+            yield text
     raise DeadlineError(f"{member} did not answer within {deadline.seconds:g} s.", member.ranks)

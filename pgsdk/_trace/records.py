@@ -1,6 +1,6 @@
 """A rank's status, as csrc/core/trace/status.cpp writes it. It may come from a peer or a file."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -93,6 +93,9 @@ class Status:
     awaited: list[int]  # The peers that this rank is waiting for.
     stats: Stats
     records: list[Record]
+    blocking: list[Record]  # The pending ones that the program waits for, polls or has a future of.
+    root_ranks: Sequence[int]  # Each member's rank in the group that had the rendezvous.
+    job_ranks: Sequence[int]
 
 
 def read_status(data: bytes) -> Status:
@@ -108,6 +111,8 @@ def parse_status(fields: Fields) -> Status:
         raise Malformed(f"it has format version {version}, and this pgsdk reads {STATUS_VERSION}")
     size = fields.count("size", range(1, MAX_RANKS + 1))
     waited = tuple(map(_seconds, fields.counts("waited")))
+    entries = list(fields.children("records", limit=None))
+    records = list(map(_record, entries))
     return Status(
         group=fields.text("group"),
         identity=fields.text("identity"),
@@ -121,8 +126,19 @@ def parse_status(fields: Fields) -> Status:
         wall=_seconds(fields.count("wall")),
         awaited=fields.ranks("awaited"),
         stats=Stats(_totals(fields.children("totals")), fields.count("pending"), waited),
-        records=[_record(each) for each in fields.children("records", limit=None)],
+        records=records,
+        blocking=[r for r, entry in zip(records, entries, strict=True) if "awaited" in entry],
+        root_ranks=_by_rank(fields, "root_ranks", size),
+        job_ranks=_by_rank(fields, "job_ranks", size),
     )
+
+
+def _by_rank(fields: Fields, key: str, size: int) -> Sequence[int]:
+    """A closed group's status lacks these lists, as does one from an older pgsdk."""
+    numbers = fields.counts(key) if key in fields else range(size)
+    if len(numbers) != size:
+        raise Malformed(f"{key} has {len(numbers)} items, but the group has {size} ranks")
+    return numbers
 
 
 def _record(fields: Fields) -> Record:
@@ -160,7 +176,7 @@ def _seconds(nanoseconds: int) -> float:
 
 
 def _lines(text: str) -> str:
-    return "\n".join(map(printable, text.split("\n")[:20]))
+    return "\n".join(map(printable, text.split("\n")[:30]))
 
 
 def _error(cause: int) -> str:

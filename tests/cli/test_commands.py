@@ -1,16 +1,14 @@
 """inspect, release, timeline and doctor."""
 
-import contextlib
 import ctypes
-import io
 import json
 import os
 import re
 import signal
-import time
 
 import pytest
 import torch
+from support.commands import command, inspect_until
 from support.harness import (
     CLAIM,
     background,
@@ -29,30 +27,13 @@ from support.harness import (
 from support.networks import ADDRESSES, cut, enter, two_hosts
 
 import pgsdk
-from pgsdk.__main__ import main
 from pgsdk._trace.inspector import ask_status
-
-
-def command(*words):
-    """The exit code, and all that it printed."""
-    with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(out):
-        return main([str(word) for word in words]), out.getvalue()
 
 
 def hasty_release(*words):
     """Only the wait for a rank's answer may run out, and not that for the store."""
     with expiring_only_when(lambda: running(ask_status), 0.2):
         return command("release", *words, "--timeout", 0.2)
-
-
-def inspect_until(url, *patterns, timeout=3):
-    end = time.monotonic() + 30
-    while True:
-        code, text = command("inspect", url, "--timeout", timeout)
-        if code == 0 and all(re.search(pattern, text) for pattern in patterns):
-            return text
-        assert time.monotonic() < end, text
-        time.sleep(0.1)
 
 
 def _stuck_job(store, rank, size):
@@ -79,7 +60,7 @@ def _stuck_job(store, rank, size):
         r"rank 2: idle since operation 0, barrier\(\)",
         rf"=> {busy} has not reached operation 1, allreduce\(float32\[4, 2\]\)",
         r'group "a job\[2,0\]", 2 ranks',
-        rf"=> rank 0 \(pid {pids[2]} .* the send for rank 1's recv\(float32\[3\], src=0, tag=5\)",
+        r"rank 0: waiting in recv\(float32\[3\], src=2, tag=5\)",
     )
     freeze(pids[2])
     inspect_until(url, f"{busy} is frozen", "ranks 0, 1: waiting in operation 1", timeout=1)
