@@ -37,10 +37,16 @@ sources = {path.parent for path in Path("csrc").rglob("*.h") if "tests" not in p
 setup(
     packages=[
         *find_packages(include=["pgsdk", "pgsdk.*"], exclude=["pgsdk.stores"]),
+        "_pgsdk_hooks",
         "pgsdk.stores",
         *sorted(".".join(["pgsdk", *folder.parts]) for folder in sources),
     ],
-    package_dir={"pgsdk": "pgsdk", "pgsdk.csrc": "csrc", "pgsdk.stores": "stores"},
+    package_dir={
+        "_pgsdk_hooks": "_pgsdk_hooks",
+        "pgsdk": "pgsdk",
+        "pgsdk.csrc": "csrc",
+        "pgsdk.stores": "stores",
+    },
     package_data={"": ["py.typed", "*.pyi", "*.h", "*.cpp"]},
     cmdclass={"build_py": BuildPackage},
     distclass=Package,

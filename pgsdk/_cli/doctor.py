@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 import pgsdk
+from _pgsdk_hooks.torch_private import is_gloo_replaced
 from pgsdk import _build
 from pgsdk._cli import AddParser, add_command
 from pgsdk._common.errors import Error
@@ -46,7 +47,11 @@ def run(args: argparse.Namespace) -> None:
         raise Error("the core is missing, so no group can be made.")
     report("vectors", _vectors)
     report("backends", _backends)
-    checks = [report("shm", lambda: _self_check("auto")), report("tcp", lambda: _self_check("tcp"))]
+    checks = [report("gloo", _gloo_switch)]
+    checks += [
+        report("shm", lambda: _self_check("auto")),
+        report("tcp", lambda: _self_check("tcp")),
+    ]
     if not all(checks):
         raise Error("the self-check failed.")
 
@@ -106,6 +111,19 @@ def _vectors() -> str:
 def _backends() -> str:
     others = {"gloo": dist.is_gloo_available(), "nccl": dist.is_nccl_available()}
     return ", ".join(["native", *(name for name, there in others.items() if there)])
+
+
+def _gloo_switch() -> str:
+    from pgsdk._settings import checked_switch
+
+    if not checked_switch("PGSDK_REPLACE_GLOO", default=False):
+        return "torch's own; PGSDK_REPLACE_GLOO=1 replaces it"
+    if not is_gloo_replaced():
+        raise Error(
+            "PGSDK_REPLACE_GLOO is on, but torch did not call pgsdk's entry point. Install pgsdk "
+            "with pip, and leave TORCH_DEVICE_BACKEND_AUTOLOAD unset."
+        )
+    return "replaced by pgsdk, as PGSDK_REPLACE_GLOO asks"
 
 
 def _self_check(transport: str) -> str:

@@ -131,14 +131,17 @@ class TorchAdapter:
         ranks: Sequence[int],
         purpose: str,
         keep: Callable[[BaseProcessGroup], None] = lambda _: None,
+        name: str = "",
     ) -> BaseProcessGroup:
         """A subgroup that is counted apart from the user's, so that the two are never matched."""
-        group, selections = self.group, {"": Selection(tuple(ranks), purpose, purpose)}
+        group, selections = self.group, {"": Selection(tuple(ranks), purpose, purpose, name)}
         return group._derive(group._membership, selections, group._inherit(None, None), keep)[""]
 
-    def owned_subgroup(self, ranks: Sequence[int], purpose: str) -> BaseProcessGroup:
+    def owned_subgroup(
+        self, ranks: Sequence[int], purpose: str, name: str = ""
+    ) -> BaseProcessGroup:
         """A subgroup that closes with this membership, as torch's do with its default group."""
-        return self.subgroup(ranks, purpose, partial(self._own, self.group._membership))
+        return self.subgroup(ranks, purpose, partial(self._own, self.group._membership), name)
 
     def _own(self, membership: Membership, subgroup: BaseProcessGroup) -> None:
         with self.group._lock:

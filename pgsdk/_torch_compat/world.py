@@ -83,8 +83,8 @@ def _check_destroy(group: object) -> object:
         return None
     if group is None or group is scoped():
         raise UsageError(
-            "destroy_process_group would end torch's own groups too, so it is refused inside "
-            "scope(). Leave the scope, and close the group."
+            "Ending the default group would end torch's own groups too, so it is refused inside "
+            "scope(). Leave the scope, and close or abort the group."
         )
     return None if is_ours(group) else group
 
@@ -154,6 +154,14 @@ def set_timeout(original: Callable[..., None], timeout: timedelta, group: Any = 
         original(timeout, group)
 
 
+@patches.wraps(Need.GROUP_IS_DEFAULT, Target.DESTROY)
+def destroy_process_group(original: Callable[..., None], group: Any = None) -> None:
+    """Libraries destroy the default group when they are done, but a scope's is not theirs."""
+    own = scoped()
+    if own is None or (group is not None and group is not own):
+        original(group)
+
+
 def _restore_names() -> None:
     for each in adapter.living.copy():
         each.restore_name()
@@ -177,7 +185,9 @@ def new_group(
         raise UsageError(f"new_group needs distinct ranks below {parent.size()}, not {members}.")
     if parent.rank() not in members:
         return dist.GroupMember.NON_GROUP_MEMBER
-    subgroup = adapter_of(parent).owned_subgroup(members, "new_group")
+    subgroup = adapter_of(parent).owned_subgroup(
+        members, "new_group", kwargs.get("group_desc") or ""
+    )
     if timeout is not None:
         subgroup.set_timeout(timeout)
     return subgroup

@@ -14,6 +14,7 @@ from support.harness import TIMEOUT, fails, meet
 from torch.distributed.distributed_c10d import _set_pg_timeout
 
 import pgsdk
+from _pgsdk_hooks.torch_private import replace_gloo
 from pgsdk.testing import launch
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
@@ -22,6 +23,9 @@ CPU, CUDA = torch.device("cpu"), torch.device("cuda")
 def initialize(backend, store, rank, size):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", PGSDK_HOST="127.0.0.1")
     pgsdk.register_with_torch()
+    if backend == "replaced":
+        replace_gloo()
+        backend = "gloo"
     timeout = timedelta(seconds=TIMEOUT)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
 
@@ -54,7 +58,8 @@ def run_each(store, rank, size, backend, names):
 @pytest.fixture(scope="module")
 def results(request):
     names = [item.callspec.params["name"] for item in request.session.items if uses_results(item)]
-    return [launch(run_each, SIZE, args=(each, names), timeout=150) for each in ("gloo", "pgsdk")]
+    backends = "gloo", "pgsdk", "replaced"
+    return [launch(run_each, SIZE, args=(each, names), timeout=150) for each in backends]
 
 
 def uses_results(item):
@@ -63,9 +68,10 @@ def uses_results(item):
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_program_gives_what_it_does_on_gloo(results, name):
-    expected, found = ([of_rank[name] for of_rank in each] for each in results)
-    assert not (errors := [text for end, text in expected + found if end == "raised"]), errors[0]
-    assert found == expected
+    expected, named, replaced = ([of_rank[name] for of_rank in each] for each in results)
+    errors = [text for end, text in expected + named + replaced if end == "raised"]
+    assert not errors, errors[0]
+    assert named == expected and replaced == expected
 
 
 def averaging_integers(store, rank, size, backend):

@@ -12,6 +12,7 @@ import torch.distributed.nn.functional as differentiable
 from support.harness import background, fails, group
 from support.training import assert_close, seeded, trained, wrapped
 from torch.distributed import _functional_collectives as functional
+from torch.distributed import destroy_process_group
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
 import pgsdk
@@ -42,8 +43,11 @@ def scopes(pg):
             assert (dist.get_rank(), total(1)) == (pg.rank() // 2, 2)
             raise KeyError
         assert total(1) == 4
+        for default in None, pg:  # As a library does when it is done.
+            destroy_process_group(default)
+            assert total(1) == 4
         with fails(pgsdk.UsageError, "refused inside scope()"):
-            dist.destroy_process_group()
+            dist.distributed_c10d._abort_process_group()
     assert not dist.is_initialized() and total(1, group=pg) == 4
 
 

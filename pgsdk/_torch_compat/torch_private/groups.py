@@ -4,7 +4,8 @@ import contextlib
 import dataclasses
 import sys
 import traceback
-from typing import Any
+from datetime import timedelta
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
@@ -12,13 +13,35 @@ _c10d: Any = dist.distributed_c10d
 _meshes: Any = dist.device_mesh
 
 
-def group_being_made() -> tuple[dist.ProcessGroup, set[str]] | None:
-    """Inside a backend's creator: the group that torch has prepared, and its backends' names."""
+class GroupRequest(NamedTuple):
+    """What `init_process_group` or `new_group` is making."""
+
+    prepared: dist.ProcessGroup  # torch uses it, unless a backend's creator returns a whole group.
+    backends: set[str]
+    id: str
+    description: str | None
+    global_ranks: list[int]  # It is empty for the default group.
+
+
+def group_being_made() -> GroupRequest | None:
+    """Called from a backend's creator, to which torch passes only part of this."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_code.co_name == "_new_process_group_helper":
             local = frame.f_locals
-            return local["pg"], set(local["backend_config"].get_device_backend_map().values())
+            return GroupRequest(
+                local["pg"],
+                set(local["backend_config"].get_device_backend_map().values()),
+                local["group_name"],
+                None if local["group_desc"] == "undefined" else local["group_desc"],
+                [int(rank) for rank in local["global_ranks_in_group"]],
+            )
     return None
+
+
+def timeout_in(options: Any) -> timedelta:
+    """That of a backend's options."""
+    timeout: timedelta = options._timeout
+    return timeout
 
 
 def default_to_plug_in(group: dist.ProcessGroup) -> None:

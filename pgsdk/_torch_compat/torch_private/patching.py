@@ -18,6 +18,7 @@ class Target(enum.Enum):
     """A function of torch's that can be wrapped: its module, its class and its name."""
 
     SET_TIMEOUT = "distributed.distributed_c10d", "", "_set_pg_timeout"
+    DESTROY = "distributed.distributed_c10d", "", "destroy_process_group"
     NEW_GROUP = "distributed.distributed_c10d", "", "_new_group_with_tag"
     MESH_INIT = *_MESH, "__init__"
     MESH_AXIS = *_MESH, "_init_one_process_group"
@@ -50,10 +51,11 @@ def wrap(target: Target, wrapper: Callable[..., Any]) -> Undo | None:
     if owner is None:
         return None
     before, found, undone = vars(owner)[name], getattr(owner, name), False
-    # Programs import this function by name, and may hold it already, so its code is replaced.
-    # From torch 2.14 they have the public `set_timeout` instead.
-    in_place = (
-        target is Target.SET_TIMEOUT and not hasattr(owner, "set_timeout") and _is_plain(found)
+    # Programs import these functions by name, and may hold them already, so their code is replaced.
+    # From torch 2.14 they have the public `set_timeout` instead of the second.
+    in_place = _is_plain(found) and (
+        target is Target.DESTROY
+        or (target is Target.SET_TIMEOUT and not hasattr(owner, "set_timeout"))
     )
     original: Any = (
         _copy(found) if in_place else found.fget if isinstance(found, property) else found
