@@ -5,6 +5,9 @@ TORCH ?= 2.13.0
 JOBS ?= $(shell nproc)
 TEST_JOBS ?= 2
 
+# The tests and benchmarks compare pgsdk with the real Gloo, and with vLLM as it comes.
+unexport PGSDK_REPLACE_GLOO PGSDK_VLLM
+
 BIN := $(abspath $(VENV))/bin
 CORE_TESTS := $(MAKE) --no-print-directory -j$(JOBS) -C csrc/core/tests
 SANITIZED := operations backends/test_backend_faults.py backends/test_backend_plugins.py \
@@ -55,10 +58,12 @@ vllm-environment:
 	.venv-vllm/bin/pip uninstall --quiet --quiet --yes torchvision torchaudio torchcodec
 
 test-vllm: vllm-environment
-	.venv-vllm/bin/python -m pytest -m slow tests/integrations/test_vllm_real.py $(ARGS)
+	.venv-vllm/bin/python -m pytest -m slow tests/integrations/test_vllm_real.py \
+		tests/integrations/test_vllm_engine.py $(ARGS)
 
 bench-vllm: vllm-environment
 	.venv-vllm/bin/python benchmarks/objects.py $(ARGS)
+	.venv-vllm/bin/python benchmarks/vllm_engine.py $(ARGS)
 
 sanitize:
 	$(CORE_TESTS) sanitize
