@@ -160,6 +160,6 @@ def in_use(holder: Claim, trusted: bool) -> PrefixInUseError:
     if any(map(is_this_process, holder.members)):
         return PrefixInUseError(
             f"the prefix is held by {whose} of this same process, as happens when a notebook cell "
-            f"is run again:\n{shown}{more}Close that group first, or use another prefix."
+            f"is run again:\n{shown}{more}Use another prefix, or close that group first."
         )
     return PrefixInUseError(f"the prefix is held by {whose}:\n{shown}{more}{_WAY_OUT}")

@@ -14,6 +14,7 @@ from pathlib import Path
 from pgsdk._common.errors import Error, UsageError
 from pgsdk._common.fields import Malformed
 from pgsdk._common.text import printable
+from pgsdk._rendezvous.records import Member
 from pgsdk._trace.inspector import FoundClaim, Inspector, Survey
 from pgsdk._trace.job_file import JobFile, read_job_files
 from pgsdk._trace.stored_claims import open_claims
@@ -22,44 +23,37 @@ from pgsdk._trace.waits import process_of
 
 def survey_job(pid: int, inspector: Inspector, note: Callable[[str], None]) -> list[Survey]:
     """Surveys the groups that share processes with `pid`. `note` is told what was left out."""
-    files = _nearest_files(pid)
-    first_pids, unread = set(files), list(files)
-    claims: dict[str, FoundClaim] = {}
-    is_whole = True
-    while unread:
-        for file in files[unread.pop()]:
-            if file.record is None:
-                is_whole = False
-                if file.store_url is None:
-                    note(
-                        f'"{file.prefix}" is still forming. To see who is missing, inspect its URL.'
-                    )
-                continue
-            found = FoundClaim.decode(file.prefix, file.record, file.secret)
-            claims[found.claim.nonce] = found
-            for member in found.claim.members:
-                if not inspector.endpoint.is_local(member):
-                    is_whole = False
-                elif member.pid not in files:
-                    files[member.pid] = _files_if_own(member.pid)
-                    unread.append(member.pid)
-    own_nonces = {
-        FoundClaim.decode(file.prefix, file.record, file.secret).claim.nonce
-        for first in first_pids
-        for file in files[first]
-        if file.record
-    }
-    stores = {(file.store_url, file.secret) for each in files.values() for file in each}
-    for url, secret in () if is_whole else stores:
-        if url is not None:
+    is_local = inspector.endpoint.is_local
+    nearest = _nearest_files(pid)
+    files = _with_peers(nearest, is_local)
+    claims = {f.claim.nonce: FoundClaim(f.prefix, f.claim, f.secret) for f in files if f.claim}
+    for prefix in {file.prefix for file in files if not (file.claim or file.store_url)}:
+        note(f'"{prefix}" is still forming. To see who is missing, inspect its store\'s URL.')
+    if not all(file.claim and all(map(is_local, file.claim.members)) for file in files):
+        for url, secret in {(file.store_url, file.secret) for file in files if file.store_url}:
             claims |= {each.claim.nonce: each for each in _stored(url, secret, inspector, note)}
     surveys = inspector.survey(sorted(claims.values(), key=lambda found: found.prefix))
+    # A container's processes have other pids in their claims, so those are matched by their nonces.
+    nonces = {file.claim.nonce for each in nearest.values() for file in each if file.claim}
 
-    def has_first(survey: Survey) -> bool:
-        local = (m.pid for m in survey.members if inspector.endpoint.is_local(m))
-        return survey.found.claim.nonce in own_nonces or not first_pids.isdisjoint(local)
+    def is_nearest(survey: Survey) -> bool:
+        pids = (member.pid for member in survey.members if is_local(member))
+        return survey.found.claim.nonce in nonces or not nearest.keys().isdisjoint(pids)
 
-    return _connected(surveys, has_first)
+    return _connected(surveys, is_nearest)
+
+
+def _with_peers(
+    start: dict[int, list[JobFile]], is_local: Callable[[Member], bool]
+) -> list[JobFile]:
+    """The files of these processes, of their peers on this host, of theirs, and so on."""
+    files, seen = [file for each in start.values() for file in each], set(start)
+    for file in files:  # The list grows meanwhile.
+        for member in file.claim.members if file.claim else ():
+            if member.pid not in seen and is_local(member):
+                seen.add(member.pid)
+                files += _files_if_own(member.pid)
+    return files
 
 
 def _stored(

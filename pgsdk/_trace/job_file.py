@@ -15,7 +15,7 @@ import torch.distributed as dist
 from pgsdk._common.fields import Fields, Malformed, dump_json, load_json
 from pgsdk._common.text import host_port
 from pgsdk._native import MemoryFile
-from pgsdk._rendezvous.records import MAX_RECORD_BYTES
+from pgsdk._rendezvous.records import MAX_RECORD_BYTES, Claim
 from pgsdk.stores import FileStore
 from pgsdk.stores._introspect import prefix_name, server_host, server_port
 from pgsdk.stores._store import root_of
@@ -29,7 +29,7 @@ class JobFile:
     prefix: str
     secret: bytes = field(repr=False)
     store_url: str | None
-    record: bytes | None  # It is None while the group forms.
+    claim: Claim | None  # It is None while the group forms.
 
 
 def create_job_file(store: dist.Store, secret: bytes) -> MemoryFile:
@@ -73,9 +73,10 @@ def _parse(head: bytes, record: bytes | None = None, *_: bytes) -> JobFile:
     fields = Fields(load_json(head))
     if (version := fields.count("version")) != JOB_FILE_VERSION:
         raise Malformed(f"it has format version {version}, and this pgsdk reads {JOB_FILE_VERSION}")
+    secret = fields.get("secret", str).encode("latin-1", "replace")
     return JobFile(
         prefix=fields.text("prefix"),
-        secret=fields.get("secret", str).encode("latin-1", "replace"),
+        secret=secret,
         store_url=fields.get("store", str) if fields.has_value("store") else None,
-        record=record,
+        claim=None if record is None else Claim.decode(record, secret)[0],
     )

@@ -123,7 +123,7 @@ def test_a_prefix_that_this_process_holds_is_said_to_be_its_own():
     assert launch(holding_in_turn, 2) == [(True, True), (False, False)]
     store = pgsdk.MemoryStore()
     (pg,) = form([store])
-    with pg, fails(pgsdk.PrefixInUseError, "notebook cell", "Close that group first"):
+    with pg, fails(pgsdk.PrefixInUseError, "notebook cell", "close that group first"):
         pgsdk.ProcessGroup(store, 0, 1)
 
 

@@ -124,7 +124,7 @@ def test_the_gloo_side_groups_of_another_backends_job_are_replaced():
 
 
 def by_the_class(store, rank, size):
-    from torch.distributed import ProcessGroupGloo, _dist2
+    from torch.distributed import ProcessGroupGloo
 
     switch_on()  # A second call changes nothing.
     options = ProcessGroupGloo._Options()
@@ -138,8 +138,10 @@ def by_the_class(store, rank, size):
         assert isinstance(backend, ProcessGroupGloo) and backend.options._timeout == timeout
         with fails(pgsdk.MismatchError):
             backend.allreduce([torch.ones(1 + rank)]).wait()
-    # vLLM and torchft put such a backend into a group of torch's, as this does.
-    group = _dist2._gloo_factory(store.prefix("d"), rank, size, LONG, CPU)
+    # vLLM and torchft put such a backend into a group of torch's.
+    group, kind = dist.ProcessGroup(store, rank, size), dist.ProcessGroup.BackendType.GLOO
+    group._set_default_backend(kind)
+    group._register_backend(CPU, kind, ProcessGroupGloo(store.prefix("d"), rank, size, LONG))
     group.allreduce(tensor := torch.ones(1)).wait()
     assert tensor == size and group._get_backend(CPU).name() == "pgsdk" and group.name() == "gloo"
 
