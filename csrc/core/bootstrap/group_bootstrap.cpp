@@ -70,8 +70,7 @@ std::vector<std::pair<int, std::string>> GroupBootstrap::missing() {
   return missing;
 }
 
-std::shared_ptr<Communicator> GroupBootstrap::start(std::string name, Cores cores,
-                                                    Liveness liveness) {
+std::shared_ptr<Communicator> GroupBootstrap::start(Roster roster, Cores cores, Liveness liveness) {
   const Membership membership{index_of(connections().rank()), connections_->size()};
   // Links that are made and then dropped are gone for good, so a failure after
   // that point must leave this object closed.
@@ -81,7 +80,7 @@ std::shared_ptr<Communicator> GroupBootstrap::start(std::string name, Cores core
     return make_lazy_links(std::exchange(connections_, nullptr), partners_);
   };
   auto communicator =
-      Communicator::create(std::move(name), membership, make_links, cores, liveness, topology_);
+      Communicator::create(std::move(roster), membership, make_links, cores, liveness, topology_);
   kept->set_status([weak = std::weak_ptr(communicator)] {
     const auto alive = weak.lock();
     return alive ? alive->status() : std::string();

@@ -40,7 +40,7 @@ class Communicator {
 
   // The links are made last, so that they are not used up if a thread or a descriptor is lacking.
   static std::shared_ptr<Communicator> create(
-      std::string name, Membership membership, const LinkMaker& links, Cores cores,
+      Roster roster, Membership membership, const LinkMaker& links, Cores cores,
       Liveness liveness = {}, const std::optional<Topology>& topology = std::nullopt);
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
@@ -113,6 +113,7 @@ class Communicator {
 
   [[noreturn]] void refuse_child() const;
   void announce(EventQueue& events, const Operation& operation);
+  bool has_ended(const Operation& awaited);
   template <typename Done>
   bool drive_until(const Done& done, TimePoint limit, const Interrupt& interrupt);
   template <typename Done>

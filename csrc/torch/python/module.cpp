@@ -10,6 +10,7 @@
 #include "torch/python/arguments.h"
 #include "torch/python/backend_binding.h"
 #include "torch/python/bootstrap_binding.h"
+#include "torch/python/inspection.h"
 #include "torch/python/methods.h"
 #include "torch/python/objects.h"
 #include "torch/python/observer.h"
@@ -50,12 +51,12 @@ void translate(std::exception_ptr exception) {  // NOLINT(*-value-param): pybind
 }
 
 void bind_session(py::module_& module) {
-  bind_bootstrap(module).def("start", [](GroupBootstrap& self, std::string name,
+  bind_bootstrap(module).def("start", [](GroupBootstrap& self, Roster roster,
                                          std::pair<bool, size_t> cores,
                                          std::optional<double> silence) {
     const Liveness liveness =
         silence ? Liveness{duration_from_seconds(*silence), true} : Liveness{};
-    return CommunicatorHandle{self.start(std::move(name), {cores.first, cores.second}, liveness)};
+    return CommunicatorHandle{self.start(std::move(roster), {cores.first, cores.second}, liveness)};
   });
 
   py::class_<SharedAllocations>(module, "SharedAllocations")
@@ -183,6 +184,7 @@ PYBIND11_MODULE(_pgsdk_native, module) {
   });
   module.def("use_count",
              [](c10d::ProcessGroup* group) { return c10::raw::intrusive_ptr::use_count(group); });
+  bind_inspection(module);
   bind_objects(module);
   bind_session(module);
   bind_work(module);
