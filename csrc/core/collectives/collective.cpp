@@ -325,6 +325,8 @@ void Collective::list_own_accesses(Accesses& accesses) const {
     add_accesses(part.inputs, false, accesses);
   }
   if (objects) add_accesses(objects->own_arrays(), false, accesses);
+  add_accesses(reserved_.written, true, accesses);
+  add_accesses(reserved_.read, false, accesses);
 }
 
 Summary Collective::summary() const {

@@ -62,6 +62,9 @@ class Collective final : public Operation {
   // Describes a sparse tensor, which travels as an object. The ranks compare `shape` as text.
   void describe_sparse(DType dtype, const std::string& shape);
 
+  // In place of `add`: orders the call with other operations as if it wrote and read these arrays.
+  void reserve(Arrays written, Arrays read) { reserved_ = {std::move(written), std::move(read)}; }
+
   // After `add`: the ranks only compare the call, and no data is read or written.
   void check_only() { moves_data_ = false; }
   // Asks that a failure leave the outputs as they were, at the cost of a copy of them.
@@ -105,6 +108,8 @@ class Collective final : public Operation {
   uint64_t sequence = 0;
   std::unique_ptr<ObjectExchange> objects;  // Set if objects travel with the call.
   bool silent = false;  // It only takes a sequence number, and no peer hears of it.
+  // While this is set, the call does not start, and so later collectives wait too.
+  std::atomic<bool> held = false;
 
  private:
   void list_own_accesses(Accesses& accesses) const override;
@@ -130,6 +135,9 @@ class Collective final : public Operation {
   std::string sparse_shape_;
   std::string extras_;  // Further arguments, as `describe` shows them.
   std::vector<Part> parts_;
+  struct {
+    Arrays written, read;
+  } reserved_;
   Fingerprint fingerprint_;
   std::unique_ptr<Backup> backup_;
 };

@@ -13,7 +13,7 @@ void CollectiveQueue::start_oldest() {
 Progress CollectiveQueue::step() {
   using enum Progress;
   Collective& collective = *pending_.front();
-  if (!collective.is_free_to_start()) return kBlocked;
+  if (collective.held || !collective.is_free_to_start()) return kBlocked;
   if (collective.save_some() || collective.prepare_some()) return kMoved;
   ObjectExchange* const objects = collective.objects.get();
   if (objects != nullptr && !std::exchange(objects_started_, true)) objects->start(p2p_);

@@ -5,6 +5,7 @@
 
 #include "core/transport/shm/shm_transport.h"
 #include "torch/group/group.h"
+#include "torch/group/reshard.h"
 #include "torch/python/arguments.h"
 #include "torch/python/backend_binding.h"
 #include "torch/python/bootstrap_binding.h"
@@ -57,6 +58,13 @@ void bind_session(py::module_& module) {
            [](CommunicatorHandle& self, const std::string& how) {
              const WithoutGil released;
              self.communicator->abort(how);
+           })
+      .def("fail",
+           [](CommunicatorHandle& self, uint8_t cause, const std::string& message,
+              std::vector<int> ranks) {
+             const WithoutGil released;
+             self.communicator->fail({static_cast<Cause>(cause), message, std::move(ranks)},
+                                     self.communicator->membership().epoch);
            })
       .def("issued", [](CommunicatorHandle& self) { return self.communicator->issued(); })
       .def("rank_and_size",
@@ -129,6 +137,7 @@ void bind_work(py::module_& module) {
           [](Work& self) { return error_or_none(self.isCompleted() ? self.failure() : nullptr); },
           "The error that the operation ended with, or None. It does not wait.")
       .def("_cancel", &Work::cancel)
+      .def("_release", &Work::release)
       .def("_call_at_end",
            [](Work& self, py::object callback) {
              self.watch()->addCallback([held = std::make_shared<PyHandle>(std::move(callback))](
@@ -164,6 +173,12 @@ PYBIND11_MODULE(_pgsdk_native, module) {
            [](Group& self, const at::Tensor& output, const at::Tensor& input, double timeout) {
              const CallOptions options(duration_from_seconds(timeout));
              return self.session().issue_natively({{CallKind::kAllgather}, output, input, options});
+           })
+      .def("_reserve_for_reshard",
+           [](Group& self, const TensorVector& targets, const TensorVector& sources, bool atomic,
+              double timeout) {
+             return reserve_for_reshard(self.session(), targets, sources, atomic,
+                                        duration_from_seconds(timeout));
            })
       .def("_follow_membership", &Group::follow_membership);
   add_group_methods(group);

@@ -88,6 +88,13 @@ void Work::cancel() {
   communicator_->cancel(recv, cancelled_recv());
 }
 
+void Work::release() {
+  if (operation_->type != Operation::Type::kCollective) return;
+  static_cast<Collective&>(*operation_).held = false;
+  const WithoutGil released;
+  communicator_->poll(*operation_);  // Nothing else would wake the engine.
+}
+
 SharedFailure Work::failure() const {
   if (!operation_->done()) return nullptr;
   if (cancelled_.load(std::memory_order_relaxed)) return cancelled_recv();

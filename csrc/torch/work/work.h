@@ -37,6 +37,8 @@ class Work : public c10d::Work {
   // Withdraws a recv whose result nobody has asked for, so that the next recv gets its message.
   // It does nothing to other operations. Needs the GIL.
   virtual void cancel();
+  // Lets a collective that was issued as held start.
+  void release();
   // The future, for a caller that only wants to hear of the end, and may yet `cancel`.
   virtual c10::intrusive_ptr<c10::ivalue::Future> watch();
   // Null while pending, and after success.
