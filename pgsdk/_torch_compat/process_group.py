@@ -1,12 +1,16 @@
 """The public `ProcessGroup`, which adds what torch's training stack needs to the base class."""
 
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
+from typing import Any
 
 import torch.distributed as dist
 from typing_extensions import Self
 
+from pgsdk._common.deadline import Timeout
 from pgsdk._group.base import BaseProcessGroup
 from pgsdk._group.membership import Membership
+from pgsdk._reshard import Resharder, ReshardWork
 from pgsdk._settings import Settings
 from pgsdk._torch_compat.adapter import TorchAdapter
 from pgsdk._torch_compat.mesh import device_mesh
@@ -33,12 +37,29 @@ class ProcessGroup(BaseProcessGroup):
     def _set_up(self, membership: Membership, settings: Settings) -> Self:
         super()._set_up(membership, settings)
         self._adapter = TorchAdapter(self, settings.patches_torch)
-        self._listeners.append(self._adapter)
+        self._resharder = Resharder()
+        self._listeners += [self._adapter, self._resharder]
         return self
 
     @classmethod
     def _public_class(cls) -> type["ProcessGroup"]:
         return ProcessGroup
+
+    def reshard(
+        self,
+        source: Mapping[Any, Any] | None,
+        target: Mapping[Any, Any] | None,
+        *,
+        atomic: bool = False,
+        timeout: Timeout | None = None,
+    ) -> ReshardWork:
+        """Fills each rank's `target` in place, from the `source` of whichever ranks hold its parts.
+
+        All ranks call it. Each side is None, or a state dict of whole tensors, DTensors on any
+        mesh, `TensorSlice`s and plain values. With `atomic=True`, a failure leaves the targets of
+        all survivors wholly old, or else all are wholly new and the work succeeds on each.
+        """
+        return self._resharder.start(self, source, target, atomic, self._seconds(timeout))
 
     def resync(self, *parts: object, root: int | None = None) -> None:
         """Brings DDP, ZeRO and other `parts` in step after `shrink` or `reconfigure`.
