@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from pgsdk._group.instrumentation import HookHandle
     from pgsdk._join import Join, Joinable, JoinHook
     from pgsdk._native.work import Work
+    from pgsdk._reshard import TensorSlice
     from pgsdk._torch_compat.process_group import ProcessGroup
     from pgsdk._torch_compat.registration import register_with_torch
     from pgsdk._trace.records import Record, Stats, Totals
@@ -51,6 +52,7 @@ else:
         "_group.instrumentation": ("HookHandle",),
         "_join": ("Join", "Joinable", "JoinHook"),
         "_native.work": ("Work",),
+        "_reshard": ("TensorSlice",),
     }
 
     def __getattr__(name: str) -> object:
@@ -93,6 +95,7 @@ __all__ = [
     "Store",
     "StoreError",
     "TCPStore",
+    "TensorSlice",
     "Totals",
     "UnevenInputsError",
     "UsageError",

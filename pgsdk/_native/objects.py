@@ -8,6 +8,7 @@ import io
 import pickle
 import re
 import sys
+import warnings
 from collections import Counter, OrderedDict
 from collections.abc import Collection
 from types import SimpleNamespace
@@ -22,6 +23,11 @@ from pgsdk._common.text import printable
 AllowPickle: TypeAlias = bool | Collection[object]
 
 _LEAVES = (type(None), bool, int, float, complex, str, bytes, torch.Size, torch.dtype, torch.device)
+_DTENSOR = "torch.distributed.tensor.DTensor"
+_USE_RESHARD = (
+    "which has only its own rank's part of the data. To move it to other ranks, call "
+    "pg.reshard(source, target). To send just this part, use its to_local()."
+)
 _NUMPY_DTYPE = re.compile(r"[<>|][biufc]\d{1,2}")
 _ROW_LAYOUTS = {"sparse_csr": torch.sparse_csr, "sparse_bsr": torch.sparse_bsr}
 _COMPRESSED_LAYOUTS = _ROW_LAYOUTS | {
@@ -69,6 +75,8 @@ def put_together(
             "code, so if you trust that rank, name the class in allow_pickle=[...] on the "
             "receiver, or pass allow_pickle=True. "
         )
+        if str(forbidden) == _DTENSOR:
+            problem = f"holds a DTensor, {_USE_RESHARD} "
         cause = None
     except Exception as error:
         problem, cause = f"could not be rebuilt ({printable(repr(error))}). ", error
@@ -103,6 +111,11 @@ def is_plain(value: Any, depth: int = 0) -> bool:
     if type(value) in (list, tuple, set, frozenset):
         return depth < 64 and all(is_plain(item, depth + 1) for item in value)
     return type(value) in _LEAVES or _travels_as_tensor(value)
+
+
+def is_dtensor(value: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")  # Importing it takes a second.
+    return module is not None and isinstance(value, getattr(module, "DTensor", ()))
 
 
 def to_device(memory: Tensor, device_type: str) -> Tensor:
@@ -245,6 +258,8 @@ class _Pickler(pickle.Pickler):
         self.tensors: list[Tensor] = []
 
     def persistent_id(self, value: Any) -> int | None:
+        if is_dtensor(value):
+            warnings.warn(f"The object holds a DTensor, {_USE_RESHARD}", RuntimeWarning, 1)
         if not _travels_as_tensor(value):
             return None
         self.tensors.append(value)

@@ -1,6 +1,5 @@
 """Keeps a distributed checkpoint from losing shards, or from racing with the training."""
 
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any
@@ -10,6 +9,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from pgsdk._common.errors import UsageError
+from pgsdk._native.objects import is_dtensor
 from pgsdk._torch_compat import patches
 from pgsdk._torch_compat.adapter import adapter_of, is_ours
 from pgsdk._torch_compat.mesh import is_over_ours
@@ -37,9 +37,8 @@ def check(save: Save) -> None:
                 )
 
 
-def _on_our_meshes(value: object) -> Iterator[Any]:
-    tensors = sys.modules.get("torch.distributed.tensor")  # Importing it takes a second.
-    if tensors is not None and isinstance(value, tensors.DTensor):
+def _on_our_meshes(value: Any) -> Iterator[Any]:
+    if is_dtensor(value):
         if is_over_ours(value.device_mesh):
             yield value
     elif isinstance(value, Mapping | list | tuple):
