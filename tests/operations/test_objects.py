@@ -26,7 +26,7 @@ from support.harness import (
 )
 
 import pgsdk
-from pgsdk._elastic.state import State
+from pgsdk._elastic.replicated_state import ReplicatedState
 from pgsdk._native import pack_object
 from pgsdk.testing import launch, run
 
@@ -350,7 +350,7 @@ def elastic_state(pg):
         Holder([torch.ones(2)] if mine else None),
         Holder(RunOptions(3) if mine else None),
     )
-    state = State({"plain": plain, "other": other}, step=4 if mine else 0)
+    state = ReplicatedState({"plain": plain, "other": other}, step=4 if mine else 0)
     if mine:
         return state.send(pg, range(1, 2))
     state.receive(pg, 0, may_go_back=False)
