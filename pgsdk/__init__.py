@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from pgsdk import testing as testing
     from pgsdk._backends.api import Backend, BackendContext, get_include
     from pgsdk._backends.registry import register_backend
-    from pgsdk._elastic import Elastic, Step
+    from pgsdk._elastic import Elastic, ElasticSampler, Step
     from pgsdk._group.instrumentation import HookHandle
     from pgsdk._join import Join, Joinable, JoinHook
     from pgsdk._native.work import Work
@@ -45,7 +45,7 @@ else:
     _LAZY = {
         "_backends.api": ("Backend", "BackendContext", "get_include"),
         "_backends.registry": ("register_backend",),
-        "_elastic": ("Elastic", "Step"),
+        "_elastic": ("Elastic", "ElasticSampler", "Step"),
         "_torch_compat.registration": ("register_with_torch",),
         "_torch_compat.process_group": ("ProcessGroup",),
         "_trace.records": ("Record", "Stats", "Totals"),
@@ -74,6 +74,7 @@ __all__ = [
     "ClosedError",
     "DeadlineError",
     "Elastic",
+    "ElasticSampler",
     "Error",
     "EtcdStore",
     "FileStore",

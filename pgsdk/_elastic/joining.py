@@ -2,10 +2,17 @@
 
 import contextlib
 import time
+import zlib
 from dataclasses import replace
 
 from pgsdk._common.deadline import Deadline
-from pgsdk._common.errors import AbortedError, DeadlineError, PeerError, PrefixInUseError
+from pgsdk._common.errors import (
+    AbortedError,
+    DeadlineError,
+    PeerError,
+    PrefixInUseError,
+    UsageError,
+)
 from pgsdk._common.fields import Fields
 from pgsdk._common.limits import shortage
 from pgsdk._elastic.admission import (
@@ -17,6 +24,7 @@ from pgsdk._elastic.admission import (
 )
 from pgsdk._elastic.record import JobRecord
 from pgsdk._elastic.record_keeper import log
+from pgsdk._elastic.registry import Finish
 from pgsdk._elastic.worker import Worker
 from pgsdk._native import MAX_RANKS
 from pgsdk._rendezvous import own_addresses
@@ -24,18 +32,18 @@ from pgsdk._rendezvous.endpoint import Endpoint
 from pgsdk._rendezvous.records import RUNNING, Member
 
 # The version of what workers tell each other. A job refuses newcomers that have another.
-_VERSION = 3
+_VERSION = 4
 
 
-def join(worker: Worker, deadline: Deadline) -> None:
-    """Makes `worker` a member of the live job, or else of a new one."""
-    worker.deciding = True
-    sizes, registry = worker.sizes, worker.registry
+def join(worker: Worker, deadline: Deadline, stop: int | None) -> None:
+    """Makes `worker` a member of the live job, or else of a new one. It returns with
+    `worker.members` empty if the worker wants to leave, or the run has finished up to `stop`."""
+    if worker.wants_to_leave:
+        return
+    worker.deciding, worker.finished_at = True, None
+    sizes, registry, kind = worker.sizes, worker.registry, _kind_of_job(worker)
     addresses = own_addresses(worker.store, worker.settings, deadline)
-    # What all workers must agree on is compared as the `backend` of their `Member`.
-    limits = f"min_size={sizes.start}, max_size={sizes[-1]}"
-    kind = f"Elastic/{_VERSION}({limits}, backend: {worker.settings.backend_in_words[:140]})"
-    while not worker.members:
+    while not (worker.members or worker.wants_to_leave):
         if deadline.expired():
             raise DeadlineError(
                 f"the job did not take this worker in within {deadline.seconds:g} s. It may "
@@ -56,6 +64,10 @@ def join(worker: Worker, deadline: Deadline) -> None:
                 )
             worker.job_has_run |= record.state == RUNNING
             _request_admission(worker, record, leader, deadline)
+        elif (finish := registry.read_finish(deadline)) and _is_over(worker, finish, stop):
+            log.info("The run finished at step %d, so this worker has nothing to do.", finish.step)
+            worker.finished_at = finish.step
+            break
         elif worker.job_has_run:
             raise PeerError(
                 "the job ended, or all workers with its state died, before this one could "
@@ -64,7 +76,33 @@ def join(worker: Worker, deadline: Deadline) -> None:
         elif started := registry.start_job(held, endpoint.member, 1 in sizes, deadline):
             worker.keeper = registry.keeper(endpoint, started)
             worker.members = [endpoint.member]
+    if not worker.members:
+        worker.leave()
     worker.deciding, worker.admission_error = False, ""
+
+
+def _kind_of_job(worker: Worker) -> str:
+    """What all workers must agree on. It is compared as the `backend` of their `Member`."""
+    words = [f"min_size={worker.sizes.start}", f"max_size={worker.sizes[-1]}"]
+    if worker.state.is_sharded:
+        words.append(f"copies={worker.state.copies}")
+    if (name := worker.registry.name) is not None:
+        words.append(f"name #{zlib.crc32(ascii(name).encode()):08x}")
+    backend = worker.settings.backend_in_words[:115]
+    return f"Elastic/{_VERSION}({', '.join(words)}, backend: {backend})"
+
+
+def _is_over(worker: Worker, finish: Finish, stop: int | None) -> bool:
+    """A run that has finished may be taken further, but only from the step where it ended."""
+    if finish.early or stop is None or stop <= finish.step:
+        return True
+    if worker.state.step < finish.step:
+        raise UsageError(
+            f"the run {worker.registry.name!r} finished at step {finish.step}, and this worker "
+            f"would train it again from step {worker.state.step}. To take it further, load its "
+            f"checkpoint and pass step={finish.step}. To start over, give it another name."
+        )
+    return False
 
 
 def _request_admission(
@@ -74,7 +112,9 @@ def _request_admission(
     endpoint, registry, settings = worker.endpoint, worker.registry, worker.settings
 
     def still_leads() -> bool:
-        job = None if deadline.expired() else registry.find_job(endpoint, deadline)[1]
+        if deadline.expired() or worker.wants_to_leave:
+            return False
+        job = registry.find_job(endpoint, deadline)[1]
         return job is not None and job[1] == leader
 
     def check() -> None:

@@ -1,14 +1,16 @@
-"""The store, as a worker outside the job uses it: to find the job, start one, or clean up."""
+"""The store, as a worker outside the job uses it: to find the job, start one, or end it."""
 
 import contextlib
 import re
 import secrets
 import time
+from typing import NamedTuple
 
 import torch.distributed as dist
 
 from pgsdk._common.deadline import Deadline
 from pgsdk._common.errors import RendezvousError
+from pgsdk._common.fields import Fields, Malformed, dump_json, load_json
 from pgsdk._common.threads import within
 from pgsdk._elastic.record import JobRecord, read_record
 from pgsdk._elastic.record_keeper import CHECK_SECONDS, RESTORE_SECONDS, RecordKeeper
@@ -21,10 +23,19 @@ from pgsdk.stores._store import CLAIM_KEY, layers
 
 _ADMISSION = "pgsdk-admission-"
 _CLEAN_UP_SECONDS = 1.0
+_FINISHED = "pgsdk-finished/"
+
+
+class Finish(NamedTuple):
+    """How a named run ended. It is stored as JSON, so the names of its fields stay."""
+
+    step: int
+    early: bool  # It was ended by `finish`, and not by reaching the end of its steps.
 
 
 class JobRegistry:
-    def __init__(self, store: dist.Store, secret: bytes) -> None:
+    def __init__(self, store: dist.Store, secret: bytes, name: str | None) -> None:
+        self.name = name
         self._store = store
         self._key = ClaimKey(store, secret)
         self._secret = secret
@@ -75,6 +86,24 @@ class JobRegistry:
         record = claim.encode(self._secret)
         return claim if self._key.swap(stale, record, deadline) == record else None
 
+    def read_finish(self, deadline: Deadline) -> Finish | None:
+        """None unless the run has a name, and has finished."""
+        store, key = self._store, f"{_FINISHED}{self.name}"
+        if self.name is None or not within(deadline, "the store", lambda: store.check([key])):
+            return None
+        try:
+            fields = Fields(load_json(within(deadline, "the store", lambda: store.get(key))))
+            return Finish(fields.count("step"), fields.get("early", bool))
+        except Malformed as error:
+            raise RendezvousError(
+                f"the store's key {key!r} should say how this run finished, but {error}. Delete "
+                "it, or give the run another name."
+            ) from None
+
+    def write_finish(self, finish: Finish, deadline: Deadline) -> None:
+        key, value = f"{_FINISHED}{self.name}", dump_json(finish._asdict()).decode()
+        within(deadline, "the store", lambda: self._store.set(key, value))
+
     def keeper(self, endpoint: Endpoint, record: JobRecord) -> RecordKeeper:
         return RecordKeeper(self._key, self._secret, endpoint, record)
 
@@ -112,6 +141,6 @@ def _check_same_job(leader: Member, own: Member) -> None:
     if (leader.backend, leader.protocol) != (own.backend, own.protocol):
         raise RendezvousError(
             f"the job is {leader.backend} with protocol {leader.protocol}, but this worker is "
-            f"{own.backend} with protocol {own.protocol}. Every worker must pass the same sizes "
-            "and backend, and have the same version of pgsdk."
+            f"{own.backend} with protocol {own.protocol}. Every worker must pass the same sizes, "
+            "backend, copies and name, and have the same version of pgsdk."
         )

@@ -1,108 +1,91 @@
-"""The training state that a newcomer takes from a live worker."""
+"""What a job needs of its workers' state, whether that is replicated or sharded."""
 
-import copy
-import io
-from collections.abc import Iterable, Mapping
+import abc
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import torch
-from torch.nn.parameter import is_lazy
-
 from pgsdk._common.errors import MismatchError, UsageError
-from pgsdk._common.fields import checked
-from pgsdk._common.text import printable
 from pgsdk._native import Group
-from pgsdk._native.objects import is_plain
-from pgsdk._torch_compat.replicas import is_zero
+from pgsdk._rendezvous.records import Member
+from pgsdk._reshard.slices import is_tensor_like
+from pgsdk._torch_compat.process_group import ProcessGroup
+
+Build = Callable[[ProcessGroup], Mapping[str, Any]]
 
 
-class State:
+class State(abc.ABC):
+    """The methods that are not abstract are those of a state that needs no copies."""
+
+    is_sharded = False
+    copies = 0
+
     def __init__(self, parts: Mapping[str, Any] | None, step: int) -> None:
-        if not isinstance(parts, Mapping | None):
-            raise UsageError('state must be a dict, such as {"model": model}.')
+        self.parts = checked_parts({} if parts is None else parts, "state must be")
         self.step = step
         # It is set from a commit until the caller's loop has applied that step to the state.
         self.in_doubt = False
-        self._parts = dict(parts or {})
-        for name, part in self._parts.items():
-            methods = hasattr(part, "state_dict") and hasattr(part, "load_state_dict")
-            if not methods and not isinstance(part, torch.Tensor):
-                raise UsageError(
-                    f"state[{name!r}] must be a tensor, or have state_dict and load_state_dict."
-                )
-            if is_zero(part):
-                raise UsageError(
-                    f"state[{name!r}] is sharded, so no one worker can hand it to a newcomer. Use "
-                    "a plain optimizer, or a ProcessGroup with shrink and resync."
-                )
+        # `reconcile` sets these two, alike on all members.
+        self.is_ready = True  # If not, all must call `restore` before a step.
+        self.is_lost = False
 
+    @abc.abstractmethod
     def send(self, group: Group, ranks: Iterable[int]) -> None:
-        saved = self._save()
-        # torch's own format costs a copy, but also takes quantized tensors and registered classes.
-        others = {name: saved.pop(name) for name in list(saved) if not is_plain(saved[name])}
-        buffer = io.BytesIO()
-        torch.save(others, buffer)
-        message = saved, torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8), self.step
-        for work in [group.send_object(message, rank) for rank in ranks]:
-            work.wait()
+        """Gives newcomers what they need in order to become members."""
 
+    @abc.abstractmethod
     def receive(self, group: Group, source: int, may_go_back: bool) -> None:
-        """Takes `source`'s state and step, wholly or not at all."""
-        saved, others, step = group.recv_object(source).result()
-        if checked(step, int, name="step") < self.step and not may_go_back:
+        """The newcomer's side of `send`."""
+
+    @abc.abstractmethod
+    def report(self, group: ProcessGroup) -> object:
+        """Plain data that the members tell each other before a step."""
+
+    @abc.abstractmethod
+    def reconcile(self, group: ProcessGroup, answers: Sequence[Any]) -> bool:
+        """Takes all members' reports. Returns False if they must report again."""
+
+    def restore(self, group: ProcessGroup) -> None:
+        """Makes the state usable in this membership."""
+        return
+
+    def start_copying(
+        self, group: ProcessGroup, members: Sequence[Member], leaving: Iterable[int]
+    ) -> bool:
+        """Starts to give the ranks that stay enough copies. Returns False if they have them."""
+        return False
+
+    def finish_copying(self) -> None:
+        """Waits until this worker has sent and received its copies."""
+        return
+
+    def rely_on_copies(self) -> None:
+        """All members have agreed that they finished copying, so older copies can go."""
+        return
+
+    @property
+    def has_copies(self) -> bool:
+        """Whether there is a state to fall back on if a step fails."""
+        return True
+
+    def close(self) -> None:
+        """Frees the copies."""
+        return
+
+    def _check_step(self, step: int, may_go_back: bool) -> None:
+        if step < self.step and not may_go_back:
             raise MismatchError(
-                f"the job is at step {step}, but this worker has committed {self.step} steps of "
-                "it. The job must have split, and this worker keeps its own state."
+                f"the job has not passed step {step}, but this worker has committed {self.step} "
+                "steps of it. The job must have split, and this worker keeps its own state."
             )
-        data = bytearray(len(others))
-        torch.frombuffer(data, dtype=torch.uint8).copy_(others)
-        del others
-        # As with objects, nothing that a peer sends is ever run.
-        saved |= torch.load(io.BytesIO(data), weights_only=True)
-        if _outline(saved) != _outline(self._parts):
-            raise MismatchError(
-                f"the job's state is {printable(_outline(saved))}, but this worker's is "
-                f"{_outline(self._parts)}. Every worker must pass the same state."
+
+
+def checked_parts(parts: object, demand: str) -> dict[str, Any]:
+    if not isinstance(parts, Mapping):
+        raise UsageError(f'{demand} a dict, such as {{"model": model}}.')
+    for name, part in parts.items():
+        methods = hasattr(part, "state_dict") and hasattr(part, "load_state_dict")
+        if not methods and not is_tensor_like(part):
+            raise UsageError(
+                f"state[{name!r}] must be a tensor, or have state_dict and load_state_dict."
             )
-        before = _host_copy(self._save())
-        try:
-            self._load(saved)
-            self.step, self.in_doubt = step, False
-        except BaseException:
-            self._load(before)
-            raise
-
-    def _save(self) -> dict[str, Any]:
-        return {
-            name: part.detach() if isinstance(part, torch.Tensor) else part.state_dict()
-            for name, part in self._parts.items()
-        }
-
-    def _load(self, saved: Mapping[str, Any]) -> None:
-        for name, part in self._parts.items():
-            if isinstance(part, torch.Tensor):
-                part.detach().copy_(saved[name])
-            else:
-                part.load_state_dict(saved[name])
-
-
-def _host_copy(saved: Any) -> Any:
-    """A deep copy that takes no memory on a device."""
-    copies: dict[int, Any] = {}
-
-    def visit(value: object) -> None:
-        if isinstance(value, torch.Tensor) and not is_lazy(value) and not value.is_meta:
-            copies[id(value)] = value.detach().to("cpu", copy=True)
-        elif isinstance(value, Mapping | list | tuple):
-            for item in value.values() if isinstance(value, Mapping) else value:
-                visit(item)
-
-    visit(saved)
-    return copy.deepcopy(saved, copies)
-
-
-def _outline(parts: Mapping[str, Any]) -> list[str]:
-    return sorted(
-        f"{name}: {part.dtype}{list(part.shape)}" if isinstance(part, torch.Tensor) else f"{name}"
-        for name, part in parts.items()
-    )
+    return dict(parts)

@@ -27,11 +27,15 @@ def lone_store(job: dist.Store) -> dist.Store:
 
 
 class Worker:
-    def __init__(self, group: ProcessGroup, store: dist.Store, sizes: range, state: State) -> None:
+    def __init__(
+        self, group: ProcessGroup, store: dist.Store, sizes: range, state: State, name: str | None
+    ) -> None:
         self.group, self.store, self.sizes = group, store, sizes
         self.state, self.settings = state, group._settings
-        self.registry = JobRegistry(store, self.settings.secret)
+        self.registry = JobRegistry(store, self.settings.secret, name)
         self.members: list[Member] = []  # By rank. It is empty while this worker is not one.
+        self.wants_to_leave = False  # A signal handler may set it, between any two bytecodes.
+        self.finished_at: int | None = None  # The last step of a run that ended without it.
         self.job_has_run = False
         self.job_nonce: str | None = None  # That of the job in which this worker has taken steps.
         # It is set while the members decide something. If that is cut short, this worker cannot
@@ -90,9 +94,10 @@ class Worker:
         self.go_on_with(self.members)
 
     def drop_out(self, cause: object) -> None:
-        """Leaves the job, and makes the group one of this worker alone."""
+        """Leaves the job, and makes the group one of this worker alone. With no `cause`, it
+        leaves by its own choice."""
         self.deciding = True
-        if self.members:
+        if self.members and cause is not None:
             log.warning("This worker is out, and must join again, after: %s", cause)
         self.leave()
         self.group.reconfigure(lone_store(self.store), 0, 1)
@@ -109,6 +114,7 @@ class Worker:
 
     def close(self) -> None:
         self.leave()
+        self.state.close()
         endpoint, self._endpoint = self._endpoint, None
         if endpoint is not None:
             self.registry.clean_up(endpoint.member)

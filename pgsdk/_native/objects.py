@@ -133,7 +133,7 @@ def _short_name(constant: torch.dtype | torch.layout) -> str:
     return str(constant).removeprefix("torch.")
 
 
-def _dtype_named(name: str) -> torch.dtype:
+def dtype_named(name: str) -> torch.dtype:
     dtype = vars(torch).get(name)  # getattr would import submodules.
     if not isinstance(dtype, torch.dtype):
         raise ValueError(f"this torch has no dtype {name}")
@@ -204,7 +204,7 @@ def _put_plain_together(parts: tuple[object, ...]) -> object:
         case "Size", list(extents):
             return torch.Size(extents)
         case "dtype", str(name):
-            return _dtype_named(name)
+            return dtype_named(name)
         case "device", str(name):
             return torch.device(name)
         case "Parameter", Tensor() as data, bool(requires_grad):
@@ -212,7 +212,7 @@ def _put_plain_together(parts: tuple[object, ...]) -> object:
         case "requires_grad", Tensor() as data:
             return data.requires_grad_()
         case "meta", list(shape), str(name):
-            return torch.empty(shape, dtype=_dtype_named(name), device="meta")
+            return torch.empty(shape, dtype=dtype_named(name), device="meta")
         case "sparse_coo", list(shape), Tensor() as values, Tensor() as indices:
             return torch.sparse_coo_tensor(
                 indices, values, shape, is_coalesced=True, check_invariants=True

@@ -11,7 +11,14 @@ from functools import partial
 from pgsdk._backends.specs import parse_backend
 from pgsdk._common.atomic import appending
 from pgsdk._common.deadline import Deadline
-from pgsdk._common.errors import AbortedError, DeadlineError, Error, MismatchError, UsageError
+from pgsdk._common.errors import (
+    AbortedError,
+    DeadlineError,
+    Error,
+    MismatchError,
+    PeerError,
+    UsageError,
+)
 from pgsdk._common.text import printable
 from pgsdk._common.threads import start
 from pgsdk._group.base import BaseProcessGroup
@@ -23,7 +30,7 @@ from pgsdk._reshard.protocol import Plans, Reshard
 from pgsdk._reshard.work import Outcome, ReshardWork, wait_for_end
 
 # The numbers of `Cause` in csrc/core/common/failure.h.
-_MISMATCH, _PEER, _DEADLINE, _ABORTED = 1, 2, 3, 4
+_CAUSES: dict[type, int] = {MismatchError: 1, PeerError: 2, DeadlineError: 3, AbortedError: 4}
 # At exit the groups have been closed by then, so a thread has only its errors left to pass on.
 _EXIT_SECONDS = 1.0
 
@@ -49,9 +56,8 @@ class _Channel:
         if not isinstance(error, Error) or isinstance(error, UsageError):
             ranks = [self.subgroup.rank()]
             text = f"rank {ranks[0]} raised {type(error).__name__} in reshard: {printable(text)}"
-        causes = {MismatchError: _MISMATCH, DeadlineError: _DEADLINE, AbortedError: _ABORTED}
         for context in groups:
-            context.communicator.fail(causes.get(type(error), _PEER), text, ranks)
+            context.communicator.fail(_CAUSES.get(type(error), _CAUSES[PeerError]), text, ranks)
 
     def cut_short(self, how: str) -> None:
         if self._unfinished():

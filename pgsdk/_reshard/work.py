@@ -55,7 +55,7 @@ class ReshardWork(dist.Work):
 
         def complete(outcome: Outcome) -> None:
             if isinstance(error := outcome.exception(), Exception):
-                future.set_exception(error)  # type: ignore[arg-type]
+                future.set_exception(error)
             else:
                 future.set_result(outcome.result())
 

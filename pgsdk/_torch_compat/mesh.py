@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from pgsdk._common.errors import UsageError
+from pgsdk._common.errors import Error, UsageError
 from pgsdk._group.base import BaseProcessGroup
 from pgsdk._group.subgroups import sizes_of_axes
 from pgsdk._torch_compat import patches
@@ -26,6 +26,12 @@ def device_mesh(
     sizes = sizes_of_axes("device_mesh", axes, group.size()).values() if axes else [group.size()]
     shape, names = tuple(sizes), tuple(axes) or None
     return call_in_scope(group, dist.init_device_mesh, device_type, shape, mesh_dim_names=names)
+
+
+def failure_in_meshes(group: BaseProcessGroup) -> Error | None:
+    """The failure of any subgroup that the meshes of this membership use."""
+    failures = [each.errored() for each in [*adapter_of(group)._mesh_groups.values()]]
+    return next((failure for failure in failures if failure is not None), None)
 
 
 def is_over_ours(mesh: dist.DeviceMesh) -> bool:

@@ -206,7 +206,9 @@ def test_giving_up_on_one_rank_cannot_split_an_atomic_reshard(monkeypatch, when,
         if pg.rank() == 0:
             held.wait(TIMEOUT)
             own = pg._resharder._channel.subgroup
-            until(lambda: own.records()[-1].name == ("agree" if when == "in the vote" else "barrier"))
+            until(
+                lambda: own.records()[-1].name == ("agree" if when == "in the vote" else "barrier")
+            )
             own.on_failure(lambda _: given_up.set())
             try:
                 {"abort": pg.abort, "shrink": pg.shrink, "wait": lambda: pending.wait(0.01)}[how]()
