@@ -10,7 +10,7 @@ from support import ROOT
 # From the bottom. Each layer may use only itself and those before it.
 PYTHON = """
     _common stores _build _native _backends _settings _rendezvous _trace _group _reshard
-    _torch_compat _join _elastic torchft vllm __init__ testing _cli __main__
+    _torch_compat _join _elastic _weight_transfer torchft vllm __init__ testing _cli __main__
 """
 CORE = (
     "common memory reduce transport protocol p2p collectives fault engine trace runtime bootstrap"
