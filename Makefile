@@ -55,7 +55,8 @@ vllm-environment:
 	.venv-vllm/bin/pip uninstall --quiet --quiet --yes torchvision torchaudio torchcodec
 
 test-vllm: vllm-environment
-	.venv-vllm/bin/python -m pytest -m slow tests/integrations/test_vllm_real.py $(ARGS)
+	.venv-vllm/bin/python -m pytest -m slow tests/integrations/test_vllm_real.py \
+		tests/integrations/test_vllm_weights.py $(ARGS)
 
 bench-vllm: vllm-environment
 	.venv-vllm/bin/python benchmarks/objects.py $(ARGS)
@@ -91,6 +92,8 @@ bench: $(VENV)/.has-test,bench,torchft $(VENV)/mpich
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/split.py
 	$(BIN)/python benchmarks/recovery.py
+	$(BIN)/python benchmarks/reshard.py
+	$(BIN)/python benchmarks/sharded_state.py
 	$(BIN)/python benchmarks/network.py
 
 scale:
