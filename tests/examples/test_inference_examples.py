@@ -10,13 +10,14 @@ from support.harness import output_of
 EXAMPLES = ROOT / "examples"
 
 
-def test_the_workers_follow_the_trainer():
+def test_the_servers_follow_the_trainers_and_outlive_one():
     out = output_of(sys.executable, EXAMPLES / "push_weights.py")
-    rows = re.findall(r"^version (\d): loss (\S+) at the trainer, (\S+) at the workers$", out, re.M)
-    versions, trained, served = ([float(row[column]) for row in rows] for column in range(3))
-    assert versions == [0, 1, 2, 3]
+    rows = re.findall(r"^(.*)version (\d): loss (\S+) at the trainers, (\S+) here$", out, re.M)
+    versions, trained, served = ([float(row[column]) for row in rows] for column in (1, 2, 3))
+    # The kill may come too late to stop the last update.
+    assert versions == [0, 1, 2, 2 if rows[-1][0] == "trainer 1 was lost, so still " else 3]
     assert served == pytest.approx(trained, abs=2e-5)
-    assert len(set(trained)) == 4 and trained[-1] < trained[0]
+    assert len(set(trained)) >= 3 and trained[-1] < trained[0]
 
 
 @pytest.mark.timeout(600)

@@ -1,4 +1,4 @@
-"""The FSDP2 example, and the benchmark of training steps."""
+"""The FSDP2 examples, and the benchmarks of training steps and of sharded state."""
 
 import re
 import subprocess
@@ -24,7 +24,7 @@ def test_the_example_resumes_at_another_size_as_one_process_would(tmp_path):
     (tmp_path / "step-000000009").mkdir()  # A save that was cut short.
     flags = "--ranks", "3", "2", "--steps", "3", "--checkpoints", tmp_path
     lines = re.findall(
-        r"step (\d+)  ranks (\d)  loss (.+)", output_of("examples/train_fsdp.py", *flags)
+        r"step (\d+)  ranks (\d)  loss (.+)", output_of("examples/checkpoint_fsdp.py", *flags)
     )
     assert [line[:2] for line in lines] == [("3", "3"), ("6", "2")]
 
@@ -46,3 +46,23 @@ def test_the_benchmark_passes_its_own_check_and_prints_its_table():
     printed = output_of("benchmarks/training.py", "--width", "16", "--trials", "2")
     row = r"^\| (\w+) .*× \| (?:met|\*\*missed\*\*) .*% \|.*% \|$"
     assert re.findall(row, printed, re.M) == ["DDP", "FSDP2"]
+
+
+@pytest.mark.slow
+def test_the_elastic_example_has_the_losses_of_an_undisturbed_run():
+    printed = output_of("examples/train_fsdp.py")
+    events = re.findall(r"^-- (\w+) a worker$", printed, re.M)
+    assert events == ["kill", "add", "preempt", "add", "kill"]
+    assert re.findall(r"(\d) workers", printed)[-6:] == ["3", "2", "3", "2", "3", "2"]
+    assert printed.count("has no more to do") == 2 and "with the job at step 200" in printed
+    assert float(re.search(r"differ by (\S+) at most", printed)[1]) < 0.01
+
+
+@pytest.mark.slow
+def test_the_benchmarks_of_sharded_state_pass_their_own_checks_and_print_their_tables():
+    flags = "--width", "64", "--trials", "1"
+    printed = output_of("benchmarks/reshard.py", *flags, "--ranks", "16", "--tensors", "200")
+    assert len(re.findall(r"^\| reshard.*(?:met|missed)", printed, re.M)) == 2
+    assert 1 <= float(re.search(r"(\S+) times that sent", printed)[1]) < 1.05
+    printed = output_of("benchmarks/sharded_state.py", *flags, "--batch", "1", "--deaths", "1")
+    assert len(re.findall(r"^\|.*\| (?:met|\*\*missed)", printed, re.M)) == 2
