@@ -25,14 +25,15 @@ WINDOWS_PER_STEP = 24
 WINDOWS_PER_EPOCH = 1000
 MAX_WORKERS = 4
 EVENTS = ("kill", "add", "preempt", "add", "kill")
-# Sums over the workers are rounded in another order than in one process.
-TOLERANCE = 0.01
+# Sums over workers are rounded in another order than in one process, and training amplifies that.
+# In float64 it stays far below what one wrong sample would cause.
+TOLERANCE = 1e-6
 
 
 def build(corpus: Corpus, group: pgsdk.ProcessGroup | None) -> dict[str, Any]:
     """Elastic calls it after each change of members, and then fills what it returns."""
     torch.manual_seed(0)
-    model = CharLM(len(corpus.alphabet))
+    model = CharLM(len(corpus.alphabet), width=48).double()
     if group is not None:
         mesh = group.device_mesh()
         for part in (*model.layers, model):
@@ -154,7 +155,7 @@ def supervise(store: pgsdk.TCPStore, text: str, steps: int) -> list[float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=200, help="steps (default: %(default)s)")
+    parser.add_argument("--steps", type=int, default=120, help="steps (default: %(default)s)")
     parser.add_argument("--text", type=Path, metavar="FILE", help="(default: Python's manual)")
     parser.add_argument("--store", metavar="URL", help="such as redis://host:6379/0/my-job")
     args = parser.parse_args()
@@ -168,11 +169,12 @@ def main() -> None:
         return work(args.store, text, args.steps)
     with pgsdk.TCPStore("127.0.0.1", 0, is_server=True) as store:
         losses = supervise(store, text, args.steps)
+    torch.set_num_threads(1)
     alone = train_alone(corpus, args.steps)
     for number in range(0, args.steps, max(1, args.steps // 10)):
         say(f"step {number:4}  loss {losses[number]:.4f}  undisturbed {alone[number]:.4f}")
     worst = max(abs(ours - theirs) for ours, theirs in zip(losses, alone, strict=True))
-    say(f"Over all {args.steps} steps, the two differ by {worst:.6f} at most.")
+    say(f"Over all {args.steps} steps, the two differ by {worst:.1e} at most.")
     if not worst < TOLERANCE:
         sys.exit("That is more than rounding explains.")
 

@@ -308,11 +308,24 @@ def test_pipeline_stages_are_dealt_anew_with_their_optimizer_state():
     assert torch.equal(trained, weights(alone["model"]))
 
 
-def with_adafactor(store, rank, size):
+class CountingSGD(torch.optim.Optimizer):
+    """Its state has another shape than its parameter, as that of a factored optimizer has."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            steps = self.state[parameter].setdefault("steps", parameter.new_zeros(1)).add_(1)
+            parameter.sub_(parameter.grad / steps)
+
+
+def with_factored_state(store, rank, size):
     def with_optimizer(model):
         return {
             "model": model,
-            "optimizer": torch.optim.Adafactor(model.parameters(), foreach=False),
+            "optimizer": CountingSGD(model.parameters()),
         }
 
     def update(state, number):
@@ -337,7 +350,7 @@ def with_adafactor(store, rank, size):
 
 @pytest.mark.slow
 def test_optimizer_state_may_have_another_shape_than_its_parameter():
-    pgsdk.testing.launch(with_adafactor, 2)
+    pgsdk.testing.launch(with_factored_state, 2)
 
 
 def lose_two_neighbours(store, rank, size, kind):

@@ -54,8 +54,8 @@ def test_the_elastic_example_has_the_losses_of_an_undisturbed_run():
     events = re.findall(r"^-- (\w+) a worker$", printed, re.M)
     assert events == ["kill", "add", "preempt", "add", "kill"]
     assert re.findall(r"(\d) workers", printed)[-6:] == ["3", "2", "3", "2", "3", "2"]
-    assert printed.count("has no more to do") == 2 and "with the job at step 200" in printed
-    assert float(re.search(r"differ by (\S+) at most", printed)[1]) < 0.01
+    assert printed.count("has no more to do") == 2 and "with the job at step 120" in printed
+    assert float(re.search(r"differ by (\S+) at most", printed)[1]) < 1e-6
 
 
 @pytest.mark.slow
