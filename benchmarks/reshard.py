@@ -42,7 +42,9 @@ def push(store: pgsdk.Store, rank: int, size: int, width: int, trials: int) -> A
     if training:
         fully_shard(model, mesh=mesh)
     else:
-        styles = {str(i): (ColwiseParallel, RowwiseParallel)[i % 2]() for i in range(len(shapes))}
+        styles: Any = {
+            str(i): (ColwiseParallel, RowwiseParallel)[i % 2]() for i in range(len(shapes))
+        }
         parallelize_module(model, mesh, styles)
     state = model.state_dict()
     own = [tensor.to_local() for tensor in state.values()]

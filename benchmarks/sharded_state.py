@@ -93,7 +93,7 @@ def time_steps(
 
 
 def recover(store: pgsdk.Store, rank: int, _: int, width: int, folder: str) -> float:
-    rows, sizes = torch.randn(1, 4, width), []
+    rows, sizes = torch.randn(1, 4, width), list[int]()
     with elastic(store, width) as job:
         for step in job.steps():
             if step.size == 2 and 3 in sizes:
@@ -119,7 +119,8 @@ def restart(rank: int, port: int, width: int, folder: str) -> None:
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
     state = build(width, dist.init_device_mesh("cpu", (2,)))
     model, optimizer = get_state_dict(*state.values())
-    load(saved := {"model": model, "optimizer": optimizer}, checkpoint_id=folder)
+    saved: dict[str, Any] = {"model": model, "optimizer": optimizer}
+    load(saved, checkpoint_id=folder)
     set_state_dict(*state.values(), model_state_dict=model, optim_state_dict=saved["optimizer"])
     store.set(f"ready {rank}", str(time.monotonic()))
     dist.destroy_process_group()

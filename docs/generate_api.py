@@ -24,7 +24,12 @@ _INTRODUCTION = """\
 """
 _STUBS = ast.parse(Path(pgsdk.__file__).with_name("_native").joinpath("__init__.pyi").read_text())
 # Private aliases, in a user's words.
-_ALIASES = {"_torch": "dist", "_Tensors": "Tensor | Sequence[Tensor]", "_Op": "str | ReduceOp"}
+_ALIASES = {
+    "_torch": "dist",
+    "_Tensors": "Tensor | Sequence[Tensor]",
+    "_Op": "str | ReduceOp",
+    "_Step": "Step",
+}
 _WIDTH = 100
 
 

@@ -158,7 +158,7 @@ class Elastic:
     def steps(self, stop: int | None = None) -> Iterator[Step]:
         """Joins the job, then gives tries at steps until `stop` of them are committed."""
         membership, state = self._membership, self._state
-        stop, self._finish = None if stop is None else checked_integer("stop", stop), None
+        self._finish = None
         # The workers of a sharded state end together, once they have copies of the last update.
         while state.is_sharded or stop is None or self.step < stop:
             if self._closed:

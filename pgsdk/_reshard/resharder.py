@@ -45,7 +45,7 @@ class _Channel:
     def __init__(self, parent: GroupContext, subgroup: BaseProcessGroup) -> None:
         self.subgroup, self.plans = subgroup, Plans()
         self.pending: set[Outcome] = set()
-        self._parent, self._pid = parent, os.getpid()
+        self._parent, self.pid = parent, os.getpid()
 
     def fail(self, error: BaseException) -> None:
         """Fails both groups with the cause of `error`. Unlike `abort`, that lets a vote go on."""
@@ -70,7 +70,7 @@ class _Channel:
         return all(wait_for_end(each, seconds) for each in self._unfinished())
 
     def _unfinished(self) -> list[Outcome]:
-        own = self.pending.copy() if os.getpid() == self._pid else ()
+        own = self.pending.copy() if os.getpid() == self.pid else ()
         return [each for each in own if not each.done()]
 
 
@@ -138,11 +138,12 @@ class Resharder:
         self.on_close(0)
 
     def on_close(self, linger: float | None) -> None:
-        if channel := self._channel:
+        if (channel := self._channel) and channel.pid == os.getpid():
             if not channel.join(linger):
                 channel.cut_short("closed the group")
                 channel.join()
-            channel.subgroup._close(linger)
+            # After a failure, a vote may be pending that no other rank will answer.
+            channel.subgroup._close(linger if channel.subgroup.errored() is None else 0)
             self._at_exit()
             self._channel = None
 

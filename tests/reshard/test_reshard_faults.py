@@ -230,6 +230,7 @@ def test_a_rank_that_never_calls_it_or_sends_nothing_is_named(monkeypatch):
         if pg.rank() == 0:
             with fails(pgsdk.DeadlineError, "reshard()", "rank 1", ranks=[1]):
                 pg.reshard(None, None, atomic=True, timeout=0.1).wait()
+            pg.close()  # It must not wait for rank 1's vote.
         ended.wait(TIMEOUT)
 
     def stuck(pg):
