@@ -59,7 +59,7 @@ vllm-environment:
 
 test-vllm: vllm-environment
 	.venv-vllm/bin/python -m pytest -m slow tests/integrations/test_vllm_real.py \
-		tests/integrations/test_vllm_engine.py $(ARGS)
+		tests/integrations/test_vllm_engine.py tests/integrations/test_vllm_weights.py $(ARGS)
 
 bench-vllm: vllm-environment
 	.venv-vllm/bin/python benchmarks/objects.py $(ARGS)
@@ -102,6 +102,8 @@ bench: $(VENV)/.has-test,bench,torchft $(VENV)/mpich
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/split.py
 	$(BIN)/python benchmarks/recovery.py
+	$(BIN)/python benchmarks/reshard.py
+	$(BIN)/python benchmarks/sharded_state.py
 	$(BIN)/python benchmarks/network.py
 	$(BIN)/python benchmarks/interfaces.py
 

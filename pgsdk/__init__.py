@@ -32,10 +32,11 @@ if TYPE_CHECKING:
     from pgsdk import testing as testing
     from pgsdk._backends.api import Backend, BackendContext, get_include
     from pgsdk._backends.registry import register_backend
-    from pgsdk._elastic import Elastic, Step
+    from pgsdk._elastic import Elastic, ElasticSampler, Step
     from pgsdk._group.instrumentation import HookHandle
     from pgsdk._join import Join, Joinable, JoinHook
     from pgsdk._native.work import PreparedCall, Work
+    from pgsdk._reshard import TensorSlice
     from pgsdk._torch_compat.process_group import ProcessGroup
     from pgsdk._torch_compat.registration import register_with_torch
     from pgsdk._trace.records import Record, Stats, Totals
@@ -44,13 +45,14 @@ else:
     _LAZY = {
         "_backends.api": ("Backend", "BackendContext", "get_include"),
         "_backends.registry": ("register_backend",),
-        "_elastic": ("Elastic", "Step"),
+        "_elastic": ("Elastic", "ElasticSampler", "Step"),
         "_torch_compat.registration": ("register_with_torch",),
         "_torch_compat.process_group": ("ProcessGroup",),
         "_trace.records": ("Record", "Stats", "Totals"),
         "_group.instrumentation": ("HookHandle",),
         "_join": ("Join", "Joinable", "JoinHook"),
         "_native.work": ("PreparedCall", "Work"),
+        "_reshard": ("TensorSlice",),
     }
 
     def __getattr__(name: str) -> object:
@@ -72,6 +74,7 @@ __all__ = [
     "ClosedError",
     "DeadlineError",
     "Elastic",
+    "ElasticSampler",
     "Error",
     "EtcdStore",
     "FileStore",
@@ -94,6 +97,7 @@ __all__ = [
     "Store",
     "StoreError",
     "TCPStore",
+    "TensorSlice",
     "Totals",
     "UnevenInputsError",
     "UsageError",
