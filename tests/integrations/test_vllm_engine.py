@@ -77,10 +77,9 @@ def test_it_gives_the_same_tokens_and_names_a_killed_worker(home, expected):
 
 
 def test_pipeline_parallelism(home):
-    settings = {"pipeline_parallel_size": 2, "enforce_eager": True}
-    # Given the cache's size in bytes, vLLM skips the warm-up that its pipeline depends on.
-    settings |= {"kv_cache_memory_bytes": None, "num_gpu_blocks_override": 16}
-    settings |= {"gpu_memory_utilization": 0.2, "max_num_batched_tokens": 256}
+    # vLLM's pipeline on the CPU fails unless the model is traced. This spares it the compiler.
+    traced = {"mode": "DYNAMO_TRACE_ONCE", "backend": "eager"}
+    settings = {"pipeline_parallel_size": 2, "compilation_config": traced}
     tokens, workers, _ = serve(home, "pipeline", settings, PGSDK_VLLM="1")
     assert tokens == serve(home, "own pipeline", settings)[0]
     assert_all_is_on_pgsdk(workers, sums=0)

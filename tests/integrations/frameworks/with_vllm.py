@@ -39,7 +39,8 @@ if __name__ == "__main__":
         str(tiny.folder().parent / "llama"),
         skip_tokenizer_init=True,
         dtype="bfloat16",
-        **{"kv_cache_memory_bytes": 1 << 26} | json.loads(sys.argv[2]),
+        kv_cache_memory_bytes=1 << 26,
+        **json.loads(sys.argv[2]),
     )
     prompts = [{"prompt_token_ids": row["input_ids"].tolist()} for row in tiny.sentences(3)]
     greedy = SamplingParams(temperature=0, max_tokens=24, ignore_eos=True, detokenize=False)
