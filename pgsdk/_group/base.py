@@ -162,7 +162,7 @@ class BaseProcessGroup(IntrospectionMixin, Group):
         """
         parent, settings = self._membership, self._inherit(backend, timeout)
 
-        def build(_: str, progress: Progress) -> Self | None:
+        def build(_: str, progress: Progress) -> Any:
             selection = subgroups.by_color(self, parent, progress, color, key, settings)
             if self._membership is not parent:
                 raise AbortedError("the group changed its members during this split().")
@@ -170,7 +170,8 @@ class BaseProcessGroup(IntrospectionMixin, Group):
                 return None
             return self._build_subgroup(parent, progress, selection, settings)
 
-        return parent.subgroup_calls.finish({"": "split"}, build)[""]
+        made: dict[str, Self | None] = parent.subgroup_calls.finish({"": "split"}, build)
+        return made[""]
 
     def grid(
         self,
