@@ -111,15 +111,16 @@ def test_a_survivor_goes_on_if_the_record_was_lost_with_rank_0(hire, monkeypatch
     assert hire(store).reaches(2).steps[0] > second.steps[0]
 
 
+class FailingStore(pgsdk.MemoryStore):
+    down = False
+
+    def _locked(self):
+        if self.down:
+            raise pgsdk.StoreError("the store is down.")
+        return super()._locked()
+
+
 def test_half_of_the_workers_take_no_step_until_the_store_says_that_they_may(hire):
-    class FailingStore(pgsdk.MemoryStore):
-        down = False
-
-        def _locked(self):
-            if self.down:
-                raise pgsdk.StoreError("the store is down.")
-            return super()._locked()
-
     store = FailingStore()
     first = hire(store).reaches(1)
     second = hire(store).reaches(2)

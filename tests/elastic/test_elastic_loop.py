@@ -8,6 +8,7 @@ import threading
 import pytest
 import torch
 from support.harness import CLAIM, TIMEOUT, background, die, fails, launch_with_deaths, until
+from test_elastic_faults import FailingStore
 from torch.utils.data import DataLoader
 
 import pgsdk
@@ -51,6 +52,7 @@ def tally(store, rank, size, persistent, sharded):
                 if step.number == 2:
                     store.set("started", "")
                     until(lambda: len(job._worker.server.waiting(0.01)) == 2, TIMEOUT)
+                job.group.barrier().wait()  # All have begun this step before one of them dies.
                 if (step.number, rank) == (9, 1):
                     die()
                 if (step.number, rank) == (12, 2):
@@ -131,14 +133,6 @@ def train(store, stop, inside=lambda job, step: None, **settings):
 
 
 def test_half_of_the_workers_leave_with_no_fault_and_no_store(transport, caplog):
-    class FailingStore(pgsdk.MemoryStore):
-        down = False
-
-        def _locked(self):
-            if self.down:
-                raise pgsdk.StoreError("the store is down.")
-            return super()._locked()
-
     def inside(job, step):
         job._worker.sizes = range(1, job._worker.sizes.stop)
         store.down = step.number > 0
