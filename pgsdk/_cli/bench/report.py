@@ -116,10 +116,10 @@ def to_json(plan: Plan, rows: list[Row]) -> str:
             "dtype": plan.dtype,
             "transport": plan.transport,
             "tensors": plan.tensors,
-            "calls": plan.calls,
             "peers": plan.peers,
             "seconds": plan.seconds,
-        },
+        }
+        | ({"calls": plan.calls} if plan.calls != "plain" else {}),
         # The format has fields for verdicts, which benchmarks/targets.py fills in.
         "rows": [{**row, "targets": {}} for row in rows],
         "sweeps": [{**sweep, "never_slower": None, "mean_met": None} for sweep in sweeps(rows)],
