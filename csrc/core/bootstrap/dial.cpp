@@ -50,8 +50,9 @@ void Dial::start(const std::string& key, TimePoint now) {
   }
   ++request_.attempt;
   request_.count = wants_link() ? kLaneCount * std::max<size_t>(1, server_.streams.size()) : 1;
-  for (request_.index = 0; request_.index < request_.count; ++request_.index) {
-    const Contact stream{server_.name, address_for(request_.index), server_.port};
+  for (size_t index = 0; index < request_.count; ++index) {
+    request_.index = static_cast<uint8_t>(index);
+    const Contact stream{server_.name, address_for(index), server_.port};
     handshakes_.emplace_back(key, stream, false, request_, nullptr);
   }
 }
