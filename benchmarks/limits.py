@@ -36,15 +36,15 @@ def narrow_floats(pg: pgsdk.ProcessGroup, size: int) -> list[Contender]:
 
 
 def shared_tensors(op: str, pg: pgsdk.ProcessGroup, size: int) -> list[Contender]:
-    """The local work is a sum or a copy that writes as many bytes as the operation does."""
+    """The local work is a sum or a copy that reads and writes what the operation does."""
     cases = {
         name: Case(op, size, torch.float32, pg.rank(), pg.size(), empty=empty)
         for name, empty in (("empty", pg.empty), ("plain", torch.empty))
     }
     ours = [contender(name, pgsdk_calls(pg, case), case) for name, case in cases.items()]
-    a, b = (torch.zeros_like(cases["plain"].output) for _ in range(2))
-    local = a.add_ if op in ("allreduce", "reduce_scatter") else a.copy_
-    return [*ours, Contender("local", lambda: local(b), ours[0].barrier)]
+    a, b, c = (torch.zeros_like(cases["plain"].output) for _ in range(3))
+    sums = {"allreduce": lambda: a.add_(b), "reduce_scatter": lambda: torch.add(b, c, out=a)}
+    return [*ours, Contender("local", sums.get(op, lambda: a.copy_(b)), ours[0].barrier)]
 
 
 def fused_tensors(pg: pgsdk.ProcessGroup, size: int) -> list[Contender]:

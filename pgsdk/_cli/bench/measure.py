@@ -48,7 +48,10 @@ class _Record:
         self.contender.barrier()
         # Untimed calls first wake the library and bring its code back into the cache.
         _time_calls(self.contender.call, self.count // 10)
-        times = slowest(control, _time_calls(self.contender.call, self.count))
+        own_times = _time_calls(self.contender.call, self.count)
+        # A rank that went on at once would take a shared core from those still in their last call.
+        self.contender.barrier()
+        times = slowest(control, own_times)
         self.best_ns = min(self.best_ns, statistics.median(times))
         return times
 
