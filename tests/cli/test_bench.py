@@ -133,6 +133,18 @@ def test_every_op_where_mpi_is_missing(tmp_path, capsys, monkeypatch):
     assert "'bench' extra" in capsys.readouterr().err
 
 
+def test_prepared_calls_on_several_group_sizes_are_drawn_by_ranks(tmp_path, capsys):
+    pytest.importorskip("matplotlib")
+    path = tmp_path / "results.json"
+    flags = ["--ranks", "2,3", "--ops", "sendrecv", "--sizes", "64", "--calls", "prepared"]
+    outputs = ["--json", str(path), "--plots", str(tmp_path)]
+    assert main([*QUICK, *flags, "--peers", "gloo", *outputs]) == 0
+    report = check_report(path, capsys.readouterr().out, ["pgsdk", "gloo"], [("sendrecv", 64)] * 2)
+    assert report["settings"]["calls"] == "prepared"
+    figure = ElementTree.parse(tmp_path / "sendrecv-by-ranks-prepared.svg")
+    assert {"pgsdk", "Gloo", "Ranks", "2", "3", "64 B"} <= set(figure.getroot().itertext())
+
+
 def test_a_wrong_result_on_one_rank_ends_the_run(tmp_path, capsys, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(SABOTAGE)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)

@@ -35,6 +35,8 @@ def targets(monkeypatch):
         ("auto", "allreduce", 4, 4096, {"gloo": (3, True), "mpi": (1, False)}),
         ("auto", "alltoall", 3, 1024, {"mpi": (1, False)}),
         ("auto", "gather", 2, 1024, {}),
+        ("auto", "broadcast", 16, 1024, {"gloo": (1, True)}),
+        ("auto", "broadcast", 16, 2**16, {"gloo": (1, True), "mpi": (1, False)}),
         ("tcp", "allreduce", 2, 2**14, {"gloo": (10, True), "openmpi": (1, True)}),
         ("tcp", "allreduce", 2, 2**20, {"openmpi": (1, True)}),
         ("tcp", "allreduce", 2, 2**24, {"gloo": (1.5, True), "openmpi": (1, True)}),
@@ -48,6 +50,18 @@ def test_targets_on_two_cores(targets, transport, op, ranks, size, expected):
     judged, unjudged = (row["targets"] for row in rows)
     assert {name: (v["target"], v["met"]) for name, v in judged.items()} == expected
     assert {name: v["met"] for name, v in unjudged.items()} == dict.fromkeys(expected)
+
+
+def test_prepared_calls_and_an_alltoall_of_many_ranks_have_targets_of_their_own(targets):
+    row = {"op": "allreduce", "ranks": 2, "bytes": 64, "ratios": {"openmpi": 1.4}}
+    sweeps = [
+        {"op": op, "ranks": ranks, "ratios": [1.2], "mean": 1.2}
+        for op, ranks in [("alltoall", 16), ("alltoall", 2), ("allgather", 16)]
+    ]
+    settings = {"dtype": "float32", "tensors": "plain", "transport": "auto", "calls": "prepared"}
+    targets.judge({"settings": settings, "machine": {"cores": 2}, "rows": [row], "sweeps": sweeps})
+    assert row["targets"]["mpi"] == {"target": 1.5, "met": False}
+    assert [sweep["mean_met"] for sweep in sweeps] == [True, False, False]
 
 
 def test_the_script_gives_the_verdicts_that_the_command_once_gave(
