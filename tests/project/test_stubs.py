@@ -26,13 +26,13 @@ def declared(scope):
 
 
 def check_signature(node, function):
-    positional = [argument.arg for argument in (*node.args.posonlyargs, *node.args.args)]
+    own = node.args
+    arguments = *own.posonlyargs, *own.args, own.vararg, *own.kwonlyargs, own.kwarg
+    names = [argument.arg for argument in arguments if argument is not None]
     if getattr(function, "__text_signature__", None):
         parameters = inspect.signature(function).parameters.values()
-        assert positional + [each.arg for each in node.args.kwonlyargs] == [
-            parameter.name for parameter in parameters
-        ], node.name
-        defaults = [*node.args.defaults, *filter(None, node.args.kw_defaults)]
+        assert names == [parameter.name for parameter in parameters], node.name
+        defaults = [*own.defaults, *filter(None, own.kw_defaults)]
         assert list(map(ast.literal_eval, defaults)) == [
             parameter.default
             for parameter in parameters
@@ -40,8 +40,8 @@ def check_signature(node, function):
         ], node.name
     elif not inspect.isfunction(function):  # pybind11 starts the docstring with the signature.
         first_line = function.__doc__.partition("\n")[0]
-        count = len(re.findall(r"(?:\(|, )\w+: ", first_line))
-        assert len(positional) + len(node.args.kwonlyargs) == count, first_line
+        count = len(re.findall(r"(?:\(|, )(?:\w+: |\*+\w)", first_line))
+        assert len(names) == count, first_line
 
 
 def test_the_module_has_what_is_declared_and_no_more():
