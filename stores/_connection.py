@@ -1,5 +1,6 @@
 """A connection to a store's server. Every wait on it ends at the deadline, or on Ctrl-C."""
 
+import encodings.idna  # noqa: F401  (imported on first use, it could hang a child forked meanwhile)
 import errno
 import os
 import select

@@ -1,5 +1,6 @@
 """The C++ extension. Importing this module builds it if need be."""
 
+import faulthandler  # noqa: F401  (imported on first use, it could hang a child forked meanwhile)
 import importlib.util
 from types import ModuleType
 

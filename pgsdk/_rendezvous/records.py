@@ -29,7 +29,8 @@ _STATE = re.compile(f"{FORMING}|{LIVE}|{RELEASING}|{GATHERING}|{RUNNING}")
 
 
 def sign(key: bytes, *parts: bytes) -> bytes:
-    return hmac.digest(key, b"".join([b"%d:%s" % (len(p), p) for p in parts]), "sha256")
+    # `hmac.digest` takes OpenSSL's locks without the GIL, so a forked child could inherit them.
+    return hmac.new(key, b"".join([b"%d:%s" % (len(p), p) for p in parts]), "sha256").digest()
 
 
 @dataclass(frozen=True)

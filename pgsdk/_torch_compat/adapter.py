@@ -58,7 +58,8 @@ class TorchAdapter:
                 "and do not use distributed checkpoints or SyncBatchNorm."
             )
             return
-        groups.recompile_for_each_name(Group)
+        with patches.lock:
+            groups.recompile_for_each_name(Group)
         if self.patches_torch:
             patches.acquire(self)
         elif self.group.size() > 1 and not (dist.is_initialized() or groups.group_being_made()):

@@ -26,7 +26,11 @@ class Need(enum.IntEnum):
 _registered: dict[_Install, Need] = {}
 _installed: dict[_Install, Undo] = {}
 _users: set[object] = set()
-_lock = threading.RLock()  # The garbage collector may drop a group while this thread holds it.
+
+# Held while torch is changed, so that no other thread or forked child sees half of a change. It is
+# reentrant, as the garbage collector may drop a group meanwhile.
+lock = threading.RLock()
+os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 
 def register(need: Need, install: _Install) -> None:
@@ -46,7 +50,7 @@ def wraps(need: Need, *targets: Target) -> Callable[[_Wrapper], _Wrapper]:
 
 def install(need: Need) -> None:
     """Installs the missing patches for `need`, in those parts of torch that have been imported."""
-    with _lock:
+    with lock:
         for patch, when in _registered.items():
             if when <= need and patch not in _installed and _users and (undo := patch()):
                 _installed[patch] = undo
@@ -54,21 +58,13 @@ def install(need: Need) -> None:
 
 def acquire(user: object) -> None:
     """Keeps torch patched until `user` is released."""
-    with _lock:
+    with lock:
         _users.add(user)
         install(Need.GROUP_EXISTS)
 
 
 def release(user: object) -> None:
-    with _lock:
+    with lock:
         _users.discard(user)
         while _installed and not _users:
             _installed.popitem()[1]()
-
-
-def _renew_lock() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_renew_lock)

@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 
+import pytest
 import torch
 from support.harness import (
     CLAIM,
@@ -23,6 +24,7 @@ from support.harness import (
     in_child,
     interrupted,
     meet,
+    python,
     running,
     shared_segments,
     started,
@@ -290,6 +292,49 @@ def forking_meanwhile(store, rank, size):
 
 def test_fork_while_another_thread_forms_uses_and_closes_groups(transport):
     launch(forking_meanwhile, 2)
+
+
+def test_a_first_group_imports_nothing_whose_lock_a_child_could_inherit():
+    code = """
+import sys, torch
+from pgsdk import ProcessGroup, TCPStore
+before = set(sys.modules)
+with ProcessGroup(TCPStore("localhost", 0, is_server=True), 0, 1) as pg:
+    pg.allreduce(torch.ones(3)).get_future().wait()
+print(sorted(set(sys.modules) - before))
+"""
+    assert python(code).strip() == "[]"
+
+
+BESIDE_THE_FIRST_GROUP = """
+import os, sys, threading, pgsdk
+from torch._library import opaque_object
+
+def make():
+    pgsdk.ProcessGroup(pgsdk.MemoryStore(), 0, 1).close()
+
+def slowly(*args, register=opaque_object.register_opaque_type, **kwargs):
+    if not inside.is_set():
+        inside.set()
+        made.wait(0.5)  # The second group must wait for the first, so this runs out.
+    register(*args, **kwargs)
+
+inside, made = threading.Event(), threading.Event()
+opaque_object.register_opaque_type = slowly
+threading.Thread(target=make).start()
+assert inside.wait(60)
+if sys.argv[1] == "thread" or os.fork() == 0:
+    make()
+    print("made", flush=True)
+    os._exit(0)
+made.set()
+os.wait()
+"""
+
+
+@pytest.mark.parametrize("where", ["thread", "child"])
+def test_a_group_can_be_made_while_the_first_one_registers_with_torch(where):
+    assert python(BESIDE_THE_FIRST_GROUP, where).strip() == "made"
 
 
 def closed_from_all_sides(store, rank, size):
