@@ -171,8 +171,8 @@ class BaseProcessGroup(IntrospectionMixin, Group):
                 return None
             return self._build_subgroup(parent, progress, selection, settings)
 
-        made: dict[str, Self | None] = parent.subgroup_calls.finish({"": "split"}, build)
-        return made[""]
+        # No statement may follow, as an interrupt there would lose a call that has been counted.
+        return parent.subgroup_calls.finish({"": "split"}, build)[""]  # type: ignore[no-any-return]
 
     def grid(
         self,
