@@ -97,7 +97,10 @@ def recover(store: pgsdk.Store, rank: int, _: int, width: int, folder: str) -> f
     with elastic(store, width) as job:
         for step in job.steps():
             if step.size == 2 and 3 in sizes:
-                return time.monotonic() - float(store.get("killed"))
+                seconds = time.monotonic() - float(store.get("killed"))
+                with step:  # Leaving before it would look like a second death to the other worker.
+                    update(job.state, rows)
+                return seconds
             with step:
                 if sizes.count(3) == 3:
                     job.group.barrier().wait()
