@@ -27,7 +27,7 @@ def start_engine(library: str, model: str, eager: bool) -> Any:
     return LLM(
         model,
         tensor_parallel_size=2,
-        dtype="bfloat16",
+        dtype="float32",  # On some CPUs, vLLM's own sums truncate bfloat16 where ours round it.
         enforce_eager=eager,
         skip_tokenizer_init=True,
         enable_prefix_caching=False,
@@ -77,7 +77,7 @@ def main() -> None:
         if tokens[1, "pgsdk"] != tokens[1, "vllm"]:
             raise SystemExit("The two engines gave different tokens.")
     mode = "eager" if args.eager else "compiled"
-    print(f"{args.model}, bf16, {mode}, 2 workers, {len(cores)} cores, {args.trials} trials")
+    print(f"{args.model}, float32, {mode}, 2 workers, {len(cores)} cores, {args.trials} trials")
     print("vLLM's own:", "shared memory" if hasattr(torch.ops._C, "init_shm_manager") else "Gloo")
     print(
         f"{'tokens a second':16}{'pgsdk':>8}{'vLLM':>8}{'range of ratios':>18}{'median':>8}  target"

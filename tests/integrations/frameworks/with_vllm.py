@@ -38,7 +38,7 @@ if __name__ == "__main__":
     engine = LLM(
         str(tiny.folder().parent / "llama"),
         skip_tokenizer_init=True,
-        dtype="bfloat16",
+        dtype="float16",  # On some CPUs, vLLM's own sums truncate bfloat16 where ours round it.
         kv_cache_memory_bytes=1 << 26,
         **json.loads(sys.argv[2]),
     )
