@@ -542,13 +542,14 @@ bool Communicator::make_progress(std::vector<pollfd>& events, TimePoint now, boo
   spinning = spinning && !engine_->idle() &&
              (!cores_.oversubscribed ||
               (sleepers_ > 0 && engine_->core_sharing() == CoreSharing::kSameCore));
-  const bool ticking =
-      engine_->idle() && !engine_->has_messages_to_send() && now - last_call_.load() < kTickingTime;
-  if (!moved && !spinning) {
+  // Ticks spare the next call a wake-up, but on a shared core they would take more from others.
+  const bool ticking = !cores_.oversubscribed && engine_->idle() &&
+                       !engine_->has_messages_to_send() && now - last_call_.load() < kTickingTime;
+  if (!moved && !spinning && !ticking) {
     // This check comes first, as it could otherwise consume the wake-up that arming asks for.
     moved = engine_->check_peers(now);
-    if (!ticking) moved |= engine_->arm(events, now);
-    parked_ = !moved && !ticking;
+    moved |= engine_->arm(events, now);
+    parked_ = !moved;
   }
   events.reserve(events.size() + 1);  // `sleep_on` adds one, and must not fail.
   until = ticking ? now + kTick : engine_->next_timer(now);
