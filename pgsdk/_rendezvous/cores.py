@@ -22,6 +22,7 @@ _OWN_CGROUPS = Path("/proc/self/cgroup")
 class Cores(NamedTuple):
     oversubscribed: bool  # Whether the machine's ranks outnumber the cores that they may use.
     spare: int  # How many threads may help this rank with large copies and sums.
+    shared: int  # How many cores the machine's ranks have between them.
 
 
 def own_cpus() -> int:
@@ -38,7 +39,8 @@ def cores_of(own: Member, members: Sequence[Member]) -> Cores:
         # The ranks of one network namespace are taken to be in one container, with one quota.
         in_container = sum((m.boot, m.network) == (own.boot, own.network) for m in members)
         threads = int(min(threads, torch.get_num_threads(), _quota() / in_container))
-    return Cores(len(masks) > functools.reduce(int.__or__, masks).bit_count(), max(0, threads - 1))
+    shared = functools.reduce(int.__or__, masks).bit_count()
+    return Cores(len(masks) > shared, max(0, threads - 1), shared)
 
 
 def numa_node_of(cpus: int) -> int:

@@ -94,7 +94,7 @@ def helpers():
 
 def with_spare_cores(store, rank, size):
     with (
-        mock.patch.object(context, "cores_of", lambda *_: cores.Cores(False, 2)),
+        mock.patch.object(context, "cores_of", lambda *_: cores.Cores(False, 2, 9)),
         group(store, rank, size) as pg,
     ):
         pg.allreduce(torch.ones(8)).wait()

@@ -71,7 +71,9 @@ Topology Topology::among(const std::vector<int>& ranks) const {
     hosts.push_back(hosts_.at(rank));
     numa_nodes.push_back(numa_nodes_.at(rank));
   }
-  return {static_cast<int>(ranks.size()), hosts, numa_nodes};
+  Topology kept(static_cast<int>(ranks.size()), hosts, numa_nodes);
+  kept.cores = cores;
+  return kept;
 }
 
 size_t Topology::largest_host() const {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <vector>
 
 namespace pgsdk {
@@ -59,6 +60,10 @@ class Topology {
   int relay(int host, int rank) const;
   // The relay of `rank` on each host.
   std::vector<int> relays(int rank) const;
+
+  // How many cores the ranks have between them. It is set only on a single host, where they all
+  // know the same number.
+  size_t cores = SIZE_MAX;
 
  private:
   std::vector<int> hosts_;

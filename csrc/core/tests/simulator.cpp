@@ -21,9 +21,11 @@ Simulator::Simulator(Random& random, int size, const Ranks& hosts, size_t max_bo
       links[rank][peer] = std::make_unique<Link>(make_sim_transport(cable, 1));
     }
   }
+  Topology topology(size, hosts);
+  topology.cores = random.between(1, 2 * size);
   for (int rank = 0; rank < size; ++rank) {
-    ranks_[rank].engine = std::make_unique<Engine>("sim", rank, std::move(links[rank]), Liveness(),
-                                                   Topology(size, hosts));
+    ranks_[rank].engine =
+        std::make_unique<Engine>("sim", rank, std::move(links[rank]), Liveness(), topology);
     ranks_[rank].laziness = random.pick({1, 1, 2, 6});
     order_.push_back(rank);
   }

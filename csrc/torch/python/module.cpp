@@ -52,13 +52,14 @@ void translate(std::exception_ptr exception) {  // NOLINT(*-value-param): pybind
 }
 
 void bind_session(py::module_& module) {
-  bind_bootstrap(module).def("start", [](GroupBootstrap& self, Roster roster,
-                                         std::pair<bool, size_t> cores,
-                                         std::optional<double> silence) {
-    const Liveness liveness =
-        silence ? Liveness{duration_from_seconds(*silence), true} : Liveness{};
-    return CommunicatorHandle{self.start(std::move(roster), {cores.first, cores.second}, liveness)};
-  });
+  bind_bootstrap(module).def(
+      "start", [](GroupBootstrap& self, Roster roster, std::tuple<bool, size_t, size_t> cores,
+                  std::optional<double> silence) {
+        const Liveness liveness =
+            silence ? Liveness{duration_from_seconds(*silence), true} : Liveness{};
+        return CommunicatorHandle{
+            self.start(std::move(roster), std::make_from_tuple<Cores>(cores), liveness)};
+      });
 
   py::class_<SharedAllocations>(module, "SharedAllocations")
       .def("__enter__",

@@ -14,7 +14,16 @@ using Levels = std::span<const Level>;
 constexpr size_t kMinSegment = 4 * kMiB;
 constexpr size_t kMaxSegments = 12;
 
-// Small data is sent whole to every peer, and each rank reduces all of it. Otherwise each rank
+// Each owner of a slice costs two frames for each rank. Ranks that share a core gain no speed in
+// return, so a slice has this much for each of those. Set by `python -m pgsdk bench --ranks 8,32`.
+constexpr size_t kMinSlice = 2 * kKiB;
+
+size_t count_owners(const Topology& topology, size_t ranks, size_t bytes) {
+  if (ranks <= topology.cores) return ranks;
+  return std::clamp<size_t>(bytes / (kMinSlice * ranks / topology.cores), 1, ranks);
+}
+
+// Small data is sent whole to every peer, and each rank reduces all of it. Otherwise each owner
 // reduces one slice and sends that to the others: a reduce-scatter and an allgather, pipelined.
 void add_allreduce_round(Planner& planner, std::span<const int> team, const Cursor& data,
                          const Reducer& reducer) {
@@ -26,10 +35,11 @@ void add_allreduce_round(Planner& planner, std::span<const int> team, const Curs
     plan.result_overwrites_operands = true;
     return;
   }
-  plan.own = plan.result = slice_of(data, plan.self, team.size());
+  const size_t owners = count_owners(planner.topology(), team.size(), data.remaining());
+  plan.own = plan.result = slice_of(data, plan.self, owners);
   for (size_t index = 0; index < team.size(); ++index) {
     Edge& edge = plan.edges[index];
-    edge.operands = edge.destination = slice_of(data, index, team.size());
+    edge.operands = edge.destination = slice_of(data, index, owners);
     edge.data = plan.result;
   }
 }
