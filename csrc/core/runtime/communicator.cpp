@@ -31,8 +31,8 @@ constexpr Duration kTick = 1ms;
 // often.
 constexpr int kRanksForATick = 2;
 constexpr int kMaxTicks = 16;
-// Each time that the progress thread wakes, it may take a core from a busy caller, which shows in
-// the tail of that caller's latency.
+// Each time that the progress thread wakes, it may take a core from a busy caller: for 45 us on a
+// virtual machine. So its sleeps grow to this while it finds nothing to do.
 constexpr Duration kLongestSleep = 4ms;
 constexpr Duration kTickingTime = 20ms;
 constexpr Duration kInterruptInterval = 50ms;
@@ -135,6 +135,7 @@ Communicator::Communicator(std::string name, Membership membership, Cores cores)
       recorder_(membership),
       wakeup_(make_eventfd()),
       check_interval_(kTick * std::clamp(membership.size / kRanksForATick, 1, kMaxTicks)),
+      pause_time_(kTick),
       last_call_(Clock::now()) {}
 
 // NOLINTNEXTLINE(bugprone-exception-escape): only a forked child throws, and it never gets here
@@ -531,6 +532,10 @@ void Communicator::sleep_on(std::vector<pollfd>& events, TimePoint until) {
   events.clear();
 }
 
+TimePoint Communicator::next_tick(TimePoint now) {
+  return now + std::exchange(pause_time_, std::min(2 * pause_time_, kLongestSleep));
+}
+
 // One step of the progress thread. Returns true if anything moved. Otherwise the thread may sleep
 // on `events`.
 bool Communicator::make_progress(std::vector<pollfd>& events, TimePoint now, bool& spinning,
@@ -552,7 +557,8 @@ bool Communicator::make_progress(std::vector<pollfd>& events, TimePoint now, boo
     parked_ = !moved;
   }
   events.reserve(events.size() + 1);  // `sleep_on` adds one, and must not fail.
-  until = ticking ? now + kTick : engine_->next_timer(now);
+  if (moved || !ticking) pause_time_ = kTick;
+  until = ticking ? next_tick(now) : engine_->next_timer(now);
   return moved;
 }
 
@@ -561,15 +567,12 @@ void Communicator::run_progress() {
   std::vector<pollfd> events;
   TimePoint last_moved;
   int yields = kMinYields;
-  Duration pause_time = kTick;
   while (!stopping_) {
     const TimePoint now = Clock::now();
     if (should_leave_to_callers(now)) {
-      sleep_on(events, now + pause_time);
-      pause_time = std::min(2 * pause_time, kLongestSleep);
+      sleep_on(events, next_tick(now));
       continue;
     }
-    pause_time = kTick;
     if (queueing_ > 0) sched_yield();
     std::unique_lock lock(mutex_);
     bool moved = false;

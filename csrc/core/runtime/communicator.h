@@ -124,6 +124,7 @@ class Communicator {
   void run_progress();
   bool make_progress(std::vector<pollfd>& events, TimePoint now, bool& spinning, TimePoint& until);
   bool should_leave_to_callers(TimePoint now) const;
+  TimePoint next_tick(TimePoint now);
   void sleep_on(std::vector<pollfd>& events, TimePoint until);
   void wake_progress();
   void request_progress();
@@ -148,6 +149,8 @@ class Communicator {
   int sleepers_ = 0;
   bool parked_ = false;  // The progress thread sleeps until it is woken.
   bool closing_ = false;
+
+  Duration pause_time_;  // Only the progress thread uses it.
 
   std::atomic<int> queueing_ = 0;  // Callers that want the lock only briefly, and so go first.
   std::atomic<int> drivers_ = 0;   // Callers that run the engine as they wait.
