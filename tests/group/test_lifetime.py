@@ -332,6 +332,7 @@ os.wait()
 """
 
 
+@pytest.mark.skipif(torch.__version__ >= "2.14", reason="torch registers the type as it loads")
 @pytest.mark.parametrize("where", ["thread", "child"])
 def test_a_group_can_be_made_while_the_first_one_registers_with_torch(where):
     assert python(BESIDE_THE_FIRST_GROUP, where).strip() == "made"
