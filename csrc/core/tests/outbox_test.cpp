@@ -2,6 +2,7 @@
 #include <sys/resource.h>
 
 #include <algorithm>
+#include <csignal>
 #include <numeric>
 
 #include "core/engine/engine.h"
@@ -99,18 +100,21 @@ TEST(a_chunk_outlives_its_sender, 3) {
   CHECK(broadcast.arrived());
 }
 
-TEST(a_rank_with_no_descriptor_for_an_outbox_uses_its_links, 2) {
+// It limits the size of files, as the sanitizer needs descriptors of its own to check a type.
+TEST(a_rank_that_cannot_make_an_outbox_uses_its_links, 2) {
   Engines engines(random, Medium::kShm, 3);
   const Broadcast broadcast(3, 20000, 7);
   const Calls sums = random_collective(random, 3, 20000, Kind::kAllreduce);
   rlimit before{};
-  getrlimit(RLIMIT_NOFILE, &before);
+  getrlimit(RLIMIT_FSIZE, &before);
   const rlimit none{0, before.rlim_max};
-  setrlimit(RLIMIT_NOFILE, &none);
+  const auto handler = std::signal(SIGXFSZ, SIG_IGN);
+  setrlimit(RLIMIT_FSIZE, &none);
   engines.submit(broadcast.calls);
   engines.submit(sums);
   engines.finish(sums, {0, 1, 2});
-  setrlimit(RLIMIT_NOFILE, &before);
+  setrlimit(RLIMIT_FSIZE, &before);
+  std::signal(SIGXFSZ, handler);
   engines.finish_and_check(sums);
   CHECK(broadcast.arrived());
 }
