@@ -155,9 +155,9 @@ void Collective::add_in_place(Arrays arrays, bool written) {
     const auto alike = [dtype = arrays[0].dtype](const Array& a) { return a.dtype == dtype; };
     Arrays rest;
     if (!std::ranges::all_of(arrays, alike)) {
-      const auto others = std::ranges::stable_partition(arrays, alike);
-      rest.assign(others.begin(), others.end());
-      arrays.erase(others.begin(), others.end());
+      const auto others = std::stable_partition(arrays.begin(), arrays.end(), alike);
+      rest.assign(others, arrays.end());
+      arrays.erase(others, arrays.end());
     }
     Part& part = add_part(std::exchange(arrays, std::move(rest)), {});
     part.result = Cursor(part.outputs);

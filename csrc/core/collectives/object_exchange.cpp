@@ -75,7 +75,7 @@ std::vector<int> ObjectExchange::awaited() const {
     }
   }
   std::ranges::sort(peers);
-  peers.erase(std::ranges::unique(peers).begin(), peers.end());
+  peers.erase(std::unique(peers.begin(), peers.end()), peers.end());
   return peers;
 }
 

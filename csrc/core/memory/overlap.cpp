@@ -98,7 +98,7 @@ bool elements_collide(std::span<Extent> cluster, uintptr_t end) {
   for (const Extent& extent : cluster) {
     unit = std::gcd(unit, std::gcd<size_t, size_t>(extent.array->dtype.size, extent.begin - begin));
   }
-  std::ranges::partition(cluster, &Extent::written);
+  std::partition(cluster.begin(), cluster.end(), [](const Extent& each) { return each.written; });
   std::vector<bool> taken((end - begin) / unit);
   return std::ranges::any_of(cluster, [&](const Extent& extent) {
     return any_element(*extent.array, 0, extent.begin, [&](uintptr_t address, size_t length) {

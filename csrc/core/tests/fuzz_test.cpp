@@ -62,7 +62,11 @@ class Target {
   }
 
   void run() {
-    for (int steps = 0; engine_.advance(now_) | engine_.check_peers(now_);) CHECK(++steps < 10000);
+    for (int steps = 0;; ++steps) {
+      const bool advanced = engine_.advance(now_);
+      if (!engine_.check_peers(now_) && !advanced) return;
+      CHECK(steps < 10000);
+    }
   }
 
   void check_ends_cleanly() {

@@ -154,7 +154,7 @@ std::vector<int> FlightRecorder::awaited(const Engine& engine) const {
     if (transfers_[peer] > 0) peers.push_back(peer);
   }
   std::ranges::sort(peers);
-  peers.erase(std::ranges::unique(peers).begin(), peers.end());
+  peers.erase(std::unique(peers.begin(), peers.end()), peers.end());
   return peers;
 }
 

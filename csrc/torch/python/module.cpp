@@ -57,8 +57,9 @@ void bind_session(py::module_& module) {
                   std::optional<double> silence) {
         const Liveness liveness =
             silence ? Liveness{duration_from_seconds(*silence), true} : Liveness{};
+        const auto [oversubscribed, spare, shared] = cores;
         return CommunicatorHandle{
-            self.start(std::move(roster), std::make_from_tuple<Cores>(cores), liveness)};
+            self.start(std::move(roster), Cores{oversubscribed, spare, shared}, liveness)};
       });
 
   py::class_<SharedAllocations>(module, "SharedAllocations")

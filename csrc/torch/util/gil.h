@@ -2,6 +2,7 @@
 #pragma once
 
 #include <pybind11/pybind11.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 namespace pgsdk {
@@ -31,7 +32,8 @@ class WithoutGil {
 
 // Runs Python's signal handlers, and throws what they raise. Only the main thread has any.
 inline void check_signals() {
-  if (gettid() != getpid() || Py_IsInitialized() == 0) return;
+  // glibc has gettid() only since 2.30.
+  if (syscall(SYS_gettid) != getpid() || Py_IsInitialized() == 0) return;
   const pybind11::gil_scoped_acquire gil;
   if (PyErr_CheckSignals() != 0) throw pybind11::error_already_set();
 }
