@@ -66,7 +66,7 @@ void copy_chunk(std::byte* to, const std::byte* from, size_t length,
   const bool cold = target != Target::kCached;
   if (length >= 2 * kKiB && (cold || !__builtin_cpu_is("intel")) &&
       __builtin_cpu_supports("avx2")) {
-    if (target == Target::kStreamed && !__builtin_cpu_is("intel")) {
+    if (target == Target::kStreamed) {
       const size_t head = -reinterpret_cast<uintptr_t>(to) % kCacheLine;
       std::memcpy(to, from, head);
       copied = head + round_down(length - head, kCacheLine);

@@ -11,8 +11,8 @@ enum class Target : uint8_t {
   // No cache holds it, so its lines are prefetched. In a bare loop of copies between two processes
   // that was a fifth faster, but it is slower if the lines are cached.
   kCold,
-  // It would also leave the cache before it is read. On an EPYC, stores that bypass the cache were
-  // twice as fast then.
+  // It would also leave the cache before it is read. Stores that bypass the cache are up to twice
+  // as fast then.
   kStreamed,
 };
 
