@@ -533,7 +533,9 @@ void Communicator::sleep_on(std::vector<pollfd>& events, TimePoint until) {
 }
 
 TimePoint Communicator::next_tick(TimePoint now) {
-  return now + std::exchange(pause_time_, std::min(2 * pause_time_, kLongestSleep));
+  const Duration pause = std::exchange(pause_time_, std::min(2 * pause_time_, kLongestSleep));
+  // All ranks on a shared core pay for each wake-up, so there a larger group has fewer.
+  return now + (cores_.oversubscribed ? std::max(pause, check_interval_) : pause);
 }
 
 // One step of the progress thread. Returns true if anything moved. Otherwise the thread may sleep

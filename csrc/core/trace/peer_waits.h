@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <vector>
 
@@ -23,8 +24,9 @@ class PeerWaits {
   void sample(TimePoint now, std::vector<int> awaited) {
     if (awaited_.empty()) awaited_ = awaited;  // They have been awaited since the mark.
     charge(now);
+    // A sample costs time for each peer in it.
+    next_sample_ = now + (kSampleInterval * std::clamp<size_t>(awaited.size(), 1, kMaxIntervals));
     awaited_ = std::move(awaited);
-    next_sample_ = now + kSampleInterval;
   }
 
   // Follows a shrink, given the ranks that the members had.
@@ -40,6 +42,7 @@ class PeerWaits {
  private:
   static constexpr Duration kFirstSample = std::chrono::microseconds(20);
   static constexpr Duration kSampleInterval = std::chrono::microseconds(100);
+  static constexpr size_t kMaxIntervals = 16;
 
   void charge(TimePoint now) {
     if (now <= charged_until_) return;  // `now` was read before the lock was taken.
