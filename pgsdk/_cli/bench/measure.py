@@ -17,7 +17,8 @@ from pgsdk._cli.bench.plan import Timing
 
 Call = Callable[[], object]
 
-# Batches are short enough that a noisy moment falls on all the contenders alike.
+# Batches are short enough that a noisy moment falls on all the contenders alike. Ranks that share a
+# core each get this long, or a batch would end before their caches were warm.
 MAX_BATCH_NS = 10_000_000
 MAX_GROWTH = 16
 MIN_ROUNDS = 3
@@ -62,7 +63,9 @@ class _Record:
         return times
 
 
-def measure(contenders: Sequence[Contender], control: Any, seconds: float) -> dict[str, Timing]:
+def measure(
+    contenders: Sequence[Contender], control: Any, seconds: float, ranks_a_core: int = 1
+) -> dict[str, Timing]:
     """Checks each contender's result, then times them all. All ranks call it.
 
     `control` is a Gloo group, on which the ranks agree between batches. It sleeps as it waits, so
@@ -79,7 +82,7 @@ def measure(contenders: Sequence[Contender], control: Any, seconds: float) -> di
             case.fill_for_repeats()
 
     end = perf_counter_ns() + seconds * 1e9
-    batch_ns = min(MAX_BATCH_NS, seconds * 1e9 / (len(records) * (MIN_ROUNDS + 3)))
+    batch_ns = min(MAX_BATCH_NS * ranks_a_core, seconds * 1e9 / (len(records) * (MIN_ROUNDS + 3)))
     gc.disable()
     try:
         for record in records:  # Warm up.

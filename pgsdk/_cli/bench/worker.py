@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import math
 import os
 import re
 import sys
@@ -73,7 +74,7 @@ def _measure_row(
         # These libraries have no barrier. pgsdk's spins as they do, so it starts ranks together.
         barrier = contenders[0].barrier
         contenders += [Contender(name, bind(case), barrier, case) for name, bind in others.items()]
-    timings = measure(contenders, gloo, plan.seconds)
+    timings = measure(contenders, gloo, plan.seconds, math.ceil(plan.ranks / len(plan.cpus)))
     median = timings["pgsdk"]["median_us"]
     ratios = {name: each["median_us"] / median for name, each in timings.items() if name != "pgsdk"}
     return Row(op=op, ranks=plan.ranks, bytes=case.bytes, timings=timings, ratios=ratios)
