@@ -22,7 +22,6 @@ _OWN_CGROUPS = Path("/proc/self/cgroup")
 class Cores(NamedTuple):
     oversubscribed: bool  # Whether the machine's ranks outnumber the cores that they may use.
     spare: int  # How many threads may help this rank with large copies and sums.
-    shared: int  # How many cores the machine's ranks have between them.
 
 
 def own_cpus() -> int:
@@ -40,7 +39,7 @@ def cores_of(own: Member, members: Sequence[Member]) -> Cores:
         in_container = sum((m.boot, m.network) == (own.boot, own.network) for m in members)
         threads = int(min(threads, torch.get_num_threads(), _quota() / in_container))
     shared = functools.reduce(int.__or__, masks).bit_count()
-    return Cores(len(masks) > shared, max(0, threads - 1), shared)
+    return Cores(len(masks) > shared, max(0, threads - 1))
 
 
 def numa_node_of(cpus: int) -> int:

@@ -1,11 +1,10 @@
 """With no thread or descriptor left, a call that needs one names the limit, and can be repeated."""
 
-import os
 import resource
 
 import torch
 from support.harness import assert_works, fails, group, meet
-from support.limits import limited, no_room_for_a_thread
+from support.limits import limited, lowest_free_descriptor, no_room_for_a_thread
 
 import pgsdk
 from pgsdk.testing import launch
@@ -29,11 +28,6 @@ def short_of_threads(store, rank, size):
 
 def test_running_out_of_threads_names_the_limit():
     launch(short_of_threads, 1)
-
-
-def lowest_free_descriptor():
-    os.close(number := os.open(os.devnull, os.O_RDONLY))
-    return number
 
 
 def short_of_descriptors(store, rank, size):

@@ -1,13 +1,16 @@
-"""Hosts with many ranks: their outboxes, their NUMA nodes and their spare cores."""
+"""Hosts with many ranks: their segment, their NUMA nodes and their spare cores."""
 
 import contextlib
 import os
+import resource
 import signal
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 from support.harness import LARGE, freeze, group, meet, until
+from support.limits import limited, lowest_free_descriptor
 
 import pgsdk
 from pgsdk._group import context
@@ -15,9 +18,8 @@ from pgsdk._rendezvous import cores, endpoint
 from pgsdk.testing import launch, run
 
 
-def outboxes(permissions):
-    lines = Path("/proc/self/maps").read_text().splitlines()
-    return sum("pgsdk-outbox" in line and line.split()[1] == permissions for line in lines)
+def segments():
+    return Path("/proc/self/maps").read_text().count("pgsdk-host")
 
 
 def each_collective(pg, length):
@@ -42,10 +44,11 @@ def test_each_collective_on_seventeen_ranks(transport):
 
 def voted_out_while_reading(store, rank, size):
     with group(store, rank, size, options={"heartbeat_timeout": 1}) as pg:
-        tensor = torch.full((LARGE // 8,), 1.0 * (rank == 0))
+        # It fits one slot, so the others can finish while the last rank has yet to read it.
+        tensor = torch.full((50_000,), 1.0 * (rank == 0))
         store.set(f"pid/{rank}", str(os.getpid()))
         last = int(store.get(f"pid/{size - 1}"))
-        pg.barrier().wait()
+        pg.allreduce(torch.ones(1)).wait()
         work = None if rank == 0 else pg.broadcast(tensor, 0)
         meet(store, "called", rank, size)
         if rank == size - 1:
@@ -65,11 +68,26 @@ def voted_out_while_reading(store, rank, size):
         if rank == 0:
             os.kill(last, signal.SIGCONT)
             store.set("thawed", "")
-        return outboxes("rw-s"), outboxes("r--s")
+        return segments()
 
 
 def test_a_rank_that_was_voted_out_never_reads_later_data():
-    assert launch(voted_out_while_reading, 4)[:3] == [(1, 0), (0, 1), (0, 1)]
+    assert launch(voted_out_while_reading, 4)[:3] == [1, 1, 1]
+
+
+def one_rank_without_descriptors(store, rank, size, starved):
+    with group(store, rank, size) as pg:
+        pg.barrier().wait()
+        none_left = limited(resource.RLIMIT_NOFILE, lowest_free_descriptor())
+        with none_left if rank == starved else contextlib.nullcontext():
+            assert pg.allreduce(torch.ones(8)).result()[0].eq(size).all()
+        each_collective(pg, 20_011)
+        return segments()
+
+
+@pytest.mark.parametrize("starved", [None, 0, 2])
+def test_all_ranks_use_their_links_if_one_cannot_have_the_segment(starved):
+    assert launch(one_rank_without_descriptors, 3, args=(starved,)) == [starved is None] * 3
 
 
 def on_numa_nodes(store, rank, size):
@@ -94,7 +112,7 @@ def helpers():
 
 def with_spare_cores(store, rank, size):
     with (
-        mock.patch.object(context, "cores_of", lambda *_: cores.Cores(False, 2, 9)),
+        mock.patch.object(context, "cores_of", lambda *_: cores.Cores(False, 2)),
         group(store, rank, size) as pg,
     ):
         pg.allreduce(torch.ones(8)).wait()

@@ -29,14 +29,14 @@ def first_of(*masks):
 
 
 def test_ranks_share_the_cores_that_they_may_run_on(machine, monkeypatch):
-    assert first_of(0b11, 0b11, 0b11) == (True, 0, 2)
-    assert first_of(0b11, 0b11) == (False, 0, 2)
-    assert first_of(0b111111, 0b111111) == (False, 2, 6)
-    assert first_of(0b111, 0b1000) == (False, 2, 4)
-    assert first_of(0b1000, 0b111) == (False, 0, 4)
-    assert first_of(0xFFFF) == (False, 3, 16)
+    assert first_of(0b11, 0b11, 0b11) == (True, 0)
+    assert first_of(0b11, 0b11) == (False, 0)
+    assert first_of(0b111111, 0b111111) == (False, 2)
+    assert first_of(0b111, 0b1000) == (False, 2)
+    assert first_of(0b1000, 0b111) == (False, 0)
+    assert first_of(0xFFFF) == (False, 3)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
-    assert first_of(0xFFFF) == (False, 1, 16)
+    assert first_of(0xFFFF) == (False, 1)
 
 
 def test_the_tightest_quota_of_cgroup_version_2_counts(machine):

@@ -1,6 +1,7 @@
 """Lowers this process's limits for a while."""
 
 import contextlib
+import os
 import resource
 import threading
 
@@ -15,6 +16,11 @@ def limited(which, value):
         yield
     finally:
         resource.setrlimit(which, before)
+
+
+def lowest_free_descriptor():
+    os.close(number := os.open(os.devnull, os.O_RDONLY))
+    return number
 
 
 @contextlib.contextmanager

@@ -79,7 +79,6 @@ std::shared_ptr<Communicator> GroupBootstrap::start(Roster roster, Cores cores, 
     connect_to_partners(Clock::now() + kPatience);
     return make_lazy_links(std::exchange(connections_, nullptr), partners_);
   };
-  if (!topology_.spans_hosts()) topology_.cores = cores.shared;
   auto communicator =
       Communicator::create(std::move(roster), membership, make_links, cores, liveness, topology_);
   kept->set_status([weak = std::weak_ptr(communicator)] {

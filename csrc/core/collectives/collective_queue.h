@@ -38,6 +38,9 @@ class CollectiveQueue {
   const Collective* find(uint64_t sequence) const;
   // The peers that the oldest collective waits for.
   std::vector<int> awaited() const;
+  // The segment that it waits on, if any.
+  HostSegment* segment() const { return empty() ? nullptr : schedule_.segment(); }
+  bool waits_on_segment() const { return !empty() && schedule_.waits_on_segment(); }
   const Topology& topology() const { return schedule_.topology(); }
 
  private:

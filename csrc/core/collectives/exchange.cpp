@@ -1,8 +1,8 @@
 #include "core/collectives/exchange.h"
 
 #include <algorithm>
-#include <array>
 
+#include "core/collectives/local_steps.h"
 #include "core/transport/chunks.h"
 
 namespace pgsdk {
@@ -11,11 +11,6 @@ namespace {
 // From this size on, data is received straight into the output.
 // Set by `python -m pgsdk bench --ops allreduce`.
 constexpr size_t kMinDirectReceive = 32 * kKiB;
-
-// Shorter runs of operands are packed, into blocks that stay in the first-level cache. Set by
-// `python benchmarks/limits.py`.
-constexpr size_t kMinUnpackedBytes = kKiB;
-constexpr size_t kPackedBytes = 8 * kKiB;
 
 // In a round that only moves data, a rank sends large chunks over this many sockets at a time, so
 // that they keep their size. It sends to the ranks after it and reads from those before it, nearest
@@ -43,7 +38,6 @@ void Exchange::start(Plan& plan, Fingerprint fingerprint) {
   fingerprint_ = fingerprint;
   balance_ = plan.is_told_balance ? 0 : fingerprint.balance;
   fingerprints_missing_ = 0;
-  size_t written = plan.result.remaining();
   size_t served = 0;
   size_t contributors = 0;
   const bool shared_core = !plan.reducer && shares_core();
@@ -53,7 +47,6 @@ void Exchange::start(Plan& plan, Fingerprint fingerprint) {
     edge.fetches = !plan.reducer && bytes <= kMaxFetchedPiece &&
                    bytes >= (shared_core ? kMinFetchedOnSharedCore : kMinFetchedBytes) &&
                    edge.destination.remaining() >= bytes / 2;
-    written += edge.destination.remaining();
     served += bytes + edge.operands.remaining() > 0 ? 1 : 0;
     contributors += edge.contributes ? 1 : 0;
   });
@@ -61,11 +54,7 @@ void Exchange::start(Plan& plan, Fingerprint fingerprint) {
   busy_ = std::max<size_t>({1, served, plan.reducer ? contributors : 0});
   windowed_ = !plan.reducer && plan.edges.size() > kWindow + 1;
   choose_multicast();
-  // A reduction has just read what it writes, and only several ranks push that out of the cache.
-  target_ = target_of(written, plan.edges.size());
-  if (plan.reducer && (target_ == Target::kCold || plan.edges.size() <= 2)) {
-    target_ = Target::kCached;
-  }
+  target_ = target_of(plan);
   mismatch_ = revoked_ = false;
 }
 
@@ -111,7 +100,7 @@ Progress Exchange::step() {
   }
   if (fingerprints_missing_ == 0) {
     receive_from_all();
-    if (plan_->result.remaining() > 0) plan_->reducer ? reduce(*plan_->reducer) : copy_own();
+    if (plan_->result.remaining() > 0) plan_->reducer ? reduce(*plan_->reducer) : copy_or_convert();
     if (!revoked_ && finished()) return Progress::kDone;
   }
   return moved_ ? Progress::kMoved : Progress::kBlocked;
@@ -233,11 +222,9 @@ void Exchange::receive_data(Edge& edge, Link& link) {
   moved_ = true;
 }
 
-void Exchange::copy_own() {
+void Exchange::copy_or_convert() {
   moved_ = true;
-  if (plan_->codec) return convert(*plan_->codec);
-  const size_t length = std::min(plan_->result.remaining(), kMaxChunk);
-  write_chunk(plan_->result, plan_->own.read(length, workspace_.scratch()), target_, workspace_);
+  plan_->codec ? convert(*plan_->codec) : copy_own(*plan_, kMaxChunk, target_, workspace_);
 }
 
 void Exchange::convert(const Codec& codec) {
@@ -260,7 +247,6 @@ size_t Exchange::collect_operands() {
   operands_.clear();
   for (Edge& edge : plan_->edges) {
     if (&edge == &plan_->edges[plan_->self]) {
-      own_operand_ = operands_.size();
       operands_.push_back(nullptr);
       continue;
     }
@@ -290,20 +276,7 @@ size_t Exchange::collect_operands() {
   if (length == 0) return;
   moved_ = true;
   std::byte* const reply = room_for_reply(length);
-  std::byte* const scratch = workspace_.scratch();
-  // Fused tensors are reduced one by one where they lie, unless they are small or strided.
-  for (size_t at = 0; at < length;) {
-    const size_t run = std::min(plan_->own.run(), plan_->result.run());
-    const size_t piece =
-        run >= kMinUnpackedBytes ? std::min(run, length - at) : std::min(kPackedBytes, length - at);
-    operands_[own_operand_] = plan_->own.read(piece, scratch).data();
-    plan_->result.fill(piece, scratch + kMaxChunk, [&](std::byte* out) {
-      combine(reducer, out, piece);
-      if (reply != nullptr) workspace_.copy(reply + at, {out, piece});
-    });
-    for (const std::byte*& operand : operands_) operand += piece;
-    at += piece;
-  }
+  reduce_own(*plan_, reducer, operands_, length, reply, workspace_);
   each_peer([&](Edge& edge, Link& link) {
     if (!edge.contributes) return;
     revoked_ |= edge.exposed && link.shared_memory()->revoked(Lane::kCollective);
@@ -313,15 +286,6 @@ size_t Exchange::collect_operands() {
     if (reply == nullptr) return link.pop(Lane::kCollective);
     edge.data.skip(length);
     link.shared_memory()->send_back(Lane::kCollective, Head{kData});
-  });
-}
-
-void Exchange::combine(const Reducer& reducer, std::byte* out, size_t length) {
-  workspace_.pool.for_each_slice(length, [&](size_t offset, size_t bytes) {
-    if (offset == 0) return reducer(out, operands_, bytes);
-    std::array<const std::byte*, kMaxRanks> sliced;  // NOLINT(*-member-init): filled just below
-    for (size_t i = 0; i < operands_.size(); ++i) sliced[i] = operands_[i] + offset;
-    reducer(out + offset, {sliced.data(), operands_.size()}, bytes);
   });
 }
 

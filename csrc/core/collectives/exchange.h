@@ -8,9 +8,6 @@
 
 namespace pgsdk {
 
-// What one step of a collective has achieved.
-enum class Progress : uint8_t { kBlocked, kMoved, kDone, kMismatch };
-
 // Up to this many bytes in all, each peer is sent a copy of its own. Set by `python -m pgsdk bench
 // --ops allreduce`.
 inline constexpr size_t kMaxBytesSentWhole = 32 * kKiB;
@@ -46,11 +43,10 @@ class Exchange {
   void receive_from_all();
   bool send_some(uint32_t kind, Cursor& source, size_t available, Edge& edge, Link& link);
   void take_fingerprint(Edge& edge, Link& link);
-  void copy_own();
+  void copy_or_convert();
   void convert(const Codec& codec);
   size_t collect_operands();
   void reduce(const Reducer& reducer);
-  void combine(const Reducer& reducer, std::byte* out, size_t length);
   std::byte* room_for_reply(size_t length);
   void receive_data(Edge& edge, Link& link);
   bool finished();
@@ -59,7 +55,6 @@ class Exchange {
   Workspace& workspace_;
   std::vector<SharedMemory*> readers_;  // Those of a multicast.
   std::vector<const std::byte*> operands_;
-  size_t own_operand_ = 0;
 
   Plan* plan_ = nullptr;
   Fingerprint fingerprint_;

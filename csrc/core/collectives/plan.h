@@ -4,6 +4,7 @@
 #include <optional>
 #include <vector>
 
+#include "core/common/limits.h"
 #include "core/memory/array.h"
 #include "core/reduce/codec.h"
 #include "core/reduce/reducer.h"
@@ -31,6 +32,12 @@ struct Edge {
   bool exposed = false;
 };
 
+// Slice number `index` of `count` nearly equal ones, which end on cache lines.
+inline Cursor slice_of(const Cursor& data, size_t index, size_t count) {
+  const size_t length = round_up((data.remaining() + count - 1) / count, kCacheLine);
+  return data.slice(index * length, length);
+}
+
 struct Plan {
   // One for each rank in the round, this one included, in the order that operands are combined.
   std::vector<Edge> edges;
@@ -48,7 +55,33 @@ struct Plan {
   // sends this rank that sum instead of a part of it.
   bool knows_total_balance = false;
   bool is_told_balance = false;
+  // All of the data, if the round is `allreduce_in_slices`. It may then be run a part at a time.
+  Cursor sliced;
+
+  // Each rank reduces one slice of `data` and sends that to the others: a reduce-scatter and an
+  // allgather, pipelined.
+  void allreduce_in_slices(const Cursor& data) {
+    sliced = data;
+    own = result = slice_of(data, self, edges.size());
+    const size_t length = slice_of(data, 0, edges.size()).remaining();
+    Cursor rest = data;
+    for (Edge& edge : edges) {
+      edge.operands = edge.destination = rest.slice(0, length);
+      edge.data = result;
+      rest.skip(edge.operands.remaining());
+    }
+    clear_own_edge();
+  }
+  // Algorithms treat all edges alike, but nothing passes between a rank and itself.
+  void clear_own_edge() { edges[self].operands = edges[self].data = edges[self].destination = {}; }
+  void skip_fingerprints() {
+    knows_total_balance = false;
+    for (Edge& edge : edges) edge.fingerprint_sent = edge.fingerprint_received = true;
+  }
 };
+
+// What one step of a collective has achieved. Only a `HostExchange` declines a round.
+enum class Progress : uint8_t { kBlocked, kMoved, kDone, kMismatch, kDeclined };
 
 // A hash of a call's arguments, which travels in the head of the first frame to each peer. No
 // output is written until all ranks' digests are equal and their balances add up to zero.

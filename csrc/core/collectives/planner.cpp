@@ -35,7 +35,7 @@ Plan& Planner::add_round(std::span<const int> team) {
   Rounds& list = rounds(track);
   if (list.added == list.plans.size()) list.plans.emplace_back();
   Plan& plan = list.plans[list.added++];
-  plan.own = plan.result = {};
+  plan.own = plan.result = plan.sliced = {};
   plan.reducer.reset();
   plan.codec.reset();
   plan.result_overwrites_operands = plan.is_told_balance = false;

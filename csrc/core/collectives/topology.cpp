@@ -4,16 +4,21 @@
 #include <map>
 #include <numeric>
 
+#include "core/transport/host_segment.h"
+
 namespace pgsdk {
 namespace {
 
 // Between hosts, a rank has a link to each member of each of its teams: at most 7 for each factor
 // of 8 in size.
 constexpr size_t kMaxTeam = 8;
-// Through shared memory a frame costs so little that one round beats two up to this many ranks.
-constexpr size_t kMaxFlatHost = 64;
+// Up to this many ranks of a host share a segment, in which one round beats two.
+constexpr size_t kMaxFlatHost = HostSegment::kMaxMembers;
 // A host with more ranks than that is cut into teams of up to this many.
 constexpr size_t kMaxLocalTeam = 16;
+
+// For two ranks, their link is a shared segment already.
+constexpr size_t kMinSegmentTeam = 3;
 
 // Cuts `ranks` into teams of nearly equal size. No team has ranks of two `places`, if those are
 // given.
@@ -72,7 +77,7 @@ Topology Topology::among(const std::vector<int>& ranks) const {
     numa_nodes.push_back(numa_nodes_.at(rank));
   }
   Topology kept(static_cast<int>(ranks.size()), hosts, numa_nodes);
-  kept.cores = cores;
+  kept.has_segments = has_segments;
   return kept;
 }
 
@@ -127,6 +132,16 @@ std::vector<Level> Topology::levels(int rank, bool sliced) const {
     }
   } while (!levels.back().top && levels.back().is_owner());
   return levels;
+}
+
+std::vector<std::vector<int>> Topology::segment_teams(int rank) const {
+  const std::vector<int>& host = ranks_by_host_[hosts_[rank]];
+  if (!has_segments || host.size() < kMinSegmentTeam) return {};
+  std::vector<std::vector<int>> teams;
+  if (host.size() <= kMaxFlatHost) teams.push_back(host);
+  const std::vector<int> team = levels(rank, true).front().team;
+  if (team != host && team.size() >= kMinSegmentTeam) teams.push_back(team);
+  return teams;
 }
 
 std::vector<int> Topology::partners(int rank) const {

@@ -52,6 +52,9 @@ class Topology {
   // NUMA nodes are a level. Otherwise each takes all of it, and a host has one owner, so that the
   // data leaves it once.
   std::vector<Level> levels(int rank, bool sliced) const;
+  // The teams with a `HostSegment` that `rank` is in: its host's, and then a smaller one of its
+  // level.
+  std::vector<std::vector<int>> segment_teams(int rank) const;
   // The ranks that `rank` talks to in a barrier. This is mutual, and connects all ranks.
   std::vector<int> partners(int rank) const;
 
@@ -61,9 +64,8 @@ class Topology {
   // The relay of `rank` on each host.
   std::vector<int> relays(int rank) const;
 
-  // How many cores the ranks have between them. It is set only on a single host, where they all
-  // know the same number.
-  size_t cores = SIZE_MAX;
+  // Whether ranks on one host may share a `HostSegment`. Without one, all data goes over links.
+  bool has_segments = true;
 
  private:
   std::vector<int> hosts_;

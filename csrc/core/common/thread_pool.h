@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "core/common/limits.h"
@@ -21,13 +22,29 @@ class ThreadPool {
   ThreadPool& operator=(const ThreadPool&) = delete;
   ~ThreadPool();
 
-  // Calls `task(offset, length)` on parts that cover `bytes`. The task must not throw.
+  // Calls `task(offset, length)` on parts that cover `bytes`. The task must not throw. It reads
+  // `weight` bytes for each of those.
   template <typename Task>
-  void for_each_slice(size_t bytes, const Task& task) {
-    if (helpers == 0 || bytes < kMinSharedBytes) return task(size_t{0}, bytes);
+  void for_each_slice(size_t bytes, const Task& task, size_t weight = 1) {
+    if (helpers == 0 || bytes <= kSlice || bytes * weight < kMinSharedBytes) {
+      return task(size_t{0}, bytes);
+    }
     run({bytes, &task, [](const void* erased, size_t offset, size_t length) {
            (*static_cast<const Task*>(erased))(offset, length);
          }});
+  }
+  // The same for `count` rows of `width` bytes. It calls `task(row, offset, length)`.
+  template <typename Task>
+  void for_each_row(size_t count, size_t width, const Task& task) {
+    if (width == 0) return;
+    for_each_slice(count * width, [&](size_t first, size_t bytes) {
+      size_t offset = first % width;
+      for (size_t row = first / width; bytes > 0; ++row) {
+        const size_t length = std::min(bytes, width - offset);
+        task(row, std::exchange(offset, 0), length);
+        bytes -= length;
+      }
+    });
   }
 
   // How many bytes the pool's own threads have worked on.

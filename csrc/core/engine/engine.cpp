@@ -178,6 +178,8 @@ void Engine::pin(Operation& operation) {
 }
 
 bool Engine::advance(TimePoint now) {
+  // A look at every link would cost several cache misses each, on a core that ranks take turns on.
+  if (epoch_->only_waits_on_segment()) return false;
   return guarded([&] {
     bool moved = run_collectives(now);
     moved |= run_transfers(now);
@@ -507,6 +509,11 @@ bool Engine::finish() {
 }
 
 CoreSharing Engine::core_sharing() const {
+  // Links that carry nothing do not learn where their peers run.
+  const HostSegment* segment = epoch_->collectives.segment();
+  if (segment != nullptr && segment->state() == HostSegment::State::kOpen) {
+    return segment->awaits_own_core() ? CoreSharing::kSameCore : CoreSharing::kNone;
+  }
   CoreSharing worst = CoreSharing::kNone;
   for (const auto& link : links_) {
     if (link) worst = std::max(worst, link->core_sharing());
@@ -522,6 +529,7 @@ bool Engine::arm(std::vector<pollfd>& events, TimePoint now) {
       links_[peer]->arm(collective, events);
     }
   }
+  if (HostSegment* segment = epoch_->collectives.segment()) segment->arm();
   const bool had_messages = guarded([&] { return read_messages(now); });
   return advance(now) || had_messages;
 }

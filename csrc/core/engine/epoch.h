@@ -26,6 +26,10 @@ struct Epoch {
   // Pending collectives and transfers. Votes do not count.
   size_t pending() const { return collectives.size() + p2p.pending().size(); }
   bool working() const { return !collectives.empty() || !p2p.pending().empty(); }
+  bool only_waits_on_segment() const {
+    return collectives.waits_on_segment() && p2p.pending().empty() && messages.empty() &&
+           !agreement.active() && !detector.diagnosing();
+  }
 
   const Membership membership;
   // A peer that has decided fewer rounds of agreement is still in the old membership.

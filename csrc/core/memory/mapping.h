@@ -28,6 +28,9 @@ class Mapping {
     if (generation_ == fork_generation()) munmap(address_, bytes_);
   }
 
+  // Returns false if the kernel refuses.
+  bool allow_writes() const { return mprotect(address_, bytes_, PROT_READ | PROT_WRITE) == 0; }
+
   std::byte* data() const { return static_cast<std::byte*>(address_); }
   size_t size() const { return bytes_; }
 

@@ -1,4 +1,4 @@
-// Memory that peers on this host can map and read. It holds tensors, or is an outbox.
+// Memory that peers on this host can map and read. It holds tensors, or stages their bytes.
 #pragma once
 
 #include <atomic>
@@ -24,8 +24,8 @@ class Region : public std::enable_shared_from_this<Region> {
  public:
   static constexpr size_t kHeaderBytes = 4096;
 
-  // An outbox stays readable after its owner has gone, as frames may still refer to it.
-  enum class Use : uint8_t { kTensors, kOutbox };
+  // Staged bytes stay readable after their owner has gone, as peers may have yet to read them.
+  enum class Use : uint8_t { kTensors, kOutbox, kHostSegment };
 
   // `bytes` includes the header. A page takes memory only once it is touched.
   Region(size_t bytes, Use use);

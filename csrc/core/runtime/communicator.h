@@ -21,7 +21,6 @@ namespace pgsdk {
 struct Cores {
   bool oversubscribed = false;  // The host has more ranks than cores.
   size_t spare = 0;             // How many more than one it has to itself.
-  size_t shared = SIZE_MAX;     // How many the host's ranks have between them.
 };
 
 // Runs an engine with real threads and a real clock. Thread-safe.

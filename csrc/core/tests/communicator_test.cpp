@@ -14,7 +14,8 @@ using Group = std::vector<std::shared_ptr<Communicator>>;
 
 Group make_group(Random& random, int size) {
   Group group;
-  for (Links& links : random_mesh(random, size)) {
+  for (Links& links :
+       random.one_in(3) ? mesh_of(Medium::kShm, size, size) : random_mesh(random, size)) {
     const Membership membership{static_cast<int>(group.size()), size};
     const auto take = [&] { return std::move(links); };
     group.push_back(Communicator::create("test", membership, take,

@@ -8,7 +8,8 @@ namespace {
 // A group in the middle of random work, and the rank that something will happen to.
 struct Busy {
   explicit Busy(Random& random) : Busy(random, random.between(2, 6)) {}
-  Busy(Random& random, int size) : size(size), victim(random.below(size)), sim(random, size) {
+  Busy(Random& random, int size, const Ranks& hosts = {})
+      : size(size), victim(random.below(size)), sim(random, size, hosts) {
     sim.issue_workload(size > 16 ? 0 : 8, 150);
     sim.run(random.below(random.pick({5, 50, 500})));
     // The victim never gets to this one.
@@ -133,9 +134,10 @@ TEST(a_send_that_nobody_receives_names_its_receiver, 10) {
 }
 
 TEST(a_broken_link_is_blamed_on_one_of_its_ends, 120) {
-  Busy group(random);
-  const int other = (group.victim + random.between(1, group.size - 1)) % group.size;
+  // Only a link between hosts can fall silent.
   const bool silently = random.one_in(2);
+  Busy group(random, random.between(2, 6), silently ? Ranks{0, 1, 2, 3, 4, 5} : Ranks());
+  const int other = (group.victim + random.between(1, group.size - 1)) % group.size;
   Cable& cable = group.sim.cable(group.victim, other);
   silently ? void(cable.silent = true) : cable.cut(true);
   group.sim.issue(group.victim, group.last[group.victim]);

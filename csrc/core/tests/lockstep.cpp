@@ -174,8 +174,9 @@ void allow_all_descriptors() {
 
 }  // namespace
 
-Traffic run_in_lockstep(const Topology& topology, const std::vector<Collective*>& calls) {
+Traffic run_in_lockstep(Topology topology, const std::vector<Collective*>& calls) {
   allow_all_descriptors();
+  topology.has_segments = false;
   const int size = topology.size();
   const size_t shared_body = shm_max_body(size);
   Cluster cluster(topology);

@@ -1,6 +1,7 @@
 // Runs the real planner and exchange of many ranks, on links with the real frame sizes, with every
 // message taking one tick. It has no faults and no engine, so it reaches 1,024 ranks. It counts
-// what they send, and works out from that how long a cluster would take.
+// what they send, and works out from that how long a cluster would take. Hosts have no
+// segments here, so that all bytes pass through the links that count them.
 #pragma once
 
 #include <vector>
@@ -23,6 +24,6 @@ struct Traffic {
 };
 
 // `calls` has one for each rank.
-Traffic run_in_lockstep(const Topology& topology, const std::vector<Collective*>& calls);
+Traffic run_in_lockstep(Topology topology, const std::vector<Collective*>& calls);
 
 }  // namespace pgsdk::test

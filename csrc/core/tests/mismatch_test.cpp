@@ -95,6 +95,7 @@ void check_one_odd_rank(Random& random, int size, const Arguments& usual, const 
                         const std::string& words) {
   const int culprit = random.below(size);
   Simulator sim(random, size, random_hosts(random, size));
+  if (random.one_in(2)) sim.warm_up();
   Calls calls;
   for (int rank = 0; rank < size; ++rank) {
     calls.push_back(make_call(random, {rank, size}, rank == culprit ? odd : usual));
@@ -121,6 +122,7 @@ TEST(the_odd_rank_among_64_is_blamed, 1) {
 // The odd rank and one other have called, and found that they disagree. The rest have not called.
 struct EarlyQuarrel {
   explicit EarlyQuarrel(Random& random) : random(random) {
+    if (random.one_in(2)) sim.warm_up();
     call(culprit);
     call(witness);
     sim.run_until_quiet();
@@ -202,6 +204,7 @@ TEST(a_piece_that_does_not_fit_blames_both_of_its_ends, 100) {
   const int to = (from + random.between(1, size - 1)) % size;
   const Kind kind = random.pick({Kind::kGather, Kind::kScatter, Kind::kAlltoallSplits});
   Simulator sim(random, size, random_hosts(random, size));
+  if (random.one_in(2)) sim.warm_up();
   Calls calls = new_calls(size);
   for (int rank = 0; rank < size; ++rank) {
     if (kind != Kind::kAlltoallSplits) {

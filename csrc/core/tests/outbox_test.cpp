@@ -14,9 +14,12 @@ namespace {
 
 // Real engines, which one thread runs in a random order.
 struct Engines {
-  Engines(Random& random, Medium medium, int size) : random(random) {
+  Engines(Random& random, Medium medium, int size, bool has_segments = false) : random(random) {
+    Topology topology(size, {});
+    topology.has_segments = has_segments;
     for (Links& links : mesh_of(medium, size, random.pick({16, kMaxRanks}))) {
-      all.push_back(std::make_unique<Engine>("many", all.size(), std::move(links)));
+      all.push_back(
+          std::make_unique<Engine>("many", all.size(), std::move(links), Liveness(), topology));
     }
   }
 
@@ -101,8 +104,8 @@ TEST(a_chunk_outlives_its_sender, 3) {
 }
 
 // It limits the size of files, as the sanitizer needs descriptors of its own to check a type.
-TEST(a_rank_that_cannot_make_an_outbox_uses_its_links, 2) {
-  Engines engines(random, Medium::kShm, 3);
+TEST(a_rank_that_can_make_no_segment_and_no_outbox_uses_its_links, 2) {
+  Engines engines(random, Medium::kShm, 3, true);
   const Broadcast broadcast(3, 20000, 7);
   const Calls sums = random_collective(random, 3, 20000, Kind::kAllreduce);
   rlimit before{};

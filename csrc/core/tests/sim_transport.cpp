@@ -2,10 +2,12 @@
 
 #include <algorithm>
 
+#include "core/memory/region.h"
+
 namespace pgsdk::test {
 namespace {
 
-class SimTransport final : public Transport {
+class SimTransport final : public Transport, private LocalPeer {
  public:
   SimTransport(Cable& cable, int side)
       : Transport(0, cable.max_body, cable.max_bulk),
@@ -65,8 +67,20 @@ class SimTransport final : public Transport {
 
   bool ended(Lane lane) const override { return ended_[index(lane)]; }
   bool finish() override { return flushed(Lane::kMessage); }
+  LocalPeer* local_peer() override {
+    return cable_.local ? static_cast<LocalPeer*>(this) : nullptr;
+  }
 
  private:
+  bool share(const Region& region) override {
+    cable_.regions[region.id()] =
+        std::make_shared<Mapping>(region.fd(), region.bytes(), Mapping::Use::kPeersRegion);
+    return true;
+  }
+  std::shared_ptr<const Mapping> find(uint64_t region) override { return cable_.regions[region]; }
+  void forget(uint64_t region) override { cable_.regions.erase(region); }
+  void wake_peer() override {}
+
   static size_t index(Lane lane) { return static_cast<size_t>(lane); }
   Cable::Wire& out(Lane lane) const { return cable_.wires[side_][index(lane)]; }
   Cable::Wire& in(Lane lane) const { return cable_.wires[1 - side_][index(lane)]; }

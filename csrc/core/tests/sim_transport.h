@@ -2,6 +2,7 @@
 #pragma once
 
 #include <list>
+#include <map>
 
 #include "core/common/clock.h"
 #include "core/tests/runner.h"
@@ -45,6 +46,8 @@ struct Cable {
   bool stream;
   bool silent = false;  // drops all that is sent, and tells nobody
   bool broken = false;
+  bool local = false;  // passes regions, as a link within a host does
+  std::map<uint64_t, std::shared_ptr<const Mapping>> regions;
   Wire wires[2][kLaneCount];  // by the side that sends
 };
 

@@ -11,18 +11,21 @@ constexpr Duration kRoundTime = 10us;
 
 Simulator::Simulator(Random& random, int size, const Ranks& hosts, size_t max_body)
     : random_(random), network_{random}, ranks_(size) {
+  Topology topology(size, hosts);
   std::vector<Links> links(size);
   for (int rank = 0; rank < size; ++rank) {
     links[rank].resize(size);
     for (int peer = 0; peer < rank; ++peer) {
       Cable& cable = cables_.emplace_back(network_);
+      cable.local = topology.hosts()[rank] == topology.hosts()[peer];
       if (max_body > 0) cable.max_body = cable.max_bulk = max_body;
       links[peer][rank] = std::make_unique<Link>(make_sim_transport(cable, 0));
       links[rank][peer] = std::make_unique<Link>(make_sim_transport(cable, 1));
     }
   }
-  Topology topology(size, hosts);
-  topology.cores = random.between(1, 2 * size);
+  topology.has_segments = !random.one_in(3);
+  // One link that cannot pass a region keeps its whole team from having a segment.
+  if (size > 1 && random.one_in(8)) cables_[random.below(cables_.size())].local = false;
   for (int rank = 0; rank < size; ++rank) {
     ranks_[rank].engine =
         std::make_unique<Engine>("sim", rank, std::move(links[rank]), Liveness(), topology);
@@ -48,6 +51,16 @@ void Simulator::issue_at_once(const Calls& one_for_each_rank) {
   issue(one_for_each_rank);
   for (Rank& rank : ranks_) {
     while (rank.submitted < rank.calls.size()) act(rank);
+  }
+}
+
+void Simulator::warm_up() {
+  issue(random_collective(random_, ranks_.size(), 4, Kind::kBroadcast));
+  run_until_quiet();
+  check_all_succeeded();
+  for (Rank& rank : ranks_) {
+    rank.calls.clear();
+    rank.submitted = 0;
   }
 }
 

@@ -21,6 +21,8 @@ class Simulator {
   void issue(const Calls& one_for_each_rank);
   // Every rank makes the call before any hears of another's.
   void issue_at_once(const Calls& one_for_each_rank);
+  // Runs a first collective and forgets it, so that later calls are compared in a host's segment.
+  void warm_up();
   // A random mix of collectives and transfers, which can all finish.
   void issue_workload(int count, int most);
 

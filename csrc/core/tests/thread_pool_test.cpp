@@ -20,6 +20,17 @@ TEST(each_byte_goes_to_exactly_one_thread, 4) {
   }
 }
 
+TEST(each_byte_of_each_row_goes_to_exactly_one_thread, 20) {
+  ThreadPool pool;
+  pool.helpers = random.between(0, 2);
+  const size_t width = kCacheLine * random.below(random.pick({4, 1000}));
+  std::vector rows(random.below(20), std::vector<uint8_t>(width));
+  pool.for_each_row(rows.size(), width, [&](size_t row, size_t offset, size_t length) {
+    for (size_t at = offset; at < offset + length; ++at) ++rows.at(row).at(at);
+  });
+  CHECK(std::ranges::count(rows, std::vector<uint8_t>(width, 1)) == std::ssize(rows));
+}
+
 TEST(helpers_take_slices_while_the_caller_is_busy, 2) {
   ThreadPool pool;
   pool.helpers = 1;
@@ -34,8 +45,8 @@ TEST(helpers_take_slices_while_the_caller_is_busy, 2) {
   CHECK(pool.bytes_helped() == elsewhere && elsewhere >= kMaxChunk - ThreadPool::kSlice);
 }
 
-TEST(helpers_change_no_bit_of_a_sum, 2) {
-  const int size = random.between(2, 3);
+TEST(helpers_change_no_bit_of_a_sum, 4) {
+  const int size = random.pick({2, 5});
   std::vector<std::vector<float>> inputs(size, std::vector<float>(kMiB / 4));
   std::vector<float> sum(kMiB / 4);
   for (auto& input : inputs) {

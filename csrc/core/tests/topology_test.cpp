@@ -99,23 +99,6 @@ TEST(an_allreduce_whose_segments_overlap_is_right_and_crosses_once, 3) {
         2 * (hosts - 1) * 4 * count);
 }
 
-TEST(ranks_that_share_cores_leave_a_small_sum_to_a_few_of_them, 1) {
-  const size_t bytes = 32 * kKiB;
-  const auto most_sent = [&](size_t cores) {
-    Topology topology(16, {});
-    topology.cores = cores;
-    std::vector values(16, std::vector<uint8_t>(bytes, 3));
-    const Traffic traffic = run(topology, [&](Caller& call, int rank) {
-      call.allreduce({array_of(values[rank], kUint8)}, ReduceOp::kSum);
-    });
-    CHECK(std::ranges::count(values, std::vector<uint8_t>(bytes, 48)) == 16);
-    return traffic.bytes;
-  };
-  // An owner sends the other owners their slices, and its own result to all 15 peers.
-  CHECK(most_sent(16) == (15 + 15) * bytes / 16);
-  CHECK(most_sent(2) == (1 + 15) * bytes / 2);
-}
-
 TEST(a_tensor_leaves_a_host_only_as_often_as_it_must, 6) {
   const size_t hosts = random.pick({2, 4});
   const int size = hosts * random.pick({2, 4});

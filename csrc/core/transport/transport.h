@@ -4,17 +4,19 @@
 #include <poll.h>
 
 #include <algorithm>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "core/common/failure.h"
 #include "core/memory/array.h"
+#include "core/memory/mapping.h"
 
 namespace pgsdk {
 
 // Raise this whenever anything that travels between ranks changes its form or meaning.
-inline constexpr int kProtocolVersion = 6;
+inline constexpr int kProtocolVersion = 7;
 
 // A connection has two queues. A collective's frames wait in theirs until the receiver runs that
 // collective. Messages are always read at once, so an error is never stuck behind data.
@@ -83,6 +85,21 @@ class SharedMemory {
   ~SharedMemory() = default;
 };
 
+// A peer on this host, which can be given regions to map, and can be woken.
+class LocalPeer {
+ public:
+  // Makes sure that the peer can map `region`. Returns false if that cannot be done now.
+  virtual bool share(const Region& region) = 0;
+  // One of the peer's regions, or null if it is gone.
+  virtual std::shared_ptr<const Mapping> find(uint64_t region) = 0;
+  // Lets go of a region that no later frame refers to.
+  virtual void forget(uint64_t region) = 0;
+  virtual void wake_peer() = 0;
+
+ protected:
+  ~LocalPeer() = default;
+};
+
 // One end of an open connection. Nothing here blocks, and nothing is thread-safe.
 class Transport {
  public:
@@ -119,6 +136,7 @@ class Transport {
   // Ends all use of the caller's memory, whether it was exposed or given to `receive_into`.
   virtual void revoke() {}
   virtual SharedMemory* shared_memory() { return nullptr; }
+  virtual LocalPeer* local_peer() { return nullptr; }
 
   int peer;  // The rank that errors name. A shrink changes it.
   // The largest body that the link's own buffers hold. It shrinks as the group grows. Both of these

@@ -53,13 +53,13 @@ void translate(std::exception_ptr exception) {  // NOLINT(*-value-param): pybind
 
 void bind_session(py::module_& module) {
   bind_bootstrap(module).def(
-      "start", [](GroupBootstrap& self, Roster roster, std::tuple<bool, size_t, size_t> cores,
+      "start", [](GroupBootstrap& self, Roster roster, std::tuple<bool, size_t> cores,
                   std::optional<double> silence) {
         const Liveness liveness =
             silence ? Liveness{duration_from_seconds(*silence), true} : Liveness{};
-        const auto [oversubscribed, spare, shared] = cores;
+        const auto [oversubscribed, spare] = cores;
         return CommunicatorHandle{
-            self.start(std::move(roster), Cores{oversubscribed, spare, shared}, liveness)};
+            self.start(std::move(roster), Cores{oversubscribed, spare}, liveness)};
       });
 
   py::class_<SharedAllocations>(module, "SharedAllocations")

@@ -43,12 +43,6 @@ void barrier(Planner& planner);
 // The rounds of a barrier. With a reducer, they also allreduce `data` in place.
 void add_tree_rounds(Planner& planner, const Cursor& data, const Reducer* reducer);
 
-// Slice number `index` of `count` nearly equal ones, which end on cache lines.
-inline Cursor slice_of(const Cursor& data, size_t index, size_t count) {
-  const size_t length = round_up((data.remaining() + count - 1) / count, kCacheLine);
-  return data.slice(index * length, length);
-}
-
 // What a partial average is divided by before it is passed on. A sum of narrow floats could
 // overflow where their average does not, so it is scaled down by a power of two, which is exact.
 inline double early_divisor(const Reducer& reducer, size_t largest_team) {

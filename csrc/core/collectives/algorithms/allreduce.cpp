@@ -14,34 +14,15 @@ using Levels = std::span<const Level>;
 constexpr size_t kMinSegment = 4 * kMiB;
 constexpr size_t kMaxSegments = 12;
 
-// Each owner of a slice costs two frames for each rank. Ranks that share a core gain no speed in
-// return, so a slice has this much for each of those. Set by `python -m pgsdk bench --ranks 8,32`.
-constexpr size_t kMinSlice = 2 * kKiB;
-
-size_t count_owners(const Topology& topology, size_t ranks, size_t bytes) {
-  if (ranks <= topology.cores) return ranks;
-  return std::clamp<size_t>(bytes / (kMinSlice * ranks / topology.cores), 1, ranks);
-}
-
-// Small data is sent whole to every peer, and each rank reduces all of it. Otherwise each owner
-// reduces one slice and sends that to the others: a reduce-scatter and an allgather, pipelined.
+// Small data is sent whole to every peer, and each rank reduces all of it.
 void add_allreduce_round(Planner& planner, std::span<const int> team, const Cursor& data,
                          const Reducer& reducer) {
   Plan& plan = planner.add_round(team);
   plan.reducer = reducer;
-  if (is_sent_whole(data.remaining(), team.size())) {
-    plan.own = plan.result = data;
-    for (Edge& edge : plan.edges) edge.operands = data;
-    plan.result_overwrites_operands = true;
-    return;
-  }
-  const size_t owners = count_owners(planner.topology(), team.size(), data.remaining());
-  plan.own = plan.result = slice_of(data, plan.self, owners);
-  for (size_t index = 0; index < team.size(); ++index) {
-    Edge& edge = plan.edges[index];
-    edge.operands = edge.destination = slice_of(data, index, owners);
-    edge.data = plan.result;
-  }
+  if (!is_sent_whole(data.remaining(), team.size())) return plan.allreduce_in_slices(data);
+  plan.own = plan.result = data;
+  for (Edge& edge : plan.edges) edge.operands = data;
+  plan.result_overwrites_operands = true;
 }
 
 Cursor slice_owned_by(size_t member, const Level& level, const Cursor& data) {

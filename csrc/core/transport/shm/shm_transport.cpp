@@ -440,6 +440,7 @@ class ShmTransport final : public Transport, private SharedMemory {
   }
 
   SharedMemory* shared_memory() override { return this; }
+  LocalPeer* local_peer() override { return &socket_; }
   void refresh() override { socket_.drain(); }
   bool ended(Lane /*lane*/) const override { return socket_.ended(); }
 
