@@ -26,7 +26,8 @@ def make_nccl(store: Store, rank: int, ranks: Sequence[int], timeout: timedelta,
     options = nccl.Options()
     options._timeout, options.group_name = timeout, name
     options.global_ranks_in_group = list(ranks)
-    options.config.blocking = 0  # Otherwise abort() cannot end a communicator's creation.
+    # In the other mode, torch polls a new communicator under a lock that abort() needs.
+    options.config.blocking = 1
     return nccl(store, rank, len(ranks), options)
 
 

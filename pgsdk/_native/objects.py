@@ -118,8 +118,14 @@ def is_dtensor(value: object) -> bool:
     return module is not None and isinstance(value, getattr(module, "DTensor", ()))
 
 
+def is_in_use(device_type: str) -> bool:
+    """Whether the program has initialized this type of device."""
+    is_initialized = getattr(getattr(torch, device_type, None), "is_initialized", None)
+    return is_initialized is not None and bool(is_initialized())
+
+
 def to_device(memory: Tensor, device_type: str) -> Tensor:
-    """Moves a tensor to this process's current device of that type, if it has one."""
+    """Moves a tensor to the current device of that type, if it has one."""
     module = getattr(torch, device_type, None)
     present = hasattr(module, "is_available") and module.is_available()  # type: ignore[union-attr]
     return memory.to(device_type) if present else memory

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from pgsdk._common.deadline import Timeout
 from pgsdk._common.errors import UsageError
 from pgsdk._group.base import BaseProcessGroup
-from pgsdk._torch_compat import adapter, checkpoint, mesh, patches, replicas
+from pgsdk._torch_compat import adapter, batches, checkpoint, mesh, patches, replicas
 from pgsdk._torch_compat.adapter import adapter_of, disable, find_adapter, is_ours
 from pgsdk._torch_compat.patches import Need
 from pgsdk._torch_compat.scopes import call_on, given_to_call, our_default, scoped
@@ -195,3 +195,5 @@ def new_group(
 
 _VIEW = WorldView(_default_group, _restore_names, is_ours, backend_name, _ranks)
 patches.register(Need.GROUP_EXISTS, functools.partial(extend_world, _VIEW))
+if not groups.COALESCES_ON_SUBCLASSES:
+    patches.wraps(Need.GROUP_EXISTS, Target.BATCH)(batches.batch_isend_irecv)

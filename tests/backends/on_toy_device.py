@@ -1,37 +1,25 @@
-"""Tests of streams and events, on the device in toy_device.cpp. It changes torch for good, so
-test_backend_devices.py builds it and runs these in a process of their own."""
+"""Tests of streams and events, on the toy device. It changes torch for good, so
+test_backend_devices.py runs these in a process of their own."""
 
-import ctypes
-import os
 import threading
-import types
 
 import pytest
 import torch
 from support.harness import fails, group
 from support.toy_backends import Rendezvous
+from toy_device.installed import hold_stream, toy
 
 import pgsdk
 from pgsdk.testing import BackendConformance, launch
 
-library = ctypes.CDLL(os.environ["TOY_DEVICE"])
-torch.utils.rename_privateuse1_backend("toy")
-torch._register_device_module("toy", types.SimpleNamespace(is_available=lambda: False))
-kernels = []
 
-
-def queue_kernel(device, function):
-    kernels.append(kernel := ctypes.CFUNCTYPE(None)(function))
-    library.toy_launch(device.index, kernel)
-
-
-class LikeNccl(Rendezvous):
+class OnStreams(Rendezvous):
     """Its sends and recvs are kernels, which hold up their stream until they meet."""
 
     on_device = True
 
     def queue(self, method, tensor, peer):
-        memory = torch.ops.toy.peek(tensor)
+        memory = toy.peek(tensor)
 
         def kernel():
             try:
@@ -39,7 +27,7 @@ class LikeNccl(Rendezvous):
             except RuntimeError:
                 assert self.aborted
 
-        queue_kernel(tensor.device, kernel)
+        toy.launch(tensor.device, kernel)
 
     def send(self, tensor, dst):
         self.queue(super().send, tensor, dst)
@@ -67,22 +55,19 @@ class TestStagedOnGloo(OnToyDevice):
     backend = "gloo"
 
 
-class TestOnStreams(OnToyDevice):
-    backend = LikeNccl
+class TestAPlugInOnStreams(OnToyDevice):
+    backend = OnStreams
+
+
+class TestNccl(OnToyDevice):
+    backend = "nccl"
 
 
 def toy_group(store, rank, size, backend, **options):
     return group(store, rank, size, backend={"cpu": "native", "toy": backend}, options=options)
 
 
-def hold_stream(device):
-    """Nothing that is queued after this runs until the event is set."""
-    released = threading.Event()
-    queue_kernel(device, lambda: released.wait(60) and None)
-    return released
-
-
-@pytest.mark.parametrize("backend", ["native", LikeNccl])
+@pytest.mark.parametrize("backend", ["native", OnStreams])
 def test_a_call_returns_at_once_and_sees_what_its_stream_writes_first(backend):
     def main(store, rank, size):
         device = torch.device("toy", rank)
@@ -103,7 +88,7 @@ def test_a_call_returns_at_once_and_sees_what_its_stream_writes_first(backend):
 def test_unchecked_calls_launch_on_the_callers_thread_and_wait_only_orders_the_stream():
     def main(store, rank, size):
         device, threads = torch.device("toy", rank), []
-        backend = {"cpu": "native", "toy": LikeNccl}
+        backend = {"cpu": "native", "toy": OnStreams}
         options = {"check": False, "backend": {"threads": threads}}
         with group(store, rank, size, backend=backend, options=options) as pg:
             tensor = torch.full((4,), rank).to(device)
@@ -113,7 +98,7 @@ def test_unchecked_calls_launch_on_the_callers_thread_and_wait_only_orders_the_s
             assert threads[-1] is threading.current_thread()
             work.wait()
             (result,) = work.get_future().wait()
-            assert not work.is_completed() and torch.ops.toy.peek(tensor).tolist() == [rank] * 4
+            assert not work.is_completed() and toy.peek(tensor).tolist() == [rank] * 4
             barrier = pg.barrier()
             assert not barrier.is_completed()
             released.set()

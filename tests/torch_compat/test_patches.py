@@ -30,6 +30,7 @@ def snapshot():
     del names[id(dist.device_mesh), "_distributed_opaque_types_registered"]
     names[0, "_World"] = type(dist.distributed_c10d._world)
     names[0, "_set_pg_timeout"] = dist.distributed_c10d._set_pg_timeout.__code__
+    names[0, "batch_isend_irecv"] = dist.batch_isend_irecv.__code__
     return names, (dict(os.environ), list(dist.Backend.backend_list), torch.get_num_threads(),
                    signal.getsignal(signal.SIGINT), torch.get_rng_state().tolist(),
                    dict(dist.distributed_c10d._world.pg_map), dist.is_initialized())
@@ -64,7 +65,8 @@ def test_torch_is_patched_only_when_and_while_it_is_needed():
         set(line.split()) for line in python(SNAPSHOT).split(".")[:5]
     )
     assert imported == gone == off == set()
-    assert made == {"_World", "_ddp_init_helper", "register_comm_hook", "from_group"}
+    batches = {"batch_isend_irecv"} if torch.__version__ < "2.14" else set()
+    assert made == {"_World", "_ddp_init_helper", "register_comm_hook", "from_group", *batches}
     assert scoped > made | {"__init__", "_new_group_with_tag", "_set_pg_timeout"}
 
 

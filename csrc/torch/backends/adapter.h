@@ -2,6 +2,7 @@
 #pragma once
 
 #include "torch/tensors/call.h"
+#include "torch/util/device.h"
 #include "torch/util/py_handle.h"
 
 namespace pgsdk::backends {
@@ -27,7 +28,7 @@ inline Step transfer_step(CallKind kind, const at::Tensor& tensor, int peer, Tim
   return step;
 }
 
-// A backend that has been made. Only one thread at a time may call `run`.
+// A backend that has been made. Only one thread at a time may run steps on it.
 class Adapter {
  public:
   Adapter(const Adapter&) = delete;
@@ -37,6 +38,8 @@ class Adapter {
   // Returns once the step is done, or on a device once it is queued on the current stream. Returns
   // false if the backend does not support it.
   virtual bool run(const Step& step) = 0;
+  // The same for sends and recvs that must all progress at once, as in a group of NCCL's.
+  virtual bool run_together(std::span<const Step> /*transfers*/) { return false; }
   // Throws if something that was queued has failed since. Thread-safe.
   virtual void check() {}
   // Thread-safe. Only the first call does anything, and the others wait for it.
@@ -44,6 +47,7 @@ class Adapter {
   void close();
 
   const Membership membership;
+  const at::Device device;  // That of its first call.
   // Whether it takes tensors where they are, instead of copies in host memory.
   const bool on_device;
 

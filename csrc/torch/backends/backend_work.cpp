@@ -4,17 +4,27 @@
 
 namespace pgsdk::backends {
 
-BackendWork::BackendWork(std::shared_ptr<Dispatcher> dispatcher, JobPointer job)
-    : Work(dispatcher->table().communicator, job->check ? job->check : job->operation,
-           job->call.signature),
+BackendWork::BackendWork(std::shared_ptr<Dispatcher> dispatcher, Dispatcher::Submitted submitted)
+    : Work(dispatcher->table().communicator,
+           submitted.job->check ? submitted.job->check : submitted.job->operation,
+           submitted.job->call.signature),
       dispatcher_(std::move(dispatcher)),
-      job_(std::move(job)) {}
+      job_(std::move(submitted.job)),
+      promise_(std::move(submitted.promise)) {}
+
+void BackendWork::settle(std::optional<Duration> timeout) {
+  const WithoutGil released;
+  dispatcher_->wait(job_, timeout);
+  // Whoever has waited expects the future to be complete too.
+  if (promise_->watched && !promise_->future->completed()) {
+    promise_->fulfill(failure());
+    promise_->future->wait();
+  }
+  Work::synchronize();  // This takes it out of torch's registry of pending works.
+}
 
 void BackendWork::finish_within(std::optional<Duration> timeout) {
-  {
-    const WithoutGil released;
-    dispatcher_->wait(job_, timeout);
-  }
+  settle(timeout);
   if (const SharedFailure known = failure()) throw Failure(*known);
 }
 
@@ -37,10 +47,6 @@ bool BackendWork::isCompleted() {
   return dispatcher_->poll(job_);
 }
 
-void BackendWork::synchronize() {
-  if (job_->ready && !job_->done) job_->block_current_stream();
-}
-
 int BackendWork::sourceRank() const {
   if (job_->kind() != CallKind::kRecv || !job_->ready || failure()) {
     refuse("only a recv that has finished has a source rank.");
@@ -50,12 +56,20 @@ int BackendWork::sourceRank() const {
 
 std::vector<at::Tensor> BackendWork::result() {
   finish_within(std::nullopt);
-  return job_->results;
+  return promise_->results;
 }
 
 c10::intrusive_ptr<c10::ivalue::Future> BackendWork::watch() {
   const WithoutGil released;
-  return dispatcher_->table().promise(*job_)->future;
+  const SharedFailure known = failure();
+  if (!known || promise_->watched) {
+    dispatcher_->table().watch(*job_, promise_);
+    return promise_->future;
+  }
+  // The promise may have been fulfilled at the launch, before the failure.
+  FuturePointer failed = promise_->future->createInstance(c10::ListType::ofTensors());
+  failed->setError(std::make_exception_ptr(*known));
+  return failed;
 }
 
 }  // namespace pgsdk::backends

@@ -2,25 +2,13 @@
 
 #include <torch/csrc/utils/pybind.h>
 
-#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
-
 namespace py = pybind11;
 
 namespace pgsdk::backends {
 namespace {
 
-using Started = c10::intrusive_ptr<c10d::Work>;
-
 // The group's deadline must come first, as only it names the cause and leaves the process alive.
 constexpr std::chrono::seconds kTimeoutSlack(2);
-
-// Backends differ in the dtypes that they know, so whatever is only moved goes as bytes.
-at::Tensor as_bytes(const at::Tensor& tensor) { return tensor.view(at::kByte); }
-
-bool even(const TensorVector& pieces) {
-  return std::ranges::all_of(pieces,
-                             [&](auto& piece) { return piece.numel() == pieces[0].numel(); });
-}
 
 // What Gloo, NCCL and MPI all reduce, and reduce alike. Their min and max may drop a NaN.
 bool commonly_reduced(at::ScalarType type, ReduceOp op) {
@@ -39,131 +27,106 @@ bool says_unsupported(const c10::Error& error) {
          text.starts_with("No backend type associated");
 }
 
+}  // namespace
+
 template <typename Target>
-class C10dAdapter final : public Adapter {
- public:
-  C10dAdapter(const py::object& made, py::handle target)
-      : Adapter(made),
-        target_(c10::intrusive_ptr<Target>::reclaim_copy(target.cast<Target*>())),
-        averages_(made.attr("averages").cast<bool>()),
-        reports_errors_(made.attr("reports_errors").cast<bool>()) {}
+C10dAdapter<Target>::C10dAdapter(const py::object& made, py::handle target, bool on_current_stream)
+    : Adapter(made),
+      target_(c10::intrusive_ptr<Target>::reclaim_copy(target.cast<Target*>())),
+      averages_(made.attr("averages").cast<bool>()),
+      on_current_stream_(on_current_stream) {}
 
-  bool run(const Step& step) override {
-    const auto timeout = std::chrono::ceil<std::chrono::milliseconds>(
-        std::max(step.deadline - Clock::now(), Duration()) + kTimeoutSlack);
-    std::optional<Started> work;
-    try {
-      work = start(step, timeout);
-    } catch (const c10::Error& error) {
-      if (!says_unsupported(error)) throw;
-    }
-    if (!work) return false;
-    // With a timeout, NCCL would block this thread instead of the stream.
-    if (*work) (*work)->wait(on_device ? kNoTimeout : timeout);
-    if (step.op == ReduceOp::kAvg && !averages_) step.output.whole.div_(membership.size);
-    return true;
+template <typename Target>
+bool C10dAdapter<Target>::run(const Step& step) {
+  const auto timeout = std::chrono::ceil<std::chrono::milliseconds>(
+      std::max(step.deadline - Clock::now(), Duration()) + kTimeoutSlack);
+  std::optional<Started> work;
+  try {
+    work = start(step, timeout);
+  } catch (const c10::Error& error) {
+    if (!says_unsupported(error)) throw;
   }
+  if (!work) return false;
+  if (*work && on_current_stream_) {
+    (*work)->synchronize();
+  } else if (*work) {
+    // With a timeout, a backend on a device would block this thread instead of the stream.
+    (*work)->wait(on_device ? kNoTimeout : timeout);
+  }
+  if (step.op == ReduceOp::kAvg && !averages_) step.output.whole.div_(membership.size);
+  return true;
+}
 
-  void check() override {
-    if constexpr (std::is_same_v<Target, c10d::Backend>) {
-      const std::scoped_lock lock(mutex_);
-      if (reports_errors_ && target_ && target_->getError() != c10d::ErrorType::SUCCESS) {
-        throw std::runtime_error(
-            "it reports an error on the device. Its own log should say which.");
-      }
-    }
-  }
+template <typename Target>
+bool C10dAdapter<Target>::reduces(const Step& step) const {
+  const at::ScalarType type = step.output.whole.scalar_type();
+  // A sum of halves may overflow where their average does not.
+  if (step.op == ReduceOp::kAvg && !averages_ && type == at::kHalf) return false;
+  return commonly_reduced(type, step.op);
+}
 
- private:
-  void release() override {
-    const std::scoped_lock lock(mutex_);
-    target_.reset();
-  }
-
-  template <typename Options>
-  Options options_for(const Step& step, std::chrono::milliseconds timeout) const {
-    Options options;
-    if (!on_device) options.timeout = timeout;
-    if constexpr (requires { options.rootRank; }) options.rootRank = step.root();
-    if constexpr (requires { options.reduceOp; }) {
-      const ReduceOp op = step.op == ReduceOp::kAvg && !averages_ ? ReduceOp::kSum : step.op;
-      options.reduceOp = static_cast<c10d::ReduceOp::RedOpType>(op);
-    }
-    return options;
-  }
-
-  bool reduces(const Step& step) const {
-    const at::ScalarType type = step.output.whole.scalar_type();
-    // A sum of halves may overflow where their average does not.
-    if (step.op == ReduceOp::kAvg && !averages_ && type == at::kHalf) return false;
-    return commonly_reduced(type, step.op);
-  }
-
-  std::vector<int64_t> splits_of(const Side& side, int only_peer) const {
-    std::vector<int64_t> splits(membership.size);
-    for (size_t i = 0; i < side.pieces.size(); ++i)
-      splits[i] = static_cast<int64_t>(side.pieces[i].nbytes());
-    if (side.pieces.empty()) splits.at(only_peer) = static_cast<int64_t>(side.whole.nbytes());
-    return splits;
-  }
+template <typename Target>
+std::vector<int64_t> C10dAdapter<Target>::splits_of(const Side& side, int only_peer) const {
+  std::vector<int64_t> splits(membership.size);
+  for (size_t i = 0; i < side.pieces.size(); ++i)
+    splits[i] = static_cast<int64_t>(side.pieces[i].nbytes());
+  if (side.pieces.empty()) splits.at(only_peer) = static_cast<int64_t>(side.whole.nbytes());
+  return splits;
+}
 
 // These deprecated names are the only ones that every supported torch has.
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wdeprecated-declarations"
-  std::optional<Started> start(const Step& step, std::chrono::milliseconds timeout) {
-    at::Tensor output = step.output.whole;
-    at::Tensor input = step.input.whole;
-    TensorVector one = {output.defined() ? output : input};
-    switch (step.kind) {
-      case CallKind::kAllreduce:
-        if (!reduces(step)) return std::nullopt;
-        return target_->allreduce(one, options_for<c10d::AllreduceOptions>(step, timeout));
-      case CallKind::kReduce:
-        if (!reduces(step)) return std::nullopt;
-        return target_->reduce(one, options_for<c10d::ReduceOptions>(step, timeout));
-      case CallKind::kReduceScatter:
-        if (!reduces(step) || !even(step.input.pieces)) return std::nullopt;
-        return target_->_reduce_scatter_base(
-            output, input, options_for<c10d::ReduceScatterOptions>(step, timeout));
-      default:
-        break;
-    }
-    one[0] = as_bytes(one[0]);
-    if (step.kind == CallKind::kSend) return target_->send(one, step.root(), 0);
-    if (step.kind == CallKind::kRecv) return target_->recv(one, step.root(), 0);
-    if (step.kind == CallKind::kBroadcast) {
-      return target_->broadcast(one, options_for<c10d::BroadcastOptions>(step, timeout));
-    }
-    output = as_bytes(output);
-    input = as_bytes(input);
-    if (step.kind == CallKind::kAllgather) {
-      if (!even(step.output.pieces)) return std::nullopt;
-      return target_->_allgather_base(output, input,
-                                      options_for<c10d::AllgatherOptions>(step, timeout));
-    }
-    // A gather or a scatter also runs as an alltoall, because c10d's need equal pieces and only the
-    // root knows whether they are.
-    std::vector<int64_t> output_splits = splits_of(step.output, step.root());
-    std::vector<int64_t> input_splits = splits_of(step.input, step.root());
-    return target_->alltoall_base(output, input, output_splits, input_splits,
-                                  options_for<c10d::AllToAllOptions>(step, timeout));
+template <typename Target>
+auto C10dAdapter<Target>::start(const Step& step, std::chrono::milliseconds timeout)
+    -> std::optional<Started> {
+  at::Tensor output = step.output.whole;
+  at::Tensor input = step.input.whole;
+  TensorVector one = {output.defined() ? output : input};
+  switch (step.kind) {
+    case CallKind::kAllreduce:
+      if (!reduces(step)) return std::nullopt;
+      return target_->allreduce(one, options_for<c10d::AllreduceOptions>(step, timeout));
+    case CallKind::kReduce:
+      if (!reduces(step)) return std::nullopt;
+      return target_->reduce(one, options_for<c10d::ReduceOptions>(step, timeout));
+    case CallKind::kReduceScatter:
+      if (!reduces(step) || !even(step.input.pieces)) return std::nullopt;
+      return target_->_reduce_scatter_base(output, input,
+                                           options_for<c10d::ReduceScatterOptions>(step, timeout));
+    default:
+      break;
   }
+  one[0] = as_bytes(one[0]);
+  if (step.kind == CallKind::kSend) return target_->send(one, step.root(), 0);
+  if (step.kind == CallKind::kRecv) return target_->recv(one, step.root(), 0);
+  if (step.kind == CallKind::kBroadcast) {
+    return target_->broadcast(one, options_for<c10d::BroadcastOptions>(step, timeout));
+  }
+  output = as_bytes(output);
+  input = as_bytes(input);
+  if (step.kind == CallKind::kAllgather) {
+    if (!even(step.output.pieces)) return std::nullopt;
+    return target_->_allgather_base(output, input,
+                                    options_for<c10d::AllgatherOptions>(step, timeout));
+  }
+  // A gather or a scatter also runs as an alltoall, because c10d's need equal pieces and only the
+  // root knows whether they are.
+  std::vector<int64_t> output_splits = splits_of(step.output, step.root());
+  std::vector<int64_t> input_splits = splits_of(step.input, step.root());
+  return target_->alltoall_base(output, input, output_splits, input_splits,
+                                options_for<c10d::AllToAllOptions>(step, timeout));
+}
 #pragma GCC diagnostic pop
 
-  std::mutex mutex_;  // It orders `check` and `release`.
-  c10::intrusive_ptr<Target> target_;
-  bool averages_;
-  bool reports_errors_;
-};
-
-}  // namespace
+template class C10dAdapter<c10d::Backend>;
 
 std::shared_ptr<Adapter> c10d_adapter(const py::object& made, py::handle backend) {
   if (py::isinstance<c10d::ProcessGroup>(backend)) {
-    return std::make_shared<C10dAdapter<c10d::ProcessGroup>>(made, backend);
+    return std::make_shared<C10dAdapter<c10d::ProcessGroup>>(made, backend, false);
   }
   if (py::isinstance<c10d::Backend>(backend)) {
-    return std::make_shared<C10dAdapter<c10d::Backend>>(made, backend);
+    return std::make_shared<C10dAdapter<c10d::Backend>>(made, backend, false);
   }
   return nullptr;
 }

@@ -52,31 +52,42 @@ class Composer {
     return side.pieces.empty() ? only_at_root(side.whole) : side.pieces;
   }
 
-  void move(CallKind kind, const at::Tensor& tensor, int peer) {
-    if (tensor.numel() == 0) return;
-    if (!adapter_.run(transfer_step(kind, tensor, peer, step_.deadline))) throw Unsupported();
+  void add(std::vector<Step>& steps, CallKind kind, const at::Tensor& tensor, int peer) const {
+    if (tensor.numel() > 0) steps.push_back(transfer_step(kind, tensor, peer, step_.deadline));
+  }
+
+  void run_in_turn(const std::vector<Step>& steps) {
+    for (const Step& step : steps) {
+      if (!adapter_.run(step)) throw Unsupported();
+    }
   }
 
   // In each round the ranks pair off, and the lower one sends first. So this works even if a send
   // blocks until it is received.
   void exchange(const TensorVector& outputs, const TensorVector& inputs) {
+    outputs[rank_].copy_(inputs[rank_]);
+    std::vector<Step> steps;
     for (int round = 0; round < size_; ++round) {
       const int peer = (round - rank_ + size_) % size_;
-      if (peer == rank_) outputs[peer].copy_(inputs[peer]);
-      if (peer > rank_) move(CallKind::kSend, inputs[peer], peer);
-      if (peer != rank_) move(CallKind::kRecv, outputs[peer], peer);
-      if (peer < rank_) move(CallKind::kSend, inputs[peer], peer);
+      if (peer > rank_) add(steps, CallKind::kSend, inputs[peer], peer);
+      if (peer != rank_) add(steps, CallKind::kRecv, outputs[peer], peer);
+      if (peer < rank_) add(steps, CallKind::kSend, inputs[peer], peer);
     }
+    if (!adapter_.run_together(steps)) run_in_turn(steps);
   }
 
   // It goes down a binomial tree.
   void broadcast(const at::Tensor& tensor) {
     const int own = (rank_ - step_.root() + size_) % size_;
     const auto rank_of = [&](int index) { return (index + step_.root()) % size_; };
+    std::vector<Step> steps;
     for (int reach = 1; reach < size_; reach *= 2) {
-      if (own < reach && own + reach < size_) move(CallKind::kSend, tensor, rank_of(own + reach));
-      if (own >= reach && own < 2 * reach) move(CallKind::kRecv, tensor, rank_of(own - reach));
+      if (own < reach && own + reach < size_)
+        add(steps, CallKind::kSend, tensor, rank_of(own + reach));
+      if (own >= reach && own < 2 * reach)
+        add(steps, CallKind::kRecv, tensor, rank_of(own - reach));
     }
+    run_in_turn(steps);
   }
 
   void reduce_scatter(const at::Tensor& output, const TensorVector& inputs) {

@@ -14,6 +14,14 @@ namespace {
 // How long `close` waits for the backends to close. After a failure, one may never return.
 constexpr std::chrono::seconds kClosingTime(10);
 constexpr std::chrono::milliseconds kShortClosingTime(500);
+constexpr std::chrono::milliseconds kFailureInterval(20);
+
+// The core refuses a send to oneself, but a batch of NCCL's may hold one. Its operation is only
+// described, so it is made as if for a further rank.
+Membership membership_for(const Job& job, Membership own) {
+  if (job.grouping != Job::Grouping::kBatch || job.call.signature.peer != own.rank) return own;
+  return {own.size, own.size + 1, own.epoch};
+}
 
 }  // namespace
 
@@ -31,7 +39,13 @@ bool Dispatcher::native_on_cpu() const {
 
 Dispatcher::Route& Dispatcher::route_for(const Job& job) {
   const auto route = routes_.find(job.device.type());
-  if (route != routes_.end()) return route->second;
+  if (route != routes_.end()) {
+    const at::Device bound = route->second.device.value_or(job.device);
+    if (bound == job.device) return route->second;
+    refuse("a tensor is on the device \"" + job.device.str() +
+           "\", but this rank has used NCCL on \"" + bound.str() +
+           "\". Move the tensor there, or make a group for each device.");
+  }
   std::string served;
   for (const auto& [device, each] : routes_) {
     served += (served.empty() ? "\"" : ", \"") + c10::DeviceTypeName(device, true) + "\"";
@@ -40,7 +54,42 @@ Dispatcher::Route& Dispatcher::route_for(const Job& job) {
          "\", but this group has a backend only for " + served + ". Name one in backend={...}.");
 }
 
-JobPointer Dispatcher::submit(const Call& call, Duration timeout) {
+Dispatcher::Submitted Dispatcher::submit(const Call& call, Duration timeout, bool in_batch) {
+  Submitted submitted = add_job(call, timeout, in_batch);
+  const Job& job = *submitted.job;
+  if (job.grouping == Job::Grouping::kByPeer && !call.options.awaits_recv) launch_held();
+  if (job.backend == "nccl" && !job.is_transfer()) await_launch(job);
+  return submitted;
+}
+
+void Dispatcher::launch_held() {
+  while (true) {
+    std::unique_lock in_order(table_->order);
+    const auto held = held_.find(std::this_thread::get_id());
+    if (held == held_.end()) return;
+    const JobPointer leader = workers_->take_group(held->second);
+    if (held->second.empty()) held_.erase(held);
+    enqueue(leader);
+    in_order.unlock();
+    await_launch(*leader);
+  }
+}
+
+void Dispatcher::await_launch(const Job& job) {
+  JobTable::Lock lock = table_->lock();
+  table_->await(lock, kNever, [&] { return job.ready.load(); });
+}
+
+void Dispatcher::enqueue(const JobPointer& job) {
+  try {
+    JobTable::Lock lock = table_->lock();
+    if (!table_->stopped(lock)) workers_->enqueue(lock, job);
+  } catch (const std::exception& error) {
+    table_->fail(own_fault(table_->membership.rank, error));
+  }
+}
+
+Dispatcher::Submitted Dispatcher::add_job(const Call& call, Duration timeout, bool in_batch) {
   table_->communicator->check_process();
   if (call.options.staged != nullptr) {
     refuse("only the backend \"native\" takes this form of the call.");
@@ -59,12 +108,17 @@ JobPointer Dispatcher::submit(const Call& call, Duration timeout) {
   if (call.options.restore && !job->device.is_cpu() && route.backend != "native") {
     refuse("on a device, only the backend \"native\" takes restore=True. Reduce a copy instead.");
   }
+  if (job->is_transfer() && route.is_nccl() && !route.checked) {
+    job->grouping = in_batch ? Job::Grouping::kBatch : Job::Grouping::kByPeer;
+  }
   Layouts layouts;
-  job->operation = make_operation(call, table_->membership, layouts);
+  job->operation = make_operation(call, membership_for(*job, table_->membership), layouts);
   job->operation->attachment = std::make_unique<Tensors>();
   job->backend = route.backend;
+  Submitted submitted{job, job->make_promise()};
   job->pin();
-  table_->claim_memory(*job);
+  // The transfers of a batch may share memory, as those that warm up torch's pipelines do.
+  if (job->grouping != Job::Grouping::kBatch) table_->claim_memory(*job);
   try {
     job->is_transfer() ? announce_transfer(*job, route) : announce_collective(*job, route);
   } catch (...) {
@@ -72,19 +126,22 @@ JobPointer Dispatcher::submit(const Call& call, Duration timeout) {
     job->use.reset();
     throw;
   }
+  if (route.is_nccl()) route.device = job->device;
 
   try {
-    JobTable::Lock lock = table_->lock();
-    if (!table_->add(lock, job)) return job;
+    const JobTable::Lock lock = table_->lock();
+    if (!table_->add(lock, job)) return submitted;
     watchdog_->wake(lock);
-    // A checked recv goes to a worker only once its header has come.
-    if (job->kind() != CallKind::kRecv || !job->check) workers_->enqueue(lock, job);
+    if (job->grouping != Job::Grouping::kNone) held_[std::this_thread::get_id()].push_back(job);
   } catch (const std::exception& error) {
     // The other ranks have heard of the call by now, so it cannot just be refused.
     table_->fail(own_fault(table_->membership.rank, error));
     table_->finish(*job, table_->communicator->failure());
   }
-  return job;
+  // A checked recv goes to a worker only once its header has come.
+  const bool unmatched = job->kind() == CallKind::kRecv && job->check;
+  if (job->grouping == Job::Grouping::kNone && !unmatched) enqueue(job);
+  return submitted;
 }
 
 void Dispatcher::announce_collective(Job& job, Route& route) {
@@ -129,6 +186,7 @@ void Dispatcher::submit_to_core(const std::shared_ptr<Operation>& operation, Dur
 void Dispatcher::wait(const JobPointer& job, std::optional<Duration> timeout) {
   if (!job->done) table_->communicator->check_process();
   const TimePoint limit = timeout ? Clock::now() + *timeout : kNever;
+  if (job->grouping != Job::Grouping::kNone && !job->ready) launch_held();
   if (job->check && !job->check->done() && !job->done) {
     table_->communicator->wait(*job->check, timeout, check_signals);
   }
@@ -136,24 +194,17 @@ void Dispatcher::wait(const JobPointer& job, std::optional<Duration> timeout) {
     table_->finish(*job, job->check->failure());
   }
   if (!job->done) workers_->enqueue_if_matched(job);
-  JobTable::Lock lock = table_->lock();
-  const auto over = [&] { return job->done || (job->ready && !timeout); };
-  if (!table_->await(lock, limit, over)) {
-    lock.unlock();
-    table_->fail_overdue(*job, timeout.value_or(Duration()));
-    lock.lock();
-    table_->await(lock, kNever, over);
+  if (timeout && !table_->await_end(*job, limit)) {
+    table_->fail_overdue(*job, *timeout);
+    table_->await_end(*job, kNever);
   }
-  const std::shared_ptr<Promise> promise = job->promise;
-  const SharedFailure failure = job->failure;
-  const bool on_a_stream = !job->done;
-  lock.unlock();
-  if (on_a_stream) job->block_current_stream();
-  // Whoever has waited expects the future to be complete too.
-  if (promise) {
-    promise->fulfill(failure);
-    promise->future->wait();
-  }
+  await_launch(*job);
+  const bool done = job->done;
+  const bool failed = done && job->failure;
+  // After a failure too, as the device writes to the tensors until its backend has been aborted.
+  if (job->adapter && (failed || !done)) job->block_current_stream();
+  // The allocator gives freed memory to the next tensor on its stream, which must be waiting.
+  if (done ? !failed : job->was_called_on_current_stream()) job->release();
 }
 
 bool Dispatcher::poll(const JobPointer& job) {
@@ -186,9 +237,20 @@ void Dispatcher::close(std::optional<Duration> patience) {
   drained ? table_->stop(communicator.failure()) : give_up();
   lock.lock();
   const TimePoint now = Clock::now();
-  const TimePoint limit =
-      std::clamp(table_->failure(lock) ? now : due, now + kShortClosingTime, now + kClosingTime);
-  table_->await(lock, limit, [&] { return table_->threads(lock) == 0; });
+  bool failed = table_->failure(lock) != nullptr;
+  TimePoint limit = std::clamp(failed ? now : due, now + kShortClosingTime, now + kClosingTime);
+  const auto closed = [&] { return table_->threads(lock) == 0; };
+  while (!table_->await(lock, Clock::now() + kFailureInterval, closed) && Clock::now() < limit) {
+    lock.unlock();
+    check_signals();
+    // A backend may be waiting for its peers to close, and one of them may die instead.
+    if (!failed && communicator.failure()) {
+      failed = true;
+      workers_->close_stores();
+      limit = std::min(limit, Clock::now() + kShortClosingTime);
+    }
+    lock.lock();
+  }
   lock.unlock();
   table_->drain_callbacks(due);
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <thread>
 
 #include "torch/backends/watchdog.h"
 #include "torch/tensors/tensors.h"
@@ -20,6 +21,9 @@ class Dispatcher {
     std::string backend;
     bool checked = true;  // Whether each call is compared between the ranks.
     bool used = false;
+    std::optional<at::Device> device = std::nullopt;  // The one that NCCL is bound to.
+
+    bool is_nccl() const { return backend == "nccl"; }
   };
   using Routes = std::map<c10::DeviceType, Route>;
 
@@ -30,8 +34,18 @@ class Dispatcher {
   JobTable& table() const { return *table_; }
   bool native_on_cpu() const;
 
-  JobPointer submit(const Call& call, Duration timeout);
-  // Returns once the job is ready, or with a timeout once it is done.
+  struct Submitted {
+    JobPointer job;
+    std::shared_ptr<Promise> promise;
+  };
+  // On NCCL it returns once the call is launched, as torch does, because all of a device's
+  // communicators must launch in the program's order. Only a transfer that is `in_batch`, or that
+  // awaits its recv, is held back.
+  Submitted submit(const Call& call, Duration timeout, bool in_batch);
+  // Launches the transfers that were held back for this thread.
+  void launch_held();
+  // Waits until the job is ready, or with a timeout until it is done. The current stream then
+  // follows it.
   void wait(const JobPointer& job, std::optional<Duration> timeout);
   bool poll(const JobPointer& job);
 
@@ -41,6 +55,9 @@ class Dispatcher {
   void close(std::optional<Duration> patience);
 
  private:
+  Submitted add_job(const Call& call, Duration timeout, bool in_batch);
+  void enqueue(const JobPointer& job);
+  void await_launch(const Job& job);
   Route& route_for(const Job& job);
   void announce_collective(Job& job, Route& route);
   void announce_transfer(Job& job, const Route& route);
@@ -49,9 +66,10 @@ class Dispatcher {
   const std::shared_ptr<JobTable> table_;
   const std::shared_ptr<Workers> workers_;
   const std::shared_ptr<Watchdog> watchdog_;
-  // The table's `order` guards these two.
+  // The table's `order` guards these.
   Routes routes_;
   uint64_t next_send_id_ = 0;
+  std::map<std::thread::id, std::vector<JobPointer>> held_;
 };
 
 }  // namespace pgsdk::backends

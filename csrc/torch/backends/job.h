@@ -1,24 +1,27 @@
 #pragma once
 
-#include <ATen/core/ivalue.h>
-#include <c10/core/Event.h>
-
 #include <atomic>
 #include <mutex>
 
 #include "torch/backends/adapter.h"
 #include "torch/tensors/storage_pins.h"
+#include "torch/work/futures.h"
 
 namespace pgsdk::backends {
 
-// A job's future, which may outlive the job. Thread-safe.
+// A job's results and its future. They belong to the job's Work, so that the job itself keeps no
+// tensor alive that the program has dropped. Thread-safe.
 struct Promise {
   // Only the first call does anything.
   void fulfill(const SharedFailure& failure);
 
-  c10::intrusive_ptr<c10::ivalue::Future> future;
+  FuturePointer future;
   TensorVector results;
+  // The future orders streams only on the devices of these, so a send lists its input.
+  std::vector<c10::ivalue::Future::WeakStorage> storages;
+  at::Device device = at::kCPU;
   std::optional<c10::Stream> stream;  // Set if the results are still queued on it.
+  std::atomic<bool> watched = false;  // Whether its future was taken before the job was ready.
   std::atomic<bool> fulfilled = false;
 };
 
@@ -34,6 +37,9 @@ struct SendHeader {
   std::array<char, 240> layout{};  // The dtype and the shape, as text.
 };
 
+class Job;
+using JobPointer = std::shared_ptr<Job>;
+
 // A call on another backend, from its submission until that backend is done with it.
 class Job {
  public:
@@ -46,24 +52,32 @@ class Job {
   CallKind kind() const { return call.signature.kind; }
   bool is_transfer() const { return call.signature.is_transfer(); }
   std::string describe() const;
+  // Call this once, before `pin`.
+  std::shared_ptr<Promise> make_promise();
   // Once the call is validated: fixes the memory that it works on, and its place in the caller's
   // stream.
   void pin();
   // Lets the program resize the tensors again. It may be repeated.
   void unpin();
+  // Drops the tensors of a job that is ready and has not failed. The device must be done with them,
+  // or the stream of the call must wait for it. It may be repeated.
+  void release();
+  bool was_called_on_current_stream() const {
+    return !called_ || called_->stream() == current_stream(device);
+  }
 
-  // Queues the whole job on `stream`, behind what the caller's stream held at the call.
-  void launch(Adapter& adapter, std::optional<c10::Stream> stream);
+  // Queues a job, or a group of transfers, on `stream`, behind what their callers' streams held.
+  static void launch(std::span<const JobPointer> jobs, Adapter& adapter,
+                     std::optional<c10::Stream> stream);
   // These two are for a job that has been launched.
-  bool device_has_finished() const { return !launched_ || launched_->query(); }
+  bool device_has_finished() const { return !launched_ || launched_->has_passed(); }
   void block_current_stream() const;
   // Runs the job in host memory. Unless it has ended meanwhile, `succeed` is then called with
   // `touching` held.
   void run_on_host(Adapter& adapter, std::optional<c10::Stream> stream,
                    const std::function<void()>& succeed);
 
-  Call call;  // It refers to copies that the job owns.
-  TensorVector results;
+  Call call;  // It refers to copies that the job owns, until `release`.
   at::Device device = at::kCPU;
   const Duration timeout;
   const TimePoint deadline;
@@ -73,6 +87,11 @@ class Job {
   std::shared_ptr<Operation> check;      // The check between ranks. Null if there is none.
   at::Tensor header;                     // The `SendHeader` of a checked send or recv.
   std::string backend;
+  std::weak_ptr<Promise> promise;
+  // How a transfer goes to NCCL: in a group with those to the same peer, or with its whole batch.
+  enum class Grouping : uint8_t { kNone, kByPeer, kBatch };
+  Grouping grouping = Grouping::kNone;
+  std::vector<JobPointer> companions;  // The rest of the group that this job leads.
 
   // This is held while the call's tensors are copied, and to end the job. Never hold the GIL too.
   std::mutex touching;
@@ -84,8 +103,7 @@ class Job {
   std::atomic<bool> asked_for = false;  // Set on a send once its id has come back.
   int peer = -1;                        // That of a recv from any rank is set by its header.
   std::shared_ptr<Adapter> adapter;     // Set once it is launched.
-  std::optional<c10::Stream> stream;
-  std::shared_ptr<Promise> promise;
+  std::shared_ptr<Promise> watched;     // The promise, while its future waits for the job.
   int watcher = -1;
   std::shared_ptr<Hazards::Use> use;  // Held until it is ready.
 
@@ -96,12 +114,8 @@ class Job {
   std::vector<int64_t> input_splits_;
   at::Tensor factor_;
   std::vector<Pin> pins_;
-  std::optional<c10::Event> called_;
-  std::optional<c10::Event> launched_;
+  std::optional<StreamEvent> called_;
+  std::optional<StreamEvent> launched_;
 };
-
-using JobPointer = std::shared_ptr<Job>;
-
-inline bool has_streams(at::Device device) { return !device.is_cpu() && !device.is_meta(); }
 
 }  // namespace pgsdk::backends

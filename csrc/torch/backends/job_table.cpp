@@ -13,14 +13,18 @@ constexpr int kTriesToFail = 100;
 // A backend may notice a peer's death a moment before the group can name that peer.
 constexpr std::chrono::milliseconds kBlameDelay(100);
 constexpr std::chrono::milliseconds kBlameInterval(4);
+// A waiter queries the device after a share of the time that it has waited, within these bounds.
+constexpr int kQueryShare = 16;
+constexpr std::chrono::microseconds kShortestQueryInterval(10);
+constexpr std::chrono::microseconds kLongestQueryInterval(1000);
 constexpr size_t kMaxErrorBytes = 1000;
 
 // An operation that has already ended, which lets the core's callback executor fulfill a promise.
 class Completion final : public Operation {
  public:
-  Completion(Membership membership, const Job& job)
+  Completion(Membership membership, Job& job)
       : Operation(Type::kCollective, membership), description_(job.describe()) {
-    attachment = std::make_unique<Fulfiller>(job.promise);
+    attachment = std::make_unique<Fulfiller>(std::move(job.watched));
     timeout = job.timeout;
     watcher = job.watcher;
     end(job.failure);
@@ -38,6 +42,20 @@ class Completion final : public Operation {
 
   std::string description_;
 };
+
+const char* why_transfers_stall(Job::Grouping grouping) {
+  switch (grouping) {
+    case Job::Grouping::kByPeer:
+      return "On NCCL, a send or a recv holds up later ones until it is matched, and a batch does "
+             "not match it. To send and receive at once, call sendrecv, or batch_isend_irecv on "
+             "both ranks.";
+    case Job::Grouping::kBatch:
+      return "On NCCL, a batch is matched only by batches. If it is the group's first call on the "
+             "device, it needs every rank.";
+    default:
+      return "On this backend, a send ends only once it is received.";
+  }
+}
 
 }  // namespace
 
@@ -108,28 +126,70 @@ void JobTable::make_ready(const Lock& /*lock*/, Job& job) {
   // From here on it is the device's streams that keep order, as in torch.
   job.use.reset();
   job.unpin();
-  if (job.ready.exchange(true) || !job.promise) return;
-  job.promise->stream = job.stream;
+  if (job.ready.exchange(true) || !job.watched) return;
   std::shared_ptr<Operation> completion = std::make_shared<Completion>(membership, job);
   if (!callbacks_.post(completion)) throw std::bad_alloc();
 }
 
-std::shared_ptr<Promise> JobTable::promise(Job& job) {
-  std::vector<c10::Device> devices;
-  if (has_streams(job.device)) devices.push_back(job.device);
-  auto made = std::make_shared<Promise>();
-  made->future = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), devices);
-  made->results = job.results;
+void JobTable::note_launch(Job& job, const std::shared_ptr<Adapter>& adapter,
+                           std::optional<c10::Stream> stream) {
+  if (const std::shared_ptr<Promise> promise = job.promise.lock()) {
+    const Lock held(mutex_);
+    if (job.done) return;
+    promise->stream = stream;
+    // Later, the future's event would follow the next jobs too. It has no callbacks yet.
+    if (!promise->watched) promise->fulfill(nullptr);
+  }
+  const Lock held(mutex_);
+  if (job.done) return;
+  job.adapter = adapter;
+  make_ready(held, job);
+}
+
+void JobTable::query_device(Job& job) {
+  if (!job.ready || job.done || !job.adapter) return;
+  try {
+    const bool finished = job.device_has_finished();
+    job.adapter->check();
+    if (!finished) return;
+  } catch (const std::exception& error) {
+    return blame_backend(job, error);
+  }
+  job.release();
+  // An aborted kernel finishes too, but by then the table has its failure.
+  const Lock held(mutex_);
+  end(held, job, failure_);
+}
+
+bool JobTable::await_end(Job& job, TimePoint limit) {
   Lock held(mutex_);
-  if (job.promise) return job.promise;
-  if (!job.ready) job.watcher = callbacks_.next_watcher();
-  job.promise = made;
-  if (!job.ready) return made;
-  made->stream = job.stream;
+  if (!await(held, limit, [&] { return job.ready.load(); })) return false;
+  const TimePoint start = Clock::now();
+  for (TimePoint now = start; !job.done; now = Clock::now()) {
+    held.unlock();
+    query_device(job);
+    if (now - start >= kSignalInterval) check_signals();
+    held.lock();
+    if (now >= limit) break;
+    const Duration interval = std::clamp<Duration>((now - start) / kQueryShare,
+                                                   kShortestQueryInterval, kLongestQueryInterval);
+    changed_.wait_for(held, interval, [&] { return job.done.load(); });
+  }
+  return job.done;
+}
+
+void JobTable::watch(Job& job, const std::shared_ptr<Promise>& promise) {
+  Lock held(mutex_);
+  if (promise->watched) return;
+  if (!job.ready) {
+    job.watcher = callbacks_.next_watcher();
+    job.watched = promise;
+    promise->watched = true;
+    return;
+  }
   const SharedFailure failure = job.failure;
   held.unlock();
-  made->fulfill(failure);
-  return made;
+  promise->fulfill(failure);
 }
 
 void JobTable::fail(const Failure& failure) {
@@ -145,7 +205,7 @@ void JobTable::fail_overdue(const Job& job, Duration waited) {
   if (job.is_transfer()) {
     const Lock held(mutex_);
     if (job.peer >= 0) ranks = {job.peer};
-    why = "On this backend, a send ends only once it is received.";
+    why = why_transfers_stall(job.grouping);
   } else if (!job.check) {
     why = "With options={\"check\": True}, this error would name the ranks that are missing.";
   }

@@ -40,12 +40,18 @@ class JobTable : public std::enable_shared_from_this<JobTable> {
   std::list<JobPointer>& jobs(const Lock& /*lock*/) { return jobs_; }
   size_t unfinished() const { return unfinished_; }
 
-  // Says that the job's results are queued on a stream, which is all that a wait waits for.
-  void make_ready(const Lock& lock, Job& job);
+  // Says that the job's results are queued on `stream`, which is all that a wait waits for.
+  void note_launch(Job& job, const std::shared_ptr<Adapter>& adapter,
+                   std::optional<c10::Stream> stream);
+  // Ends a launched job if its device has finished it, or its backend reports an error.
+  void query_device(Job& job);
+  // Waits until the job is done, and queries its device meanwhile. Returns false at `limit`.
+  bool await_end(Job& job, TimePoint limit);
   // Ends a job. `finish` first waits until its tensors are no longer being copied.
   void end(const Lock& lock, Job& job, const SharedFailure& failure);
   void finish(Job& job, const SharedFailure& failure);
-  std::shared_ptr<Promise> promise(Job& job);
+  // Sees to it that the job's promise is fulfilled once the job is ready.
+  void watch(Job& job, const std::shared_ptr<Promise>& promise);
   // Waits for the callbacks of the jobs' futures.
   void drain_callbacks(TimePoint limit) { callbacks_.drain(limit, check_signals); }
 
@@ -71,6 +77,7 @@ class JobTable : public std::enable_shared_from_this<JobTable> {
   std::recursive_mutex order;
 
  private:
+  void make_ready(const Lock& lock, Job& job);
   SharedFailure failure_or_closed() const;
   void give_up_on(const std::exception& error) noexcept;
 

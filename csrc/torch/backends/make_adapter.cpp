@@ -4,6 +4,7 @@
 
 #include "pgsdk/backend.h"
 #include "torch/backends/c10d.h"
+#include "torch/backends/nccl.h"
 #include "torch/tensors/tensors.h"
 
 namespace py = pybind11;
@@ -104,6 +105,7 @@ class PluginAdapter final : public Adapter {
 std::shared_ptr<Adapter> make_adapter(const py::object& made) {
   const py::object backend = made.attr("backend");
   if (py::isinstance<py::capsule>(backend)) return std::make_shared<PluginAdapter>(made, backend);
+  if (made.attr("is_nccl").cast<bool>()) return nccl_adapter(made, backend);
   if (std::shared_ptr<Adapter> adapter = c10d_adapter(made, backend)) return adapter;
   return std::make_shared<PythonAdapter>(made);
 }

@@ -105,8 +105,10 @@ void Staging::copy_in() const {
   }
 }
 
-void Staging::copy_out() const {
+void Staging::copy_out() {
   for (const auto& [theirs, ours] : copies_out_) theirs.copy_(ours, true);
+  copies_in_.clear();
+  copies_out_.clear();
 }
 
 }  // namespace pgsdk::backends

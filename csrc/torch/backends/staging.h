@@ -15,7 +15,7 @@ class Staging {
   const std::vector<Step>& steps() const { return steps_; }
   // On a device, these queue their copies on the current stream.
   void copy_in() const;
-  void copy_out() const;
+  void copy_out();  // It then lets go of the caller's tensors.
 
  private:
   struct Copy {

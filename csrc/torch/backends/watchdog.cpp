@@ -53,15 +53,10 @@ void Watchdog::check(const JobPointer& job, TimePoint now) {
   if (job->done) return;
   try {
     workers_->enqueue_if_matched(job);
-    if (job->ready && job->adapter && job->device_has_finished()) {
-      job->adapter->check();
-      // An aborted kernel finishes too, but by then the table has its failure.
-      const JobTable::Lock lock = table_->lock();
-      return table_->end(lock, *job, table_->failure(lock));
-    }
   } catch (const std::exception& error) {
     return table_->blame_backend(*job, error);
   }
+  table_->query_device(*job);
   // An overdue check is left to the communicator, which can name the missing ranks.
   const bool checked = !job->check || (job->check->done() && !job->check->failure());
   if (checked && now >= job->deadline) table_->fail_overdue(*job, job->timeout);

@@ -5,6 +5,7 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <cstring>
+#include <future>
 
 #include "core/common/text.h"
 #include "torch/backends/compose.h"
@@ -59,11 +60,27 @@ void Workers::enqueue_if_matched(const JobPointer& job) {
   enqueue(lock, job);
 }
 
-Workers::Worker& Workers::worker_for(const JobTable::Lock& lock, const Job& job) {
+Workers::Key Workers::key_of(const Job& job) const {
+  if (!job.is_transfer() || job.grouping == Job::Grouping::kBatch) return {};
   const int rank = table_->membership.rank;
-  Key key;
-  if (job.kind() == CallKind::kSend) key = {job.device.type(), rank, job.peer};
-  if (job.kind() == CallKind::kRecv) key = {job.device.type(), job.peer, rank};
+  const bool first =
+      job.grouping == Job::Grouping::kByPeer ? rank < job.peer : job.kind() == CallKind::kSend;
+  return {job.device.type(), first ? rank : job.peer, first ? job.peer : rank};
+}
+
+JobPointer Workers::take_group(std::vector<JobPointer>& transfers) const {
+  const auto key = [this](const JobPointer& job) { return key_of(*job); };
+  JobPointer leader = std::ranges::min(transfers, {}, key);
+  std::erase_if(transfers, [&](const JobPointer& job) {
+    if (key(job) != key(leader)) return false;
+    if (job != leader) leader->companions.push_back(job);
+    return true;
+  });
+  return leader;
+}
+
+Workers::Worker& Workers::worker_for(const JobTable::Lock& lock, const Job& job) {
+  const Key key = key_of(job);
   const auto [entry, added] = workers_.try_emplace(key);
   Worker& worker = entry->second;
   if (added) {
@@ -104,8 +121,15 @@ void Workers::abort_backends() {
     for (const auto& [device, adapter] : worker.adapters) adapters.push_back(adapter);
   }
   lock.unlock();
-  for (const std::shared_ptr<Adapter>& adapter : adapters) adapter->abort();
-  factory_.call("abort");
+  // An abort of NCCL's waits for the device, where a kernel of the next backend may be stuck.
+  std::vector<std::future<void>> aborts;
+  aborts.reserve(adapters.size());
+  for (const std::shared_ptr<Adapter>& adapter : adapters) {
+    aborts.push_back(
+        std::async(std::launch::async | std::launch::deferred, &Adapter::abort, adapter));
+  }
+  close_stores();
+  for (const std::future<void>& each : aborts) each.wait();
 }
 
 void Workers::run(Worker& worker, JobPointer job) {
@@ -130,11 +154,10 @@ void Workers::run(Worker& worker, JobPointer job) {
       return job->run_on_host(*adapter, stream,
                               [&] { table_->end(table_->lock(), *job, nullptr); });
     }
-    job->launch(*adapter, stream);
-    const JobTable::Lock lock = table_->lock();
-    job->adapter = adapter;
-    job->stream = stream;
-    table_->make_ready(lock, *job);
+    std::vector<JobPointer> group = std::exchange(job->companions, {});
+    group.insert(group.begin(), job);
+    Job::launch(group, *adapter, stream);
+    for (const JobPointer& each : group) table_->note_launch(*each, adapter, stream);
   } catch (const Unsupported&) {
     const char* instead = job->is_transfer() ? "" : " for these arguments, nor send and recv";
     table_->finish(*job, table_->named(Cause::kUsage, "the backend \"" + job->backend +
@@ -200,13 +223,16 @@ std::optional<c10::Stream> Workers::stream_for(Worker& worker, const Job& job) {
 }
 
 void Workers::await_earlier(const Job& barrier) {
-  JobTable::Lock lock = table_->lock();
-  table_->await(lock, kNever, [&] {
+  while (!barrier.done) {
+    JobTable::Lock lock = table_->lock();
     const std::list<JobPointer>& jobs = table_->jobs(lock);
     const auto first = std::ranges::find_if(
         jobs, [](const JobPointer& job) { return !job->done && !job->is_transfer(); });
-    return barrier.done || (first != jobs.end() && first->get() == &barrier);
-  });
+    if (first == jobs.end() || first->get() == &barrier) return;
+    const JobPointer earlier = *first;  // NOLINT(*-copy-initialization): the list may drop it
+    lock.unlock();
+    table_->await_end(*earlier, kNever);
+  }
 }
 
 }  // namespace pgsdk::backends

@@ -11,6 +11,9 @@ namespace pgsdk::backends {
 //
 // One worker runs all collectives, in order. Transfers have a worker and a backend of two ranks for
 // each peer and direction, so that they wait neither for other ranks nor for each other.
+//
+// A group of NCCL's must be on one communicator. So there, as in torch, both directions share a
+// backend, and batches go to that of the collectives.
 class Workers : public std::enable_shared_from_this<Workers> {
  public:
   // `factory` is the Python object that makes backends. This constructor needs the GIL.
@@ -21,8 +24,13 @@ class Workers : public std::enable_shared_from_this<Workers> {
   void enqueue(JobTable::Lock& lock, const JobPointer& job);
   // Does so for a checked recv if its header has come, and does nothing for other jobs.
   void enqueue_if_matched(const JobPointer& job);
+  // Removes the transfers that go to the first of their workers, and gives the job that leads them.
+  // All ranks take workers in one order, so that a ring cannot wait for itself.
+  JobPointer take_group(std::vector<JobPointer>& transfers) const;
   // Interrupts all backends, after a failure.
   void abort_backends();
+  // Ends the backends' blocked calls to their stores.
+  void close_stores() { factory_.call("abort"); }
 
  private:
   // The worker of the collectives, on all devices, has the default key.
@@ -41,6 +49,7 @@ class Workers : public std::enable_shared_from_this<Workers> {
     std::map<std::pair<c10::DeviceType, c10::DeviceIndex>, c10::Stream> streams;
   };
 
+  Key key_of(const Job& job) const;
   Worker& worker_for(const JobTable::Lock& lock, const Job& job);
   void serve(Worker& worker);
   void run(Worker& worker, JobPointer job);

@@ -188,7 +188,7 @@ class NativeBackend final : public c10d::Backend {
 
   bool supportsCoalescing() const override { return true; }
   void startCoalescing() override { session_->batches().open(); }
-  Result endCoalescing() override { return session_->batches().close(); }
+  Result endCoalescing() override { return session_->end_batch(); }
 
   c10d::ErrorType getError() override {
     const SharedFailure failure = session_->communicator()->failure();

@@ -46,8 +46,18 @@ WorkPointer Session::issue(const Call& call) {
 WorkPointer Session::issue_pair(const Call& send, const Call& recv) {
   if (!is_direct(send) || !is_direct(recv)) {
     check(recv);
-    WorkPointer sent = issue(send);
-    return join_sendrecv(std::move(sent), issue(recv));
+    Call held = send;
+    held.options.awaits_recv = true;
+    const WorkPointer sent = issue(held);
+    WorkPointer received;
+    try {
+      received = issue(recv);
+    } catch (const Failure&) {
+      launch_held();
+      throw;
+    }
+    launch_held();  // The recv has not done so if it went to another backend.
+    return join_sendrecv(sent, std::move(received));
   }
   WorkPointer sent = reuse_or_build(send);
   WorkPointer received = reuse_or_build(recv);
@@ -133,8 +143,21 @@ WorkPointer Session::dispatch(const Call& call) {
   if (!current) refuse("the group has not been initialized.");
   has_dispatched_ = true;
   const WithoutGil released;
-  backends::JobPointer job = current->submit(call, call.options.timeout.value_or(timeout()));
-  return batches_.note(c10::make_intrusive<backends::BackendWork>(current, std::move(job)));
+  const Duration limit = call.options.timeout.value_or(timeout());
+  return batches_.note(c10::make_intrusive<backends::BackendWork>(
+      current, current->submit(call, limit, batches_.is_open())));
+}
+
+void Session::launch_held() {
+  if (!has_dispatched_ || batches_.is_open()) return;
+  const WithoutGil released;
+  dispatcher()->launch_held();
+}
+
+c10::intrusive_ptr<c10d::Work> Session::end_batch() {
+  c10::intrusive_ptr<c10d::Work> batch = batches_.close();
+  launch_held();
+  return batch;
 }
 
 void Session::check_readable(const at::Tensor& tensor) {

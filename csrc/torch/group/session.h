@@ -58,6 +58,8 @@ class Session {
   void set_timeout(Duration timeout) { *timeout_ = timeout; }
   bool native_on_cpu() const { return native_on_cpu_; }
   Batches& batches() { return batches_; }
+  // Closes this thread's batch, and starts what it has held back.
+  c10::intrusive_ptr<c10d::Work> end_batch();
   const WorkCache& cache() const { return *cache_; }
   CallHook& hook() { return hook_; }
 
@@ -69,6 +71,7 @@ class Session {
   void note_sparse_output(const at::Tensor& tensor, const std::shared_ptr<Operation>& operation);
   WorkPointer issue_sparse(const Call& call);
   WorkPointer dispatch(const Call& call);
+  void launch_held();
   WorkPointer build(const Signature& signature, const CallOptions& options, Make make);
   WorkPointer reuse_or_build(const Call& call);
   WorkPointer submit(WorkPointer work, const CallOptions& options) {

@@ -1,11 +1,13 @@
 #include "torch/python/objects.h"
 
+#include <ATen/DeviceAccelerator.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include "core/collectives/collective.h"
 #include "core/collectives/object_exchange.h"
 #include "core/p2p/transfer.h"
 #include "torch/serialize/manifest.h"
+#include "torch/util/device.h"
 #include "torch/util/gil.h"
 
 namespace py = pybind11;
@@ -50,6 +52,14 @@ py::object exposed(const c10::IValue& value) {
   return py::reinterpret_borrow<py::object>(value.toPyObject());
 }
 
+// Asking for it must not start an accelerator that the program has not used.
+at::Device current_device() {
+  const std::optional<at::DeviceType> type = at::getAccelerator();
+  if (!type || !manifest::helper("is_in_use")(c10::DeviceTypeName(*type, true)).cast<bool>())
+    return at::kCPU;
+  return c10::impl::VirtualGuardImpl(*type).getDevice();
+}
+
 // Rebuilds the objects when they are first asked for. The GIL guards it.
 class Objects final : public ResultBuilder {
  public:
@@ -89,6 +99,7 @@ class Objects final : public ResultBuilder {
     if (!entry.object.isNone()) return entry.object;
     const SerializedObject& serialized = recv != nullptr ? *recv->object : *entry.serialized;
     if (!entry.segments) entry.segments = manifest::segments_of(serialized);
+    const DeviceScope scope(device_);
     const py::object made =
         manifest::decode(serialized.manifest(), *entry.segments,
                          recv != nullptr ? recv->peer : entry.origin, exposed(allowed_));
@@ -97,6 +108,8 @@ class Objects final : public ResultBuilder {
     return entry.object;
   }
 
+  // A future rebuilds them on another thread, but tensors go to the caller's device.
+  const at::Device device_ = current_device();
   c10::IValue allowed_;
   std::vector<Entry> entries_;
 };

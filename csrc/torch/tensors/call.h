@@ -37,7 +37,8 @@ struct CallOptions {
   // Whether time counts as on Gloo: that of a send or a recv from its wait, and that of a
   // collective from its turn. A collective then also outlasts a wait that runs out.
   bool timed_as_in_torch = false;
-  bool restore = false;  // Whether a failure must leave the outputs as they were.
+  bool restore = false;      // Whether a failure must leave the outputs as they were.
+  bool awaits_recv = false;  // Set on the send of a sendrecv, which NCCL groups with the recv.
   const Staged* staged = nullptr;
   // A tensor of one element, which an allreduce or a reduce_scatter multiplies its inputs by.
   const at::Tensor* factor = nullptr;

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "torch/work/futures.h"
+
 namespace pgsdk {
 namespace {
 
@@ -13,6 +15,14 @@ class Batch final : public c10d::Work {
   bool wait(std::chrono::milliseconds timeout) override {
     finish_all(parts_, timeout_from_torch(timeout));
     return true;
+  }
+
+  void synchronize() override {
+    for (const WorkPointer& part : parts_) part->synchronize();
+  }
+
+  void blockCurrentStream() override {
+    for (const WorkPointer& part : parts_) part->blockCurrentStream();
   }
 
   bool isCompleted() override {
@@ -38,20 +48,10 @@ class Batch final : public c10d::Work {
   }
 
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
-    using Future = c10::ivalue::Future;
-    c10::List<c10::intrusive_ptr<Future>> futures(
-        c10::FutureType::create(c10::ListType::ofTensors()));
+    std::vector<FuturePointer> futures;
+    futures.reserve(parts_.size());
     for (const WorkPointer& part : parts_) futures.push_back(part->getFuture());
-    const auto join = [futures](Future& all) {
-      all.value();  // This throws the error of any part.
-      std::vector<at::Tensor> outputs;
-      for (size_t i = 0; i < futures.size(); ++i) {
-        const c10::IValue value = futures.get(i)->value();
-        if (value.isTensorList()) std::ranges::move(value.toTensorVector(), back_inserter(outputs));
-      }
-      return c10::IValue(outputs);
-    };
-    return c10::collectAll(futures)->then(join, c10::ListType::ofTensors());
+    return after_all(std::move(futures));
   }
 
  private:
@@ -66,6 +66,11 @@ void Batches::open() {
   const std::scoped_lock lock(mutex_);
   dropped.swap(open_[std::this_thread::get_id()]);
   any_open_ = true;
+}
+
+bool Batches::is_open() {
+  const std::scoped_lock lock(mutex_);
+  return open_.contains(std::this_thread::get_id());
 }
 
 void Batches::add(const WorkPointer& work) {

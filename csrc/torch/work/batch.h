@@ -1,4 +1,5 @@
-// torch's coalescing. Operations start as they are called, and one Work stands for them all.
+// torch's coalescing. One Work stands for all operations. They start as they are called, except for
+// NCCL's sends and recvs, which start together at the end.
 #pragma once
 
 #include <atomic>
@@ -16,6 +17,7 @@ class Batches {
  public:
   void open();
   c10::intrusive_ptr<c10d::Work> close();
+  bool is_open();
 
   WorkPointer note(WorkPointer work) {
     // Relaxed: a thread needs to see only its own batch.

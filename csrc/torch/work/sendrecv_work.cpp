@@ -1,12 +1,12 @@
 #include "torch/work/sendrecv_work.h"
 
+#include "torch/work/futures.h"
+
 namespace pgsdk {
 namespace {
 
 class SendrecvWork final : public Work {
  public:
-  using Future = c10::ivalue::Future;
-
   SendrecvWork(WorkPointer send, WorkPointer recv)
       : Work(recv.get()), parts_{std::move(send), std::move(recv)} {}
 
@@ -28,30 +28,18 @@ class SendrecvWork final : public Work {
   void synchronize() override {
     for (const WorkPointer& part : parts_) part->synchronize();
   }
+  void blockCurrentStream() override {
+    for (const WorkPointer& part : parts_) part->blockCurrentStream();
+  }
   std::vector<at::Tensor> result() override {
     finish_within(std::nullopt);
     return recv().result();
   }
 
-  c10::intrusive_ptr<Future> watch() override { return after_both(send().watch(), recv().watch()); }
-  c10::intrusive_ptr<Future> getFuture() override {
-    return after_both(send().watch(), recv().getFuture());
-  }
+  FuturePointer watch() override { return after_all({send().watch(), recv().watch()}); }
+  FuturePointer getFuture() override { return after_all({send().watch(), recv().getFuture()}); }
 
  private:
-  // torch's `collectAll` would not wait for the second once the first has failed.
-  static c10::intrusive_ptr<Future> after_both(const c10::intrusive_ptr<Future>& sent,
-                                               const c10::intrusive_ptr<Future>& received) {
-    c10::intrusive_ptr<Future> both = received->createInstance(received->elementType());
-    sent->addCallback([both, received](Future& send) {
-      received->addCallback([both, error = send.exception_ptr()](Future& recv) {
-        if (error || recv.hasError()) return both->setError(error ? error : recv.exception_ptr());
-        both->markCompleted(recv.value(), recv.storages());
-      });
-    });
-    return both;
-  }
-
   static bool has_ended(const Work& work) { return work.isSuccess() || work.failure(); }
   std::array<WorkPointer, 2> take_parts() override { return std::move(parts_); }
   Work& send() const { return *parts_[0]; }

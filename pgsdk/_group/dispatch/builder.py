@@ -12,10 +12,9 @@ import torch
 import torch.distributed as dist
 
 from pgsdk import _native
-from pgsdk._backends import torch_private
+from pgsdk._backends import nccl, torch_private
 from pgsdk._backends.api import Backend, BackendContext
 from pgsdk._backends.specs import BackendSpec, refuse_other_abi
-from pgsdk._common.deadline import MAX_SECONDS
 from pgsdk._common.errors import AbortedError, UsageError
 from pgsdk._group.dispatch.backend_store import BackendStore
 from pgsdk._group.membership import Membership
@@ -30,10 +29,16 @@ class BackendInstance:
     """A backend, with what the dispatcher needs to know of it."""
 
     def __init__(
-        self, backend: Any, spec: BackendSpec, context: BackendContext, keys: BackendStore
+        self,
+        backend: Any,
+        spec: BackendSpec,
+        context: BackendContext,
+        keys: BackendStore,
+        device: torch.device,
     ) -> None:
         self.backend = backend
-        self.rank, self.size = context.rank, context.size
+        self.rank, self.size, self.device = context.rank, context.size, device
+        self._context = context
         self._name, self._keys, self._aborted = spec.name, keys, False
         from_torch = isinstance(backend, dist.ProcessGroup | torch_private.C10dBackend)
         if from_torch:
@@ -43,8 +48,8 @@ class BackendInstance:
         own = isinstance(backend, _native.Group)
         takes_devices = getattr(backend, "on_device", from_torch and not own)
         self.on_device = bool(takes_devices) and spec.device != "cpu" and spec.name != "gloo"
-        self.averages = own or spec.name == "nccl"
-        self.reports_errors = spec.name == "nccl"
+        self.is_nccl = spec.name == "nccl" and not own
+        self.averages = own or self.is_nccl
 
     def perform(self, method: str, *arguments: object) -> bool:
         return getattr(self.backend, method)(*arguments) is not NotImplemented
@@ -56,6 +61,9 @@ class BackendInstance:
     def close(self) -> None:
         if isinstance(self.backend, Backend | _native.Group):
             self._quietly("close")
+        elif self.is_nccl and not self._aborted:
+            self._aborted = not nccl.wait_for_peers(self._context)
+            self._quietly("abort")
         elif not self._aborted:  # c10d's shutdown would wait for what was aborted.
             self._quietly("shutdown")
         self.backend = None
@@ -80,7 +88,7 @@ class BackendBuilder:
         self._aborted = False
 
     def make(self, device: torch.device, pair: Sequence[int], timeout: float) -> BackendInstance:
-        """Makes the backend for collectives, or with a `pair`, for sends from its first rank."""
+        """Makes the backend for collectives, or with a `pair`, for transfers between two ranks."""
         own = self._membership
         (spec,) = (each for each in self._settings.backend if each.device == device.type)
         name = ".".join(map(str, ["pgsdk.backend", own.unique_id, spec.device, *pair]))
@@ -99,9 +107,13 @@ class BackendBuilder:
         built_in: dict[str, Callable[[BackendContext], object]] = {
             "native": self._native,
             "gloo": _gloo,
-            "nccl": lambda context: _nccl(context, name),
+            "nccl": lambda context: nccl.connect(context, device, name),
         }
-        return BackendInstance((spec.factory or built_in[spec.name])(context), spec, context, keys)
+        if pair and spec.is_checked(self._settings.check_devices):
+            # Tags let ranks match transfers in different orders, in which NCCL would deadlock.
+            built_in["nccl"] = self._native
+        backend = (spec.factory or built_in[spec.name])(context)
+        return BackendInstance(backend, spec, context, keys, device)
 
     def abort(self) -> None:
         with self._lock:
@@ -132,14 +144,6 @@ def _gloo(context: BackendContext) -> object:
     host = None if os.environ.get("GLOO_SOCKET_IFNAME") else context.host
     timeout = timedelta(seconds=context.timeout)
     return torch_private.make_gloo(context.store, context.rank, context.size, timeout, host)
-
-
-def _nccl(context: BackendContext, name: str) -> object:
-    if not dist.is_nccl_available():
-        raise UsageError('this torch was built without NCCL. Pass backend={"cuda": "native"}.')
-    # The group's deadlines must come first, as NCCL's watchdog would end the process.
-    never = timedelta(seconds=MAX_SECONDS + 60)
-    return torch_private.make_nccl(context.store, context.rank, context.parent_ranks, never, name)
 
 
 def _check_place(backend: Any, spec: BackendSpec, context: BackendContext) -> None:

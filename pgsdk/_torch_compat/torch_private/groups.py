@@ -4,13 +4,18 @@ import contextlib
 import dataclasses
 import sys
 import traceback
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 
 _c10d: Any = dist.distributed_c10d
 _meshes: Any = dist.device_mesh
+
+# Before 2.14, `batch_isend_irecv` coalesces only on a group of torch's very own class.
+COALESCES_ON_SUBCLASSES = torch.__version__ >= "2.14.0.dev0"
 
 
 class GroupRequest(NamedTuple):
@@ -48,6 +53,15 @@ def default_to_plug_in(group: dist.ProcessGroup) -> None:
     """Before 2.14, torch gives a mix of backends no default one unless NCCL is among them."""
     if group.name() == "undefined":
         group._set_default_backend(dist.ProcessGroup.BackendType.CUSTOM)
+
+
+@contextlib.contextmanager
+def coalescing(group: dist.ProcessGroup, device: torch.device) -> Iterator[None]:
+    group._start_coalescing(device)
+    try:
+        yield
+    finally:
+        group._end_coalescing(device)
 
 
 def backend_names(group: dist.ProcessGroup) -> set[str]:
@@ -91,6 +105,8 @@ def recompile_for_each_name(group_class: type) -> None:
     """torch.compile bakes in a group's rank and size, but checks only the group's type."""
     from torch._library import opaque_object
 
+    if not hasattr(_meshes, "_register_distributed_opaque_types"):
+        return
     _meshes._register_distributed_opaque_types()
     types_: Any = opaque_object._OPAQUE_TYPES
     if group_class not in types_:

@@ -19,6 +19,7 @@ class Target(enum.Enum):
 
     SET_TIMEOUT = "distributed.distributed_c10d", "", "_set_pg_timeout"
     DESTROY = "distributed.distributed_c10d", "", "destroy_process_group"
+    BATCH = "distributed.distributed_c10d", "", "batch_isend_irecv"
     NEW_GROUP = "distributed.distributed_c10d", "", "_new_group_with_tag"
     MESH_INIT = *_MESH, "__init__"
     MESH_AXIS = *_MESH, "_init_one_process_group"
@@ -52,9 +53,9 @@ def wrap(target: Target, wrapper: Callable[..., Any]) -> Undo | None:
         return None
     before, found, undone = vars(owner)[name], getattr(owner, name), False
     # Programs import these functions by name, and may hold them already, so their code is replaced.
-    # From torch 2.14 they have the public `set_timeout` instead of the second.
+    # From torch 2.14 they have the public `set_timeout` instead of `_set_pg_timeout`.
     in_place = _is_plain(found) and (
-        target is Target.DESTROY
+        target in (Target.DESTROY, Target.BATCH)
         or (target is Target.SET_TIMEOUT and not hasattr(owner, "set_timeout"))
     )
     original: Any = (
