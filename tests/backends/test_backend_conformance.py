@@ -42,13 +42,21 @@ class TestCudaOnNative(BackendConformance):
     backend, device = "native", "cuda"
 
 
-@pytest.mark.skipif(GPUS < 2, reason="needs two CUDA GPUs")
+@pytest.mark.skipif(GPUS < 1, reason="needs a CUDA GPU")
 class TestNccl(BackendConformance):
     backend, device = "nccl", "cuda"
-    sizes = (1, 2)
+    sizes = (1, 2) if GPUS > 1 else (1,)
 
     def device_of(self, rank):
         return torch.device("cuda", rank % GPUS)
+
+    @pytest.mark.skipif(GPUS < 2, reason="needs two CUDA GPUs")
+    def test_sends_are_matched_by_peer_and_tag(self):
+        super().test_sends_are_matched_by_peer_and_tag()
+
+    @pytest.mark.skipif(GPUS < 2, reason="needs two CUDA GPUs")
+    def test_a_mismatch_is_an_error_and_writes_nothing(self):
+        super().test_a_mismatch_is_an_error_and_writes_nothing()
 
     @pytest.mark.skipif(GPUS < 3, reason="needs three CUDA GPUs")
     def test_it_goes_on_after_abort_shrink_and_reconfigure_and_leaves_no_keys(self):

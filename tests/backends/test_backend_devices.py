@@ -1,21 +1,18 @@
 """Dispatch by device. Meta tensors stand in for a second device, and a toy device for streams."""
 
-import os
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
-from support.harness import assert_works, fails, group
+from support.harness import assert_works, fails, group, output_of
 
 import pgsdk
-from pgsdk import _build
+from pgsdk._cli.doctor import gpus
 from pgsdk.testing import launch
 
 HERE = Path(__file__).parent
-GPUS = torch.cuda.device_count()
 
 
 class Logging(pgsdk.Backend):
@@ -100,43 +97,17 @@ def test_a_device_with_no_backend_is_refused_and_the_group_goes_on():
 
 
 @pytest.mark.slow
-def test_streams_and_events_on_a_toy_device(tmp_path):
-    library, libraries = tmp_path / "toy.so", Path(torch.__file__).parent / "lib"
-    flags = [*_build.compile_flags(), *_build.include_flags(), "-O0", "-fvisibility=default"]
-    links = ["-shared", f"-L{libraries}", "-lc10", "-ltorch_cpu"]
-    subprocess.run(["c++", *flags, HERE / "toy_device.cpp", *links, "-o", library], check=True)
-    command = [sys.executable, "-m", "pytest", "-q", HERE / "on_toy_device.py"]
-    subprocess.run(command, env={**os.environ, "TOY_DEVICE": str(library)}, check=True)
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("tests", ["on_toy_device.py", "on_toy_nccl.py", "on_toy_doctor.py"])
+def test_on_a_toy_device(tests):
+    output_of(sys.executable, "-m", "pytest", "-q", HERE / tests, timeout=1700)
 
 
-def _follows_cuda_streams(store, rank, size, backend):
-    device = torch.device("cuda", rank % GPUS)
-    torch.cuda.set_device(device)
-    with group(store, rank, size, backend={"cpu": "native", "cuda": backend}) as pg:
-        for _ in range(3):
-            with torch.cuda.stream(torch.cuda.Stream()):
-                tensor = torch.zeros(1 << 20, device=device)
-                torch.cuda._sleep(100_000_000)
-                tensor += 1
-                pg.allreduce(tensor).wait()
-                assert (tensor * 2).unique().tolist() == [2 * size]
-        model = torch.nn.Linear(2, 1, bias=False).to(device)
-        ddp = torch.nn.parallel.DistributedDataParallel(model, process_group=pg)
-        ddp(torch.full((1, 2), float(rank), device=device)).sum().backward()
-        assert model.weight.grad.tolist() == [[0.5, 0.5]]
-        pg.agree(True).wait()
-        if rank == 0:
-            stuck = pg.allreduce(tensor)
-            pg.abort()
-            with fails(pgsdk.AbortedError):
-                stuck.wait(60)
-        pg.reconfigure(store.prefix("again"), 1 - rank, size)
-        pg.allreduce(tensor.fill_(1)).wait()
-        assert tensor.unique().tolist() == [size]
-
-
-@pytest.mark.parametrize(("backend", "gpus"), [("native", 1), ("nccl", 2)])
-def test_cuda_streams_ddp_abort_and_reconfigure(backend, gpus):
-    if gpus > GPUS:
-        pytest.skip(f"needs {gpus} CUDA GPUs")
-    launch(_follows_cuda_streams, 2, args=(backend,))
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+@pytest.mark.parametrize("check", gpus.CHECKS)
+@pytest.mark.parametrize("backend", ["nccl", "native"])
+def test_the_doctors_checks_on_cuda(backend, check):
+    setup = gpus.setup_for(backend, gpus.find_devices())
+    if need := gpus.unmet_need(check, setup):
+        pytest.skip(f"needs {need}")
+    assert "passed" in gpus.run_check(check, setup)

@@ -256,7 +256,8 @@ def test_a_bad_field_of_a_trace_is_named_with_what_it_must_be(traces, tmp_path):
         assert code == 2 and f"{bad} is not a readable trace: {path} {reason}" in message
 
 
-def test_doctor_reports_and_checks_both_transports():
+def test_doctor_reports_and_checks_both_transports(monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available: None)
     code, text = command("doctor")
     report = {line[:12].strip(): line[12:] for line in text.splitlines()}
     assert code == 0 and "FAILED" not in text, text
@@ -264,3 +265,4 @@ def test_doctor_reports_and_checks_both_transports():
     assert report["build cache"].endswith("is built") and report["compiler"]
     assert report["vectors"] in ("baseline", "NEON", "AVX2", "AVX-512")
     assert report["shm"].startswith("usable") and report["tcp"].startswith("usable")
+    assert report["gpus"].startswith("none found")
