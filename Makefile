@@ -47,10 +47,11 @@ test-install: $(VENV)/.has-test,bench,torchft $(VENV)/.has-slow
 test-torch-2.14:
 	$(MAKE) test-python VENV=.venv-2.14 TORCH=2.14.1
 
-# The oldest torch that the core builds on. torch's training stack is not supported there.
+# The oldest torch: the collectives, torch's training stack, and the GPUs' tests, simulated or real.
 test-torch-2.11:
 	$(MAKE) .venv-2.11/.has-test VENV=.venv-2.11 TORCH=2.11.0
-	.venv-2.11/bin/python -m pytest tests/operations/test_collectives.py $(ARGS)
+	.venv-2.11/bin/python -m pytest -m '' tests/operations/test_collectives.py tests/backends \
+		$(ARGS)
 
 # PyPI's builds of the last three are for CUDA, and break vLLM's imports beside a CPU torch.
 vllm-environment:

@@ -53,7 +53,7 @@ class TorchAdapter:
         if not versions.is_known_torch():
             _warn(
                 f"pgsdk does not know torch {torch.__version__}, only "
-                f"{' and '.join(versions.KNOWN_VERSIONS)}. A group's own methods work, but nothing "
+                f"{versions.KNOWN_IN_WORDS}. A group's own methods work, but nothing "
                 "keeps torch's tools from going wrong on it: wrap DDP anew after a change of size, "
                 "and do not use distributed checkpoints or SyncBatchNorm."
             )

@@ -93,5 +93,5 @@ def test_an_unknown_torch_fails_clearly_but_keeps_the_group_s_own_methods(monkey
     with pg:
         assert pg.allreduce(torch.ones(1)).result() == [1]
         for call in pg.scope, pg.device_mesh, pg.resync:
-            with pytest.raises(pgsdk.UsageError, match=r"2\.13 and 2\.14, but this is torch 2\.99"):
+            with pytest.raises(pgsdk.UsageError, match=r"and 2\.14, but this is torch 2\.99"):
                 call()

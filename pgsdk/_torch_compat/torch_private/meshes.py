@@ -28,7 +28,8 @@ def keep_with_mesh(mesh: Any, group: dist.ProcessGroup) -> None:
 
 def axis_rows(layout: Any, rank_map: torch.Tensor) -> list[list[int]]:
     """The ranks of each group along an axis, from the arguments of `Target.MESH_AXIS`."""
-    rows: torch.Tensor = _meshes._MeshLayout([layout]).remap_to_tensor(rank_map)
+    nested = layout.nest() if hasattr(layout, "nest") else _meshes._MeshLayout([layout])  # 2.11
+    rows: torch.Tensor = nested.remap_to_tensor(rank_map)
     return rows.flatten(1).tolist()
 
 
@@ -57,6 +58,10 @@ def fsdp_groups_on(mesh: dist.DeviceMesh) -> Iterator[Any]:
     """FSDP2's parameter groups that are sharded or replicated over this very mesh."""
     states = sys.modules.get("torch.distributed._composable_state")
     for reference in list(states._module_state_mapping.data.values()) if states else ():
-        for group in getattr(reference(), "_fsdp_param_groups", ()):
-            if group.mesh_info.mesh is mesh:
+        state = reference()
+        # On torch 2.11, a module has at most one.
+        for group in getattr(
+            state, "_fsdp_param_groups", [getattr(state, "_fsdp_param_group", None)]
+        ):
+            if group is not None and group.mesh_info.mesh is mesh:
                 yield group
