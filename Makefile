@@ -50,8 +50,8 @@ test-torch-2.14:
 # The oldest torch: the collectives, torch's training stack, and the GPUs' tests, simulated or real.
 test-torch-2.11:
 	$(MAKE) .venv-2.11/.has-test VENV=.venv-2.11 TORCH=2.11.0
-	.venv-2.11/bin/python -m pytest -m '' tests/operations/test_collectives.py tests/backends \
-		$(ARGS)
+	.venv-2.11/bin/python -m pytest tests/operations/test_collectives.py tests/torch_compat $(ARGS)
+	.venv-2.11/bin/python -m pytest -m 'slow or not slow' tests/backends $(ARGS)
 
 # PyPI's builds of the last three are for CUDA, and break vLLM's imports beside a CPU torch.
 vllm-environment:

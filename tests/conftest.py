@@ -3,6 +3,7 @@ import os
 import signal
 
 import pytest
+import torch
 from support import ROOT
 from support.networks import namespace
 
@@ -21,6 +22,10 @@ def pytest_configure():
 def pytest_sessionstart():
     """Compiling the core takes a while, which must not count against the first test's limit."""
     built_extension()
+    if torch.__version__ < "2.12":
+        # With no GPU, its fake tensors install a CUDA guard that the first thread to use them owns.
+        # That thread must not be a rank's, which ends.
+        torch._C._ensureCUDADeviceGuardSet()
 
 
 @pytest.fixture(scope="session", autouse=True)

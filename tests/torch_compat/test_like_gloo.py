@@ -18,6 +18,8 @@ from _pgsdk_hooks.torch_private import replace_gloo
 from pgsdk.testing import launch
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
+OLD_TORCH = torch.__version__ < "2.12"
+BEYOND_THIS_TORCH = {"tensors_that_overlap", "every_way_to_set_a_timeout"} if OLD_TORCH else ()
 
 
 def initialize(backend, store, rank, size):
@@ -58,6 +60,7 @@ def run_each(store, rank, size, backend, names):
 @pytest.fixture(scope="module")
 def results(request):
     names = [item.callspec.params["name"] for item in request.session.items if uses_results(item)]
+    names = [name for name in names if name not in BEYOND_THIS_TORCH]
     backends = "gloo", "pgsdk", "replaced"
     return [launch(run_each, SIZE, args=(each, names), timeout=150) for each in backends]
 
@@ -68,6 +71,8 @@ def uses_results(item):
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_program_gives_what_it_does_on_gloo(results, name):
+    if name in BEYOND_THIS_TORCH:
+        pytest.skip("it makes a call that this torch or its Gloo does not have")
     expected, named, replaced = ([of_rank[name] for of_rank in each] for each in results)
     errors = [text for end, text in expected + named + replaced if end == "raised"]
     assert not errors, errors[0]
@@ -160,6 +165,7 @@ def mixed(store, rank, size, backend):
         cpu.barrier()
 
 
+@pytest.mark.skipif(OLD_TORCH, reason="its split_group cannot choose device types")
 @pytest.mark.parametrize("backend", ["cpu:pgsdk,cuda:gloo", "cuda:gloo,cpu:pgsdk"])
 def test_it_serves_one_device_beside_another_backend(backend):
     launch(mixed, 2, args=(backend,))

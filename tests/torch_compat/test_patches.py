@@ -27,7 +27,7 @@ owners = [torch, torch._C._distributed_c10d, *modules, torch.Tensor, torch.futur
 def snapshot():
     names = {(id(o), k): v for o in owners for k, v in vars(o).items() if type(v) is not type(sys)}
     # torch sets this flag of its own when it first describes its groups to the compiler.
-    del names[id(dist.device_mesh), "_distributed_opaque_types_registered"]
+    names.pop((id(dist.device_mesh), "_distributed_opaque_types_registered"), None)
     names[0, "_World"] = type(dist.distributed_c10d._world)
     names[0, "_set_pg_timeout"] = dist.distributed_c10d._set_pg_timeout.__code__
     names[0, "batch_isend_irecv"] = dist.batch_isend_irecv.__code__

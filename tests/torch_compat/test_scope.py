@@ -212,8 +212,9 @@ def times_size(rows, pg=None):
 
 def compiled(pg, backend):
     """Each function is run on several groups, whose ranks and sizes its graph bakes in."""
+    whole = torch.__version__ >= "2.12"  # Before, the compiler breaks the graph at our groups.
     gather, add, multiply = (
-        torch.compile(function, backend=backend, fullgraph=True)
+        torch.compile(function, backend=backend, fullgraph=whole)
         for function in (gathered_mean, summed_in_the_scope, times_size)
     )
     rows = [seeded(2, seed=rank) for rank in range(2)]
