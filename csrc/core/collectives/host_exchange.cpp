@@ -11,9 +11,11 @@ namespace {
 constexpr size_t kOperandSlot = 0;
 constexpr size_t kDataSlot = 1;
 
-// These two are set by `python -m pgsdk bench --ranks 8,16,32`.
-// Past this size, a piece that a peer could read where it lies is not staged.
+// These are set by `python -m pgsdk bench --ranks 8,16,32`.
+// Pieces of up to this size need so few supersteps that they are staged however uneven they are.
 constexpr size_t kMaxStagedPiece = 128 * kKiB;
+// With more ranks than this, each gets too little of a slot for larger pieces of data.
+constexpr size_t kMaxRanksOfStagedAlltoall = 16;
 // Data that all members read stays in a core's cache if they stage no more than this between them.
 constexpr size_t kSharedDataBytes = kMiB;
 
@@ -32,27 +34,28 @@ void HostExchange::start(Plan& plan, Fingerprint fingerprint) {
   phase_ = Phase::kStarting;
   // A window of a reduction is written so soon after it is read that some cache still has it.
   target_ = std::min(target_of(plan), plan.reducer ? Target::kCold : Target::kStreamed);
-  declines_ = prefers_links();
+  declines_ = prefers_links(&Edge::operands) || prefers_links(&Edge::data);
   whole_ = plan.sliced;
   windowed_ = 0;
   if (whole_.remaining() <= HostSegment::kSlotBytes) whole_ = {};
   if (whole_.remaining() > 0) next_window();
 }
 
-// Links can save a copy of what lies in a region, and of data that is different for each reader.
-bool HostExchange::prefers_links() const {
-  const auto is_large = [](const Cursor& piece) { return piece.remaining() > kMaxStagedPiece; };
-  const Cursor* sample = nullptr;
-  for (const Edge& edge : plan_->edges) {
-    if (is_large(edge.operands) && edge.operands.region() != nullptr) return true;
-    if (is_large(edge.data) && edge.data.region() != nullptr) return true;
-    if (edge.data.remaining() == 0) continue;
-    if (sample != nullptr && *sample != edge.data && (is_large(*sample) || is_large(edge.data))) {
-      return true;
-    }
-    sample = &edge.data;
-  }
-  return false;
+// Links save a copy of what lies in a region. They are also faster for large pieces that differ
+// from peer to peer, if those would fill only a little of the slots in each superstep.
+bool HostExchange::prefers_links(Cursor Edge::* source) const {
+  const auto bytes_of = [&](const Edge& edge) { return (edge.*source).remaining(); };
+  const Cursor& longest = *std::ranges::max_element(plan_->edges, {}, bytes_of).*source;
+  if (longest.remaining() < kMinExposedBytes) return false;
+  if (longest.region() != nullptr) return true;
+  if (longest.remaining() <= kMaxStagedPiece || lay_out(source).stride == 0) return false;
+  const bool moves = source == &Edge::data;
+  const auto is_short = [&](const Edge& edge) {
+    const size_t bytes = std::min(bytes_of(edge), moves ? edge.destination.remaining() : SIZE_MAX);
+    return &edge != &plan_->edges[plan_->self] && bytes < longest.remaining() / 2;
+  };
+  return (moves && plan_->edges.size() > kMaxRanksOfStagedAlltoall) ||
+         std::ranges::any_of(plan_->edges, is_short);
 }
 
 // A large allreduce goes through its data from front to back, which is a third faster than a little

@@ -32,7 +32,7 @@ class HostExchange {
     Cursor destination;
   };
 
-  bool prefers_links() const;
+  bool prefers_links(Cursor Edge::* source) const;
   void next_window();
   Progress decline();
   void post();

@@ -177,6 +177,29 @@ TEST(one_ranks_large_shared_tensor_sends_all_to_their_links_with_nothing_written
   CHECK(vectors.wide == Vectors(size, kMiB / 4).wide);
 }
 
+TEST(large_pieces_are_staged_only_if_all_ranks_move_about_as_much, 2) {
+  const int size = random.between(3, 4);
+  Team team(random, size);
+  Vectors in(size, (kMiB / 8) + random.below(1000));
+  Vectors out = in;
+  const auto outcome = [&](const auto& make) {
+    return team.run(out.calls([&](Caller call, Array wide, Array narrow) {
+      make(call, Vectors::array_of(in.wide[call.membership.rank]), wide, narrow);
+    }));
+  };
+  CHECK(outcome([](Caller call, Array input, Array, Array narrow) {
+          call.scatter(narrow, call.membership.rank == 0 ? Arrays{input} : Arrays(), 0);
+        }) == Progress::kDeclined);
+  CHECK(outcome([](Caller call, Array input, Array wide, Array) {
+          call.alltoall({wide}, {input}, Splits());
+        }) == Progress::kDone);
+  for (int rank = 0; rank < size; ++rank) {
+    CHECK(out.hold(out.wide[rank], [&](size_t i) {
+      return in.first_of(i / in.piece) + (rank * in.piece) + (i % in.piece);
+    }));
+  }
+}
+
 TEST(a_sleeper_is_woken_once_the_last_member_has_posted, 20) {
   const int size = random.between(3, 6);
   Team team(random, size);

@@ -122,8 +122,11 @@ TEST(a_sender_is_not_done_until_its_memory_has_been_read, 40) {
 struct FetchingTrio {
   explicit FetchingTrio(Random& random) : random(random) {
     std::vector<Links> mesh = mesh_of(Medium::kShm, 3, 3);
+    Topology topology(3, {});
+    topology.has_segments = false;
     for (int rank = 0; rank < 3; ++rank) {
-      engines[rank] = std::make_unique<Engine>("trio", rank, std::move(mesh[rank]));
+      engines[rank] =
+          std::make_unique<Engine>("trio", rank, std::move(mesh[rank]), Liveness(), topology);
     }
     alltoall(kMaxChunk / 4, 1);
     cores.fetched = 0;
