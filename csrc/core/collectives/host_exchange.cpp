@@ -12,16 +12,25 @@ constexpr size_t kOperandSlot = 0;
 constexpr size_t kDataSlot = 1;
 
 // These are set by `python -m pgsdk bench --ranks 8,16,32`.
+// Each member gets this much of a slot of operands, within limits. Less needs more supersteps, and
+// more pushes the others' slots out of the cache.
+constexpr size_t kBytesForAMember = 32 * kKiB;
+constexpr size_t kMaxSlotBytes = kMiB;
 // Pieces of up to this size need so few supersteps that they are staged however uneven they are.
 constexpr size_t kMaxStagedPiece = 128 * kKiB;
-// With more ranks than this, each gets too little of a slot for larger pieces of data.
-constexpr size_t kMaxRanksOfStagedAlltoall = 16;
 // Data that all members read stays in a core's cache if they stage no more than this between them.
 constexpr size_t kSharedDataBytes = kMiB;
 
-static_assert(HostSegment::kSlotBytes == kMaxChunk);
+size_t slot_bytes_for(size_t members, bool single_host) {
+  return single_host ? std::clamp(members * kBytesForAMember, kMaxChunk, kMaxSlotBytes) : kMaxChunk;
+}
 
 }  // namespace
+
+HostExchange::HostExchange(const std::vector<int>& team, size_t self, bool single_host,
+                           const Links& links, Workspace& workspace)
+    : segment_(team, self, slot_bytes_for(team.size(), single_host), links),
+      workspace_(workspace) {}
 
 bool HostExchange::takes(const Plan& plan) const {
   return segment_.state() != HostSegment::State::kUnavailable &&
@@ -37,31 +46,28 @@ void HostExchange::start(Plan& plan, Fingerprint fingerprint) {
   declines_ = prefers_links(&Edge::operands) || prefers_links(&Edge::data);
   whole_ = plan.sliced;
   windowed_ = 0;
-  if (whole_.remaining() <= HostSegment::kSlotBytes) whole_ = {};
+  if (whole_.remaining() <= segment_.slot_bytes()) whole_ = {};
   if (whole_.remaining() > 0) next_window();
 }
 
-// Links save a copy of what lies in a region. They are also faster for large pieces that differ
-// from peer to peer, if those would fill only a little of the slots in each superstep.
+// Links save a copy of what lies in a region, and of large data that differs from peer to peer.
+// Uneven operands would fill only a little of the slots in each superstep.
 bool HostExchange::prefers_links(Cursor Edge::* source) const {
   const auto bytes_of = [&](const Edge& edge) { return (edge.*source).remaining(); };
   const Cursor& longest = *std::ranges::max_element(plan_->edges, {}, bytes_of).*source;
   if (longest.remaining() < kMinExposedBytes) return false;
   if (longest.region() != nullptr) return true;
   if (longest.remaining() <= kMaxStagedPiece || lay_out(source).stride == 0) return false;
-  const bool moves = source == &Edge::data;
   const auto is_short = [&](const Edge& edge) {
-    const size_t bytes = std::min(bytes_of(edge), moves ? edge.destination.remaining() : SIZE_MAX);
-    return &edge != &plan_->edges[plan_->self] && bytes < longest.remaining() / 2;
+    return &edge != &plan_->edges[plan_->self] && bytes_of(edge) < longest.remaining() / 2;
   };
-  return (moves && plan_->edges.size() > kMaxRanksOfStagedAlltoall) ||
-         std::ranges::any_of(plan_->edges, is_short);
+  return source == &Edge::data || std::ranges::any_of(plan_->edges, is_short);
 }
 
 // A large allreduce goes through its data from front to back, which is a third faster than a little
 // of each rank's slice at a time. Which rank sums an element makes no difference to its bits.
 void HostExchange::next_window() {
-  const size_t length = round_down(HostSegment::kSlotBytes, kCacheLine * plan_->edges.size());
+  const size_t length = round_down(segment_.slot_bytes(), kCacheLine * plan_->edges.size());
   plan_->allreduce_in_slices(whole_.slice(windowed_, length));
   windowed_ += length;
 }
@@ -122,8 +128,11 @@ HostExchange::Layout HostExchange::lay_out(Cursor Edge::* source) const {
     longest = std::max(longest, sample->remaining());
   }
   if (longest == 0) return {};
-  size_t limit = chunk_limit(HostSegment::kSlotBytes, same ? 1 : plan_->edges.size());
-  if (source == &Edge::data && same) limit = chunk_limit(kSharedDataBytes, senders);
+  const size_t parts = same ? 1 : plan_->edges.size();
+  size_t limit = chunk_limit(segment_.slot_bytes(), parts);
+  if (source == &Edge::data) {
+    limit = same ? chunk_limit(kSharedDataBytes, senders) : chunk_limit(kMaxChunk, parts);
+  }
   // The data of a reduction is its result, which can be sent only as far as it has been made.
   if (source == &Edge::data && plan_->reducer) {
     limit = std::min(limit, longest - std::min(longest, plan_->result.remaining()));
@@ -139,7 +148,9 @@ void HostExchange::stage(Cursor Edge::* source, const Layout& layout, std::byte*
   if (layout.limit == 0) return;
   if (layout.stride == 0) edges = {&*std::ranges::find_if(edges, has_bytes), 1};
   const size_t width = std::min<size_t>(layout.limit, round_up(layout.longest, kCacheLine));
-  const Target target = std::min(target_, Target::kCold);
+  // The slots of a large team may not all fit the cache.
+  const bool overflows = target_of(edges.size() * width, plan_->edges.size()) == Target::kStreamed;
+  const Target target = overflows ? Target::kStreamed : std::min(target_, Target::kCold);
   workspace_.pool.for_each_row(edges.size(), width, [&](size_t row, size_t offset, size_t length) {
     Cursor part = (edges[row].*source).slice(offset, std::min(length, layout.limit - offset));
     if (part.remaining() == 0) return;
@@ -167,7 +178,7 @@ bool HostExchange::calls_differ(bool all_posted) const {
 bool HostExchange::read() {
   const std::span<const HostSegment::Header> headers = segment_.headers();
   // A sum needs as much of each operand, so all go on by the least that any member has staged.
-  size_t reduced = HostSegment::kSlotBytes;
+  size_t reduced = segment_.slot_bytes();
   size_t longest_operand = 0;
   bool more = false;
   for (const HostSegment::Header& header : headers) {

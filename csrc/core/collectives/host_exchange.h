@@ -12,8 +12,9 @@ namespace pgsdk {
 // bits, but in supersteps and with no frames. Not thread-safe.
 class HostExchange {
  public:
-  HostExchange(std::vector<int> team, size_t self, const Links& links, Workspace& workspace)
-      : segment_(std::move(team), self, links), workspace_(workspace) {}
+  // A group on a single host may have larger slots, as it needs no memory for TCP.
+  HostExchange(const std::vector<int>& team, size_t self, bool single_host, const Links& links,
+               Workspace& workspace);
 
   HostSegment& segment() { return segment_; }
   const HostSegment& segment() const { return segment_; }

@@ -8,9 +8,9 @@ namespace pgsdk {
 
 Schedule::Schedule(int rank, Topology topology, const Links& links, Workspace& workspace)
     : planner_(rank, std::move(topology)), main_{{links, workspace}}, side_{{links, workspace}} {
-  for (std::vector<int>& team : planner_.topology().segment_teams(rank)) {
+  for (const std::vector<int>& team : planner_.topology().segment_teams(rank)) {
     const size_t self = std::ranges::find(team, rank) - team.begin();
-    hosts_.emplace_back(std::move(team), self, links, workspace);
+    hosts_.emplace_back(team, self, !planner_.topology().spans_hosts(), links, workspace);
   }
   if (planner_.flat() && hosts_.empty()) one_shot_.emplace(rank, links);
 }

@@ -137,10 +137,12 @@ std::vector<Level> Topology::levels(int rank, bool sliced) const {
 std::vector<std::vector<int>> Topology::segment_teams(int rank) const {
   const std::vector<int>& host = ranks_by_host_[hosts_[rank]];
   if (!has_segments || host.size() < kMinSegmentTeam) return {};
-  std::vector<std::vector<int>> teams;
-  if (host.size() <= kMaxFlatHost) teams.push_back(host);
   const std::vector<int> team = levels(rank, true).front().team;
-  if (team != host && team.size() >= kMinSegmentTeam) teams.push_back(team);
+  const bool has_team = team != host && team.size() >= kMinSegmentTeam;
+  std::vector<std::vector<int>> teams;
+  // Beside the buffers of TCP, a rank has memory for only one.
+  if (host.size() <= kMaxFlatHost && !(has_team && spans_hosts())) teams.push_back(host);
+  if (has_team) teams.push_back(team);
   return teams;
 }
 

@@ -16,6 +16,8 @@ inline constexpr size_t kMaxMessageBytes = 256 * kKiB;
 
 // A rank's staging memory for one group is at most 16 MiB: these, its two outboxes, and 1.5 MiB of
 // scratch memory. The first two are divided among all peers, and the third among the busy ones.
+// Its slots in a host's segment take up to 1.4 MiB more. A group on a single host does without the
+// third, and there a rank may have two segments, with up to 3.4 MiB in each.
 inline constexpr size_t kLinkBudget = 3200 * kKiB;  // For each link's own rings and buffers.
 inline constexpr size_t kEagerBudget = 2 * kMiB;    // For small sends that come before their recv.
 inline constexpr size_t kBulkBudget = 2 * kMiB;  // For large TCP frames each way; sends get half.

@@ -21,7 +21,7 @@ struct Team {
     Links links;
     Planner planner;
     Workspace workspace;
-    HostExchange exchange{planner.everyone(), size_t(planner.rank()), links, workspace};
+    HostExchange exchange{planner.everyone(), size_t(planner.rank()), true, links, workspace};
     Progress progress = Progress::kBlocked;
   };
 
@@ -109,7 +109,7 @@ struct Vectors {
 };
 
 TEST(collectives_of_many_supersteps_are_right, 5) {
-  const int size = random.pick({3, 4, 7});
+  const int size = random.pick({3, 7, 11});
   const size_t piece = random.between(1, 400000 / size);
   const int root = random.below(size);
   Team team(random, size);
@@ -177,27 +177,25 @@ TEST(one_ranks_large_shared_tensor_sends_all_to_their_links_with_nothing_written
   CHECK(vectors.wide == Vectors(size, kMiB / 4).wide);
 }
 
-TEST(large_pieces_are_staged_only_if_all_ranks_move_about_as_much, 2) {
-  const int size = random.between(3, 4);
-  Team team(random, size);
-  Vectors in(size, (kMiB / 8) + random.below(1000));
+TEST(large_pieces_that_are_uneven_or_have_one_reader_go_over_links, 1) {
+  Team team(random, 3);
+  Vectors in(3, kMiB / 4);
   Vectors out = in;
   const auto outcome = [&](const auto& make) {
     return team.run(out.calls([&](Caller call, Array wide, Array narrow) {
       make(call, Vectors::array_of(in.wide[call.membership.rank]), wide, narrow);
     }));
   };
-  CHECK(outcome([](Caller call, Array input, Array, Array narrow) {
-          call.scatter(narrow, call.membership.rank == 0 ? Arrays{input} : Arrays(), 0);
-        }) == Progress::kDeclined);
   CHECK(outcome([](Caller call, Array input, Array wide, Array) {
           call.alltoall({wide}, {input}, Splits());
-        }) == Progress::kDone);
-  for (int rank = 0; rank < size; ++rank) {
-    CHECK(out.hold(out.wide[rank], [&](size_t i) {
-      return in.first_of(i / in.piece) + (rank * in.piece) + (i % in.piece);
-    }));
-  }
+        }) == Progress::kDeclined);
+  CHECK(outcome([&](Caller call, Array input, Array, Array narrow) {
+          const auto sized = [&](const Array& array, int rank) {
+            return Array(array.data, kUint32, Shape{rank == 0 ? 5 : int64_t(in.piece)});
+          };
+          call.reduce_scatter(sized(narrow, call.membership.rank),
+                              {sized(input, 0), sized(input, 1), sized(input, 2)}, ReduceOp::kSum);
+        }) == Progress::kDeclined);
 }
 
 TEST(a_sleeper_is_woken_once_the_last_member_has_posted, 20) {
@@ -260,6 +258,8 @@ TEST(a_rank_has_a_segment_for_its_host_and_one_for_its_team, 1) {
   CHECK(Topology(5, {0, 1, 0, 1, 0}).segment_teams(2) == (Teams{{0, 2, 4}}));
   CHECK(Topology(6, {}, {0, 1, 0, 1, 0, 1}).segment_teams(3) ==
         (Teams{{0, 1, 2, 3, 4, 5}, {1, 3, 5}}));
+  CHECK(Topology(7, {0, 0, 0, 0, 0, 0, 1}, {0, 1, 0, 1, 0, 1, 0}).segment_teams(3) ==
+        (Teams{{1, 3, 5}}));
   const Teams teams = Topology(128, {}).segment_teams(20);
   CHECK(teams.size() == 1 && teams[0].front() == 16 && teams[0].back() == 31);
 }

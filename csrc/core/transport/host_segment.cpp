@@ -38,8 +38,12 @@ struct alignas(4 * kKiB) HostSegment::Control {
   std::array<std::atomic<uint64_t>, kMaxMembers> sleepers;
 };
 
-HostSegment::HostSegment(std::vector<int> team, size_t self, const Links& links)
-    : team_(std::move(team)), self_(self), links_(links), headers_(team_.size()) {
+HostSegment::HostSegment(std::vector<int> team, size_t self, size_t slot_bytes, const Links& links)
+    : team_(std::move(team)),
+      self_(self),
+      slot_bytes_(slot_bytes),
+      links_(links),
+      headers_(team_.size()) {
   expect_all();
   untold_ = missing_;
 }
@@ -116,7 +120,8 @@ bool HostSegment::open_some() {
 // ---- Slots
 
 size_t HostSegment::bytes() const {
-  return sizeof(Control) + (2 * kSlotsAtOnce * team_.size() * room_below(4 * kSlotBytes));
+  return sizeof(Control) +
+         (2 * kSlotsAtOnce * team_.size() * room_below(4 * slot_size_for(slot_bytes_)));
 }
 
 size_t HostSegment::size_of(const Layout& layout) const {
@@ -139,8 +144,8 @@ const std::byte* HostSegment::part(size_t member, size_t number, size_t length) 
   const Layout& layout = headers_[member].slots[number];
   const size_t size = size_of(layout);
   const size_t offset = self_ * layout.stride;
-  if (length > std::min<size_t>(layout.limit, layout.longest) || size > kSlotBytes ||
-      offset + length > size) {
+  if (length > std::min<size_t>(layout.limit, layout.longest) ||
+      size > slot_size_for(slot_bytes_) || offset + length > size) {
     throw ProtocolError(team_[member], "a part that lies outside its slot");
   }
   return slot_of(member, superstep_, number, size) + offset;

@@ -22,9 +22,6 @@ namespace pgsdk {
 class HostSegment {
  public:
   static constexpr size_t kMaxMembers = 64;
-  // Set by `python -m pgsdk bench --ranks 8,16,32`. A larger slot needs fewer supersteps, but
-  // pushes more of the others' slots out of the cache.
-  static constexpr size_t kSlotBytes = 256 * kKiB;
   static constexpr size_t kSlotsAtOnce = 2;  // How many a member may fill in one superstep.
 
   // What a member has put in a slot. The part for member `i` starts at `i * stride`, and has as
@@ -42,10 +39,12 @@ class HostSegment {
   };
   enum class State : uint8_t { kClosed, kOpen, kUnavailable };
 
-  // `team` has the members' ranks, and `self` is this rank's index in it.
-  HostSegment(std::vector<int> team, size_t self, const Links& links);
+  // `team` has the members' ranks, and `self` is this rank's index in it. A slot has at most
+  // `slot_bytes`, which must be the same on all members.
+  HostSegment(std::vector<int> team, size_t self, size_t slot_bytes, const Links& links);
 
   const std::vector<int>& team() const { return team_; }
+  size_t slot_bytes() const { return slot_bytes_; }
   State state() const { return state_; }
   // The first member makes the memory, and each tells all others whether it has mapped it. So all
   // come to the same state. Call this while it is closed. Returns true if anything moved.
@@ -89,6 +88,7 @@ class HostSegment {
 
   const std::vector<int> team_;
   const size_t self_;
+  const size_t slot_bytes_;
   const Links& links_;
   State state_ = State::kClosed;
   std::optional<uint64_t> id_;  // The region's id, or zero if this rank does without it.
