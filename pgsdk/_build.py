@@ -4,6 +4,7 @@ import fcntl
 import hashlib
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -23,6 +24,7 @@ _PROGRESS_SECONDS = 0.5
 # Parsing headers costs more than most files do, so each of these folders is compiled as one unit,
 # at its level. A second unit with torch's headers would add a fifth to the build's CPU time.
 _UNITS = {"torch": "-O2", "core": "-O3"}
+_OLDEST_GCC, _OLDEST_CLANG = 11, 14
 _PACKAGE = Path(__file__).resolve().parent
 _PREBUILT = _PACKAGE / "_prebuilt"
 _CACHE_ADVICE = "Set PGSDK_CACHE_DIR to a folder that can be written."
@@ -95,12 +97,6 @@ def _build(sources: dict[str, str], target: Path) -> None:
         try:
             if target.exists():
                 return
-            print(
-                f"pgsdk: building its core for torch {torch.__version__}; "
-                "this happens once, and takes about a minute.",
-                file=sys.stderr,
-                flush=True,
-            )
             _compile(sources, folder / "work", lock.fileno()).replace(target)
             for old in sorted(folder.glob("*.so"), key=os.path.getmtime)[:-_BUILDS_KEPT]:
                 old.unlink()
@@ -161,6 +157,8 @@ def include_flags() -> list[str]:
     import pybind11
 
     bundled = Path(torch.__file__).parent / "include"
+    if not (bundled / "c10").exists():  # conda's torch keeps its headers with the environment's.
+        bundled = Path(sys.base_prefix) / "include"
     # torch's own pybind11 must win, as PyPI's may have another ABI.
     folders = [bundled, bundled / "torch/csrc/api/include", pybind11.get_include()]
     return [f"-isystem{folder}" for folder in (*folders, sysconfig.get_path("include"))]
@@ -170,11 +168,38 @@ def find_compiler() -> list[str]:
     chosen = _words_of("CXX")
     for command in [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]:
         if shutil.which(command[0]):
+            _refuse_if_too_old(command)
             return command
     raise Error(
         f"pgsdk needs a C++20 compiler to build its core, and found no {(chosen or ['c++'])[0]}. "
         "Install one (on Debian or Ubuntu: apt-get install g++), or set CXX."
     )
+
+
+def _refuse_if_too_old(compiler: list[str]) -> None:
+    """Spares the user pages of errors. A compiler that names no version is left to try."""
+    list_macros = ["-dM", "-E", "-xc++", "-include", "cstddef", os.devnull]
+    try:
+        command = [*compiler, *_words_of("PGSDK_CXXFLAGS"), *list_macros]
+        output = subprocess.run(command, capture_output=True, text=True, errors="replace").stdout
+    except OSError as error:
+        raise Error(f"pgsdk cannot run the compiler {shlex.join(compiler)}: {error}.") from None
+    macros = {name: int(value) for name, value in re.findall(r"#define (\w+) (\d+)\n", output)}
+    # Clang also claims to be GCC 4, and takes its C++ library from a GCC that is installed.
+    if "__clang_major__" in macros:
+        needs = [
+            ("__clang_major__", _OLDEST_CLANG, "is Clang"),
+            ("_GLIBCXX_RELEASE", _OLDEST_GCC, "uses the C++ library of GCC"),
+        ]
+    else:
+        needs = [("__GNUC__", _OLDEST_GCC, "is GCC")]
+    for macro, oldest, what in needs:
+        if macros.get(macro, oldest) < oldest:
+            raise Error(
+                f"pgsdk needs at least GCC {_OLDEST_GCC} or Clang {_OLDEST_CLANG} to build its "
+                f"core, but {shlex.join(compiler)} {what} {macros[macro]}: install a newer one, "
+                "and set CXX to it."
+            )
 
 
 def _ninja_file() -> str:
@@ -218,6 +243,12 @@ def _compile(sources: dict[str, str], work: Path, lock: int) -> Path:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(text.encode())
     program = shutil.which("ninja", path=ninja.BIN_DIR) or "ninja"
+    print(
+        f"pgsdk: building its core for torch {torch.__version__}; "
+        "this happens once, and takes about a minute.",
+        file=sys.stderr,
+        flush=True,
+    )
     started = time.monotonic()
     # ninja holds the lock too: if this process is killed, the next must not build beside it.
     with subprocess.Popen(
@@ -234,10 +265,7 @@ def _compile(sources: dict[str, str], work: Path, lock: int) -> Path:
             build.terminate()
             _show("")
     if build.returncode != 0:
-        raise Error(
-            "pgsdk could not build its core. It needs a C++20 compiler, such as GCC 12.\n"
-            + output.decode(errors="replace")[-6000:]
-        )
+        raise Error(f"pgsdk could not build its core.\n{output.decode(errors='replace')[-6000:]}")
     return work / "extension.so"
 
 

@@ -2,10 +2,20 @@
 
 import faulthandler  # noqa: F401  (imported on first use, it could hang a child forked meanwhile)
 import importlib.util
+import re
 from types import ModuleType
 
 from pgsdk._build import MODULE_NAME, built_extension
 from pgsdk._common import errors
+
+_BAD_FILE = (
+    "Delete that file to have it built again. If its folder is mounted noexec, set PGSDK_CACHE_DIR "
+    "to another."
+)
+_OLD_LIBRARY = (
+    "Its compiler is newer than the C++ library that Python loads. Update that libstdc++, or "
+    "delete the core's file and set CXX to an older compiler."
+)
 
 
 def _load() -> ModuleType:
@@ -14,10 +24,8 @@ def _load() -> ModuleType:
     try:
         module = importlib.util.module_from_spec(spec)
     except ImportError as error:
-        raise errors.Error(
-            f"pgsdk cannot load its core: {error}. Delete that file to have it built again. If its "
-            "folder is mounted noexec, set PGSDK_CACHE_DIR to another."
-        ) from None
+        advice = _OLD_LIBRARY if re.search("GLIBCXX_|CXXABI_", str(error)) else _BAD_FILE
+        raise errors.Error(f"pgsdk cannot load its core: {error}. {advice}") from None
     spec.loader.exec_module(module)
     return module
 

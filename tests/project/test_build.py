@@ -2,6 +2,8 @@
 
 import importlib
 import io
+import re
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,7 +11,7 @@ import pytest
 import torch
 
 import pgsdk
-from pgsdk import _build
+from pgsdk import _build, _native
 from pgsdk._build import built_extension
 
 
@@ -76,6 +78,53 @@ def test_what_is_missing_is_named(links, monkeypatch, name, value, advice):
     monkeypatch.setenv(name, value)
     with pytest.raises(pgsdk.Error, match=advice):
         built_extension()
+
+
+def test_a_compiler_that_cannot_start_is_named(links, tmp_path):
+    (tmp_path / "c++").write_text("#!/no/such/shell\n")
+    with pytest.raises(pgsdk.Error, match="cannot run the compiler"):
+        built_extension()
+
+
+@pytest.mark.parametrize(
+    ("gcc", "clang", "library", "complaint"),
+    [
+        (10, None, 10, "is GCC 10"),
+        (11, None, 11, None),
+        (4, 13, 12, "is Clang 13"),
+        (4, 14, 10, "uses the C++ library of GCC 10"),
+        (4, 14, 11, None),
+    ],
+)
+def test_only_a_compiler_that_is_too_old_is_refused(
+    links, tmp_path, capsys, gcc, clang, library, complaint
+):
+    macros = {"__GNUC__": gcc, "__clang_major__": clang, "_GLIBCXX_RELEASE": library}
+    with (tmp_path / "c++").open("a") as compiler:
+        compiler.writelines(f"echo '#define {name} {n}'\n" for name, n in macros.items() if n)
+    if complaint is None:
+        assert built_extension().exists()
+    else:
+        with pytest.raises(pgsdk.Error, match=f"GCC 11 or Clang 14.*{re.escape(complaint)}:"):
+            built_extension()
+        assert capsys.readouterr().err == ""
+
+
+def test_a_core_that_needs_a_newer_cxx_library_says_so(tmp_path, monkeypatch):
+    """It is linked against a library of the same name, with a version that none has yet."""
+    (tmp_path / "versions").write_text("GLIBCXX_99 { *; };")
+    (tmp_path / "library.cpp").write_text("int novelty;")
+    (tmp_path / "core.cpp").write_text("extern int novelty; int* used = &novelty;")
+    shared = [*_build.find_compiler(), "-shared", "-fPIC", "-nostdlib"]
+    named = "-Wl,-soname=libstdc++.so.6,--version-script=versions"
+    for words in [named, "library.cpp", "-o", "new.so"], ["core.cpp", "new.so", "-o", "core.so"]:
+        subprocess.run([*shared, *words], cwd=tmp_path, check=True)
+    monkeypatch.setattr(_native, "built_extension", lambda: tmp_path / "core.so")
+    with pytest.raises(pgsdk.Error, match=r"GLIBCXX_99.*Update that libstdc"):
+        _native._load()
+    (tmp_path / "core.so").write_text("damaged")
+    with pytest.raises(pgsdk.Error, match="Delete that file"):
+        _native._load()
 
 
 def test_a_missing_home_is_named(links, monkeypatch):
