@@ -1,4 +1,7 @@
 // Memory that peers read where it lies.
+#include <sys/uio.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstring>
 #include <numeric>
@@ -12,6 +15,14 @@ namespace pgsdk::test {
 namespace {
 
 using Block = std::unique_ptr<RegionPool::Block>;
+
+// A container may refuse the call, and qemu lacks it.
+void skip_unless_memory_can_be_fetched() {
+  const iovec nothing{};
+  if (process_vm_readv(getpid(), &nothing, 1, &nothing, 1, 0) != 0) {
+    skip_test("process_vm_readv is refused here");
+  }
+}
 
 TEST(a_pool_never_hands_memory_out_twice_and_uses_it_again, 10) {
   const auto pool = std::make_shared<RegionPool>();
@@ -109,6 +120,7 @@ TEST(what_a_rank_writes_after_giving_up_never_passes_for_a_result, 150) {
 }
 
 TEST(a_sender_is_not_done_until_its_memory_has_been_read, 40) {
+  skip_unless_memory_can_be_fetched();
   ExposingPair pair(random);
   while (!pair.calls[0]->done()) pair.engines[random.one_in(5) ? 1 : 0]->advance({});
   std::ranges::fill(pair.values(0), 77);
@@ -121,6 +133,7 @@ TEST(a_sender_is_not_done_until_its_memory_has_been_read, 40) {
 // Three engines over shared memory, which have found out that they can fetch.
 struct FetchingTrio {
   explicit FetchingTrio(Random& random) : random(random) {
+    skip_unless_memory_can_be_fetched();
     std::vector<Links> mesh = mesh_of(Medium::kShm, 3, 3);
     Topology topology(3, {});
     topology.has_segments = false;

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <array>
+#include <cmath>
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
@@ -24,6 +25,12 @@ struct Test {
   const char* name;
   int seeds;
   void (*body)(Random&);
+};
+
+enum Outcome : uint8_t { kPassed, kFailed, kSkipped };
+
+struct Skip {
+  const char* reason;
 };
 
 std::vector<Test>& tests() {
@@ -51,15 +58,15 @@ void report_fatal_signals() {
   for (const int number : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) std::signal(number, handler);
 }
 
-long setting(const char* name, long otherwise) {
+double setting(const char* name, double otherwise) {
   const char* value = std::getenv(name);
-  return value != nullptr ? std::atol(value) : otherwise;
+  return value != nullptr ? std::atof(value) : otherwise;
 }
 
-bool passes(const Test& test) {
-  const long only = setting("PGSDK_TEST_SEED", -1);
-  const long scale = test.seeds > 1 ? std::max(1L, setting("PGSDK_TEST_SCALE", 1)) : 1;
-  const long end = only >= 0 ? only + 1 : test.seeds * scale;
+Outcome run(const Test& test) {
+  const long only = std::lround(setting("PGSDK_TEST_SEED", -1));
+  const double scale = test.seeds > 1 ? setting("PGSDK_TEST_SCALE", 1) : 1;
+  const long end = only >= 0 ? only + 1 : std::max(1L, std::lround(test.seeds * scale));
   for (long seed = std::max(0L, only); seed < end; ++seed) {
     std::snprintf(replay.data(), replay.size(),
                   "FAILED. Replay with PGSDK_TEST_FILTER=%s PGSDK_TEST_SEED=%ld\n", test.name,
@@ -69,14 +76,17 @@ bool passes(const Test& test) {
     try {
       Random random(seed);
       test.body(random);
+    } catch (const Skip& skip) {
+      std::printf("skipped %s: %s\n", test.name, skip.reason);
+      return kSkipped;
     } catch (const std::exception& error) {
       std::printf("%s\n", error.what());
       print_replay();
-      return false;
+      return kFailed;
     }
   }
   std::printf("ok %s\n", test.name);
-  return true;
+  return kPassed;
 }
 
 }  // namespace
@@ -85,6 +95,8 @@ bool add_test(const char* name, int seeds, void (*body)(Random&)) {
   tests().push_back({name, seeds, body});
   return true;
 }
+
+void skip_test(const char* reason) { throw Skip{reason}; }
 
 void fail_check(const char* file, int line, const char* condition, const std::string& detail) {
   throw std::logic_error(std::string(file) + ":" + std::to_string(line) + ": expected " +
@@ -98,11 +110,11 @@ int main() {
   std::setvbuf(stdout, nullptr, _IONBF, 0);
   report_fatal_signals();
   const char* filter = std::getenv("PGSDK_TEST_FILTER");
-  int passed = 0;
-  int failed = 0;
+  std::array<int, 3> counts{};
   for (const Test& test : tests()) {
-    if (filter == nullptr || std::strstr(test.name, filter)) ++(passes(test) ? passed : failed);
+    if (filter == nullptr || std::strstr(test.name, filter)) ++counts[run(test)];
   }
-  std::printf("%d passed, %d failed\n", passed, failed);
+  const auto [passed, failed, skipped] = counts;
+  std::printf("%d passed, %d failed, %d skipped\n", passed, failed, skipped);
   return failed > 0 || passed == 0 ? 1 : 0;
 }

@@ -37,6 +37,7 @@ class Random {
 };
 
 bool add_test(const char* name, int seeds, void (*body)(Random&));
+[[noreturn]] void skip_test(const char* reason);
 // Ends the test; or the program, if called on another thread.
 [[noreturn]] void fail_check(const char* file, int line, const char* condition,
                              const std::string& detail = {});
