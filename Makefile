@@ -16,7 +16,7 @@ CXX_FILES := $(shell find csrc -name '*.h' -o -name '*.cpp')
 
 .PHONY: run test test-python test-races test-slow test-install test-torch-2.14 test-torch-2.11
 .PHONY: sanitize sanitize-torch chaos environment bench scale docs lint format
-.PHONY: vllm-environment test-vllm bench-vllm
+.PHONY: test-portability vllm-environment test-vllm bench-vllm
 
 run: $(VENV)/.installed
 	$(BIN)/python examples/train_char_lm.py $(ARGS)
@@ -43,6 +43,11 @@ test-slow: $(VENV)/.has-test,bench,torchft $(VENV)/.has-slow
 
 test-install: $(VENV)/.has-test,bench,torchft $(VENV)/.has-slow
 	$(BIN)/python -m pytest tests/project/install_matrix.py $(ARGS)
+
+# Without conftest.py, which would build the extension that no entry uses.
+test-portability: $(VENV)/.has-test,bench,torchft
+	$(BIN)/python -m pytest --noconftest --verbose --numprocesses $(TEST_JOBS) --maxschedchunk 1 \
+		tests/portability/matrix.py $(ARGS)
 
 test-torch-2.14:
 	$(MAKE) test-python VENV=.venv-2.14 TORCH=2.14.1
