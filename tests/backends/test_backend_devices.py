@@ -103,6 +103,16 @@ def test_on_a_toy_device(tests):
     output_of(sys.executable, "-m", "pytest", "-q", HERE / tests, timeout=1700)
 
 
+def _fails_on_the_last_rank(store, rank, size, *_):
+    raise pgsdk.Error("the cause.") if rank == size - 1 else pgsdk.AbortedError("its effect.")
+
+
+def test_the_doctor_reports_a_failures_cause_and_not_its_effect_on_peers(monkeypatch):
+    monkeypatch.setattr(gpus, "_main", _fails_on_the_last_rank)
+    with pytest.raises(pgsdk.Error, match=r"^results: the cause\.$"):
+        gpus.run_check("results", gpus.setup_for("native", [torch.device("meta")]))
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 @pytest.mark.parametrize("check", gpus.CHECKS)
 @pytest.mark.parametrize("backend", ["nccl", "native"])

@@ -10,7 +10,7 @@ import torch.distributed as dist
 import pgsdk
 from pgsdk._cli.doctor import faults, resources, results, training
 from pgsdk._cli.doctor.rank import TIMEOUT, Rank, Setup
-from pgsdk._common.errors import Error
+from pgsdk._common.errors import AbortedError, Error, PeerError
 
 # It prints the line that the function gives, and returns False if that raised.
 _Report = Callable[[str, Callable[[], str]], bool]
@@ -89,11 +89,16 @@ def run_check(name: str, setup: Setup) -> str:
     if name == "killed peer" and f"exit code {-signal.SIGKILL}" in str(ends[-1]):
         ends.pop()
     if failures := [each for each in ends if isinstance(each, Error)]:
-        # A rank's failure makes its peers fail too.
-        first = min(failures, key=lambda each: isinstance(each.__cause__, pgsdk.PeerError))
-        # Only what is unexpected needs its traceback.
-        raise Error(f"{name}: {first.__cause__ if type(first.__cause__) is Error else first}")
+        raise Error(f"{name}: {_causes(failures)}")
     return f"{name}: passed on {size} rank{'s' * (size > 1)}"
+
+
+def _causes(failures: list[Error]) -> str:
+    """A rank's failure makes its peers fail too, so their errors are left out."""
+    causes = [each for each in failures if not isinstance(each.__cause__, PeerError | AbortedError)]
+    # Only what is unexpected needs its traceback.
+    shown = [each.__cause__ if type(each.__cause__) is Error else each for each in causes]
+    return "\n".join(dict.fromkeys(map(str, shown or failures)))
 
 
 def _main(store: "pgsdk.Store", index: int, size: int, name: str, setup: Setup) -> None:
