@@ -130,7 +130,7 @@ import functools, gc, os
 from pgsdk._common import fork
 
 def server(name):
-    return type("Server", (), {"__del__": functools.partial(os.write, 1, name)})()
+    return type("Server", (), {"__del__": staticmethod(functools.partial(os.write, 1, name))})()
 
 fork.leak(server(b"leaked"))
 kept = server(b"kept")
