@@ -97,7 +97,8 @@ bench: $(VENV)/.has-test,bench,torchft $(VENV)/mpich
 		--ops allreduce,sendrecv --ranks 2 --sizes 4,64,1KiB
 	$(BIN)/python benchmarks/targets.py build/prepared.json
 	$(BIN)/python -m pgsdk bench --plots build/plots --json build/many.json --ranks 8,16,32 \
-		--ops allreduce,allgather,reduce_scatter,broadcast,alltoall --sizes 64KiB,1MiB,16MiB
+		--ops allreduce,allgather,reduce_scatter,broadcast,alltoall --sizes 64KiB,1MiB,16MiB \
+		--seconds 1.5
 	$(BIN)/python benchmarks/targets.py build/many.json
 	$(BIN)/python benchmarks/limits.py
 	$(BIN)/python benchmarks/overlap.py
