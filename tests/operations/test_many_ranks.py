@@ -81,6 +81,7 @@ def one_rank_without_descriptors(store, rank, size, starved):
         none_left = limited(resource.RLIMIT_NOFILE, lowest_free_descriptor())
         with none_left if rank == starved else contextlib.nullcontext():
             assert pg.allreduce(torch.ones(8)).result()[0].eq(size).all()
+        meet(store, "restored", rank, size)  # Or a peer's outbox might come while none is left.
         each_collective(pg, 20_011)
         return segments()
 
